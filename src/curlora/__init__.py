@@ -1,0 +1,22 @@
+"""Measure what a language model learns and forgets as it is fine-tuned task after task."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from curlora.adapter import CURLoRAConfig
+
+__all__ = ["CURLoRAConfig"]
+
+# Names load on first use: importing torch takes seconds, and most commands never need it.
+_HOMES = {"CURLoRAConfig": "curlora.adapter"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'curlora' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
