@@ -1,0 +1,79 @@
+"""Write a CURLoRA adapter as a plain LoRA adapter that computes the same function."""
+
+import os
+from pathlib import Path
+
+from peft import LoraConfig, PeftConfig, PeftModel, PeftType, get_peft_model_state_dict
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import save_file
+from torch import Tensor
+
+from curlora.adapter.config import CURLoRAConfig
+from curlora.adapter.layer import layers_of
+
+_SETTINGS_SHARED_WITH_LORA = (
+    "r",
+    "task_type",
+    "base_model_name_or_path",
+    "revision",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "modules_to_save",
+    "trainable_token_indices",
+)
+
+
+def export_lora(
+    peft_model: PeftModel, folder: str | os.PathLike[str], adapter_name: str = "default"
+) -> None:
+    """Save the adapter, with any trained head, so that stock PEFT loads it without this package.
+
+    A = R, B = alpha C U and `lora_alpha` = r, so LoRA's (lora_alpha / r) B A is alpha C U R.
+    """
+    layers = layers_of(peft_model, adapter_name)
+    config = peft_model.peft_config[adapter_name]
+    assert isinstance(config, CURLoRAConfig)
+    folder = Path(folder)
+    _refuse_to_replace_another_kind(folder)
+
+    weights = _lora_weights(
+        get_peft_model_state_dict(peft_model, adapter_name=adapter_name), config
+    )
+    lora_config = LoraConfig(
+        **{setting: getattr(config, setting) for setting in _SETTINGS_SHARED_WITH_LORA},
+        lora_alpha=config.r,
+        fan_in_fan_out=any(layer.is_transposed for layer in layers),
+        inference_mode=True,
+    )
+    if config.task_type is None:  # `AutoPeftModel` then needs the class
+        base_class = type(peft_model.get_base_model())
+        lora_config.auto_mapping = {
+            "base_model_class": base_class.__name__,
+            "parent_library": base_class.__module__,
+        }
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+    lora_config.save_pretrained(str(folder))
+
+
+def _lora_weights(saved: dict[str, Tensor], config: CURLoRAConfig) -> dict[str, Tensor]:
+    # Copies, because safetensors refuses tensors that share memory, as tied embeddings do.
+    weights = {key: tensor.cpu().contiguous().clone() for key, tensor in saved.items()}
+    for layer in [key.removesuffix(".curlora_U") for key in saved if key.endswith(".curlora_U")]:
+        C, U, R = (weights.pop(f"{layer}.curlora_{factor}") for factor in "CUR")
+        weights[f"{layer}.lora_A.weight"] = R
+        weights[f"{layer}.lora_B.weight"] = (config.alpha * C.double() @ U.double()).to(C.dtype)
+    return weights
+
+
+def _refuse_to_replace_another_kind(folder: Path) -> None:
+    if not (folder / CONFIG_NAME).exists():
+        return
+    kind = PeftConfig.from_json_file(str(folder / CONFIG_NAME)).get("peft_type")
+    if kind != PeftType.LORA:
+        raise ValueError(
+            f"{folder} holds a {kind} adapter, which the export would replace. "
+            "Choose another folder."
+        )

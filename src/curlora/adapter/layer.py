@@ -1,0 +1,199 @@
+"""A linear layer with CURLoRA adapters: y = W x + alpha * C U R x."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from accelerate.utils import align_module_device
+from peft.tuners._buffer_dict import BufferDict
+from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
+from peft.utils.quantization_utils import (
+    quantization_extra_repr,
+    resolve_quantization_backend,
+)
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
+
+from curlora.adapter.config import CURLoRAConfig
+from curlora.adapter.sampling import sample_factors
+
+
+class Factors(NamedTuple):
+    C: Tensor  # outputs x r
+    U: Tensor  # r x r
+    R: Tensor  # r x inputs
+
+
+class MergeRounding(NamedTuple):
+    """Frobenius norms of the merged update, and of the error that storing the sum added."""
+
+    update: float = 0.0
+    error: float = 0.0
+
+
+class PreciseBuffers(BufferDict):
+    """Saved buffers that follow the model to any device, but not into half precision."""
+
+    def __init__(self) -> None:
+        super().__init__(persistent=True)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def convert(buffer: Tensor) -> Tensor:
+            converted = fn(buffer)
+            return converted if converted.itemsize >= 4 else buffer.to(converted.device)
+
+        super()._apply(convert, recurse)
+        return self
+
+
+class CURLoRALinear(nn.Module, BaseTunerLayer):
+    """Wraps `nn.Linear`, GPT-2's `Conv1D`, or a 4-bit or 8-bit bitsandbytes layer."""
+
+    adapter_layer_names = ("curlora_U",)
+    other_param_names = ("curlora_C", "curlora_R", "alpha")
+
+    def __init__(self, base_layer: nn.Module, name: str) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self.name = name
+        self.quantization_backend = resolve_quantization_backend(base_layer)
+        self.is_transposed = isinstance(base_layer, Conv1D)  # it stores inputs x outputs
+        self.curlora_C = PreciseBuffers()
+        self.curlora_U = nn.ParameterDict()
+        self.curlora_R = PreciseBuffers()
+        self.alpha: dict[str, float] = {}
+        self.cast_input_dtype_enabled = True  # `peft.helpers.disable_input_dtype_casting` sets it
+        self.merged_adapters = []
+        self.merge_rounding = MergeRounding()
+        self._weight_before_merge: Tensor | None = None
+
+    def draw_factors(self, config: CURLoRAConfig) -> Factors:
+        """A new adapter's factors: C and R sampled from the frozen weight, and U at zero."""
+        C, R = (
+            at_least_float32(factor).clone(memory_format=torch.contiguous_format)
+            for factor in sample_factors(self.frozen_weight(), config, self.name)
+        )
+        return Factors(C, C.new_zeros(config.r, config.r), R)
+
+    def add_adapter(self, adapter_name: str, factors: Factors, alpha: float) -> None:
+        self.curlora_C[adapter_name] = factors.C
+        self.curlora_U[adapter_name] = nn.Parameter(factors.U)
+        self.curlora_R[adapter_name] = factors.R
+        self.alpha[adapter_name] = alpha
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.disable_adapters and self.merged:
+            self.unmerge()
+        output: Tensor = self.base_layer(x, *args, **kwargs)
+        if self.disable_adapters:
+            return output
+
+        output_dtype = output.dtype
+        for name in self.active_adapters:
+            if name not in self.curlora_U or name in self.merged_adapters:
+                continue
+            C, U, R = self.curlora_C[name], self.curlora_U[name], self.curlora_R[name]
+            # R is frozen, so autograd keeps r numbers for each token, where LoRA keeps all of x.
+            hidden = linear(self._cast_input_dtype(x, U.dtype), R.to(U.dtype))
+            hidden = linear(hidden, self.alpha[name] * U)
+            output = output + linear(hidden, C.to(U.dtype))
+        return output.to(output_dtype)
+
+    def factors(self, adapter_name: str) -> Factors:
+        """C, U and R, detached and in one dtype of float32 or better."""
+        C, R = self.curlora_C[adapter_name], self.curlora_R[adapter_name]
+        return Factors(C, self.curlora_U[adapter_name].detach().to(C.dtype), R)
+
+    def get_delta_weight(self, adapter_name: str) -> Tensor:
+        """The dense update alpha * C U R (outputs x inputs). The forward never needs it."""
+        C, U, R = self.factors(adapter_name)
+        with torch.autocast("cpu" if C.is_meta else C.device.type, enabled=False):
+            return C @ (self.alpha[adapter_name] * U) @ R
+
+    def frozen_weight(self) -> Tensor:
+        """W (outputs x inputs): dequantised, and without any update that is merged into it."""
+        with align_module_device(self.base_layer):
+            if self._weight_before_merge is None:
+                return self._read_weight()
+            return self._weight_before_merge.to(self.weight.device)
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """Add the updates to the base weight. The check that `safe_merge` asks for always runs."""
+        self.merge_rounding = MergeRounding()
+        names = [n for n in check_adapters_to_merge(self, adapter_names) if n in self.curlora_U]
+        if not names:
+            return
+        frozen = self.frozen_weight()
+        # Starting again from the frozen weight rounds once, however many merges there are.
+        update = torch.stack([self.get_delta_weight(n) for n in self.merged_adapters + names]).sum(
+            0
+        )
+        merged = (frozen + update).to(frozen.dtype)
+        if not merged.isfinite().all():
+            raise ValueError(
+                f"{self.name}: merging {names} would put NaN or infinity into the weight. "
+                "Training has probably diverged: use an earlier checkpoint."
+            )
+        # Subtracting the update later would not undo the rounding.
+        self._weight_before_merge = frozen.cpu()
+        self._write_weight(merged)
+        self.merged_adapters += names
+        error = at_least_float32(self._read_weight()) - frozen - update
+        self.merge_rounding = MergeRounding(update.norm().item(), error.norm().item())
+
+    def unmerge(self) -> None:
+        if self._weight_before_merge is None:
+            return
+        with align_module_device(self.base_layer):
+            self._write_weight(self.frozen_weight().to(self._read_weight().dtype))
+        self._weight_before_merge = None
+        self.merged_adapters = []
+
+    def unload_and_optionally_merge_module(
+        self, merge: bool, safe_merge: bool, adapter_names: list[str] | None
+    ) -> nn.Module:
+        if merge:
+            self.merge(safe_merge, adapter_names)
+        self._weight_before_merge = None  # so that only one layer's copy exists at a time
+        return self.base_layer
+
+    def supports_lora_conversion(self, adapter_name: str = "default") -> bool:
+        return True
+
+    def extra_repr(self) -> str:
+        return quantization_extra_repr(self)
+
+    def _get_additive_delta(self, adapter_name: str = "default") -> Tensor:
+        return self.get_delta_weight(adapter_name)
+
+    def _read_weight(self) -> Tensor:
+        weight = self.get_base_weight()
+        return weight.T if self.is_transposed else weight
+
+    def _write_weight(self, weight: Tensor) -> None:
+        self.set_base_weight((weight.T if self.is_transposed else weight).contiguous())
+
+    def _move_adapter_to_device_of_base_layer(
+        self, adapter_name: str, device: torch.device | None = None
+    ) -> None:
+        # PEFT's version also casts to the base layer's dtype, which would round a loaded adapter.
+        if adapter_name in self.curlora_U and not self.weight.is_meta:
+            for factors in (self.curlora_C, self.curlora_U, self.curlora_R):
+                factor = factors[adapter_name]
+                factor.data = factor.data.to(device or self.weight.device)
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def layers_of(model: nn.Module, adapter_name: str) -> list[CURLoRALinear]:
+    """The layers that hold this adapter, in the model's order."""
+    layers = [module for module in model.modules() if isinstance(module, CURLoRALinear)]
+    holding = [layer for layer in layers if adapter_name in layer.curlora_U]
+    if not holding:
+        known = sorted({name for layer in layers for name in layer.curlora_U})
+        advice = f"Choose one of {known}." if known else "Pass one with CURLoRA layers in it."
+        raise ValueError(f"The model has no CURLoRA adapter named {adapter_name!r}. {advice}")
+    return holding
