@@ -48,7 +48,7 @@ class CURLoRAConfig(PeftConfig):
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        super().__post_init__()  # type: ignore[no-untyped-call]
         self.peft_type = MethodType.CURLORA
         self._check_values()
         self._check_combinations()

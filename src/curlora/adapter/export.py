@@ -38,9 +38,8 @@ def export_lora(
     folder = Path(folder)
     _refuse_to_replace_another_kind(folder)
 
-    weights = _lora_weights(
-        get_peft_model_state_dict(peft_model, adapter_name=adapter_name), config
-    )
+    saved = get_peft_model_state_dict(peft_model, adapter_name=adapter_name)
+    weights = _lora_weights(saved, config.alpha)
     lora_config = LoraConfig(
         **{setting: getattr(config, setting) for setting in _SETTINGS_SHARED_WITH_LORA},
         lora_alpha=config.r,
@@ -58,13 +57,13 @@ def export_lora(
     lora_config.save_pretrained(str(folder))
 
 
-def _lora_weights(saved: dict[str, Tensor], config: CURLoRAConfig) -> dict[str, Tensor]:
+def _lora_weights(saved: dict[str, Tensor], alpha: float) -> dict[str, Tensor]:
     # Copies, because safetensors refuses tensors that share memory, as tied embeddings do.
     weights = {key: tensor.cpu().contiguous().clone() for key, tensor in saved.items()}
     for layer in [key.removesuffix(".curlora_U") for key in saved if key.endswith(".curlora_U")]:
         C, U, R = (weights.pop(f"{layer}.curlora_{factor}") for factor in "CUR")
         weights[f"{layer}.lora_A.weight"] = R
-        weights[f"{layer}.lora_B.weight"] = (config.alpha * C.double() @ U.double()).to(C.dtype)
+        weights[f"{layer}.lora_B.weight"] = (alpha * C.double() @ U.double()).to(C.dtype)
     return weights
 
 

@@ -1,10 +1,10 @@
 """A linear layer with CURLoRA adapters: y = W x + alpha * C U R x."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple, Self
 
 import torch
-from accelerate.utils import align_module_device
 from peft.tuners._buffer_dict import BufferDict
 from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
 from peft.utils.quantization_utils import (
@@ -16,6 +16,8 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from curlora.adapter.config import CURLoRAConfig
+from curlora.adapter.offloading import bring_back, readable_weight, writable_weight
+from curlora.adapter.quantisation import check_readable
 from curlora.adapter.sampling import sample_factors
 
 
@@ -43,7 +45,7 @@ class PreciseBuffers(BufferDict):
             converted = fn(buffer)
             return converted if converted.itemsize >= 4 else buffer.to(converted.device)
 
-        super()._apply(convert, recurse)
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
         return self
 
 
@@ -55,6 +57,12 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
 
     def __init__(self, base_layer: nn.Module, name: str) -> None:
         super().__init__()
+        if not isinstance(base_layer, nn.Linear | Conv1D):
+            raise ValueError(
+                f"{name} is {type(base_layer)}, and CURLoRA adapts only linear layers. "
+                "Leave it out of `target_modules`, or train all of it with `modules_to_save`."
+            )
+        check_readable(base_layer.weight, name)
         self.base_layer = base_layer
         self.name = name
         self.quantization_backend = resolve_quantization_backend(base_layer)
@@ -68,19 +76,23 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
         self.merge_rounding = MergeRounding()
         self._weight_before_merge: Tensor | None = None
 
-    def draw_factors(self, config: CURLoRAConfig) -> Factors:
-        """A new adapter's factors: C and R sampled from the frozen weight, and U at zero."""
+    def add_adapter(self, adapter_name: str, config: CURLoRAConfig) -> None:
+        """Sample C and R from the frozen weight, and start U at zero."""
         C, R = (
             at_least_float32(factor).clone(memory_format=torch.contiguous_format)
             for factor in sample_factors(self.frozen_weight(), config, self.name)
         )
-        return Factors(C, C.new_zeros(config.r, config.r), R)
+        self.curlora_C[adapter_name] = C
+        self.curlora_U[adapter_name] = nn.Parameter(C.new_zeros(config.r, config.r))
+        self.curlora_R[adapter_name] = R
+        self.alpha[adapter_name] = config.alpha
 
-    def add_adapter(self, adapter_name: str, factors: Factors, alpha: float) -> None:
-        self.curlora_C[adapter_name] = factors.C
-        self.curlora_U[adapter_name] = nn.Parameter(factors.U)
-        self.curlora_R[adapter_name] = factors.R
-        self.alpha[adapter_name] = alpha
+    def use_base_dtype(self, adapter_name: str) -> None:
+        """Hold U, and so compute the update, in the dtype that the base layer computes in."""
+        dtype = getattr(self.base_layer, "compute_dtype", None) or self.weight.dtype
+        if adapter_name in self.curlora_U and dtype.is_floating_point:
+            U = self.curlora_U[adapter_name]
+            U.data = U.data.to(dtype)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters and self.merged:
@@ -93,7 +105,7 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
         for name in self.active_adapters:
             if name not in self.curlora_U or name in self.merged_adapters:
                 continue
-            C, U, R = self.curlora_C[name], self.curlora_U[name], self.curlora_R[name]
+            C, U, R = self.factors(name)
             # R is frozen, so autograd keeps r numbers for each token, where LoRA keeps all of x.
             hidden = linear(self._cast_input_dtype(x, U.dtype), R.to(U.dtype))
             hidden = linear(hidden, self.alpha[name] * U)
@@ -101,22 +113,33 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
         return output.to(output_dtype)
 
     def factors(self, adapter_name: str) -> Factors:
-        """C, U and R, detached and in one dtype of float32 or better."""
-        C, R = self.curlora_C[adapter_name], self.curlora_R[adapter_name]
-        return Factors(C, self.curlora_U[adapter_name].detach().to(C.dtype), R)
+        if self.curlora_U[adapter_name].is_meta:
+            self.undo_offloading()
+        return Factors(
+            self.curlora_C[adapter_name], self.curlora_U[adapter_name], self.curlora_R[adapter_name]
+        )
+
+    def undo_offloading(self) -> None:
+        """Keep the factors, which are small, where the layer runs. The base weight stays put."""
+        for store in (self.curlora_C, self.curlora_U, self.curlora_R):
+            bring_back(store)
+
+    def dense_update(self, adapter_name: str) -> Tensor:
+        """alpha * C U R (outputs x inputs), in float32 or better. The forward never needs it."""
+        C, U, R = self.factors(adapter_name)
+        with torch.autocast(C.device.type, enabled=False):
+            return C @ (self.alpha[adapter_name] * U.detach().to(C.dtype)) @ R
 
     def get_delta_weight(self, adapter_name: str) -> Tensor:
-        """The dense update alpha * C U R (outputs x inputs). The forward never needs it."""
-        C, U, R = self.factors(adapter_name)
-        with torch.autocast("cpu" if C.is_meta else C.device.type, enabled=False):
-            return C @ (self.alpha[adapter_name] * U) @ R
+        """The update laid out as the base layer stores its weight, which is PEFT's convention."""
+        return self._transpose_if_needed(self.dense_update(adapter_name))
 
     def frozen_weight(self) -> Tensor:
         """W (outputs x inputs): dequantised, and without any update that is merged into it."""
-        with align_module_device(self.base_layer):
+        with readable_weight(self):
             if self._weight_before_merge is None:
                 return self._read_weight()
-            return self._weight_before_merge.to(self.weight.device)
+            return self._weight_before_merge.to(self._read_weight())
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """Add the updates to the base weight. The check that `safe_merge` asks for always runs."""
@@ -124,31 +147,28 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
         names = [n for n in check_adapters_to_merge(self, adapter_names) if n in self.curlora_U]
         if not names:
             return
-        frozen = self.frozen_weight()
         # Starting again from the frozen weight rounds once, however many merges there are.
-        update = torch.stack([self.get_delta_weight(n) for n in self.merged_adapters + names]).sum(
-            0
-        )
+        frozen = self.frozen_weight()
+        update = reduce(torch.add, map(self.dense_update, self.merged_adapters + names))
         merged = (frozen + update).to(frozen.dtype)
         if not merged.isfinite().all():
             raise ValueError(
                 f"{self.name}: merging {names} would put NaN or infinity into the weight. "
                 "Training has probably diverged: use an earlier checkpoint."
             )
-        # Subtracting the update later would not undo the rounding.
-        self._weight_before_merge = frozen.cpu()
-        self._write_weight(merged)
+        with writable_weight(self):
+            self._write_weight(merged)
+            error = at_least_float32(self._read_weight()) - frozen - update
+        self._weight_before_merge = frozen.cpu()  # subtracting would not undo the rounding
         self.merged_adapters += names
-        error = at_least_float32(self._read_weight()) - frozen - update
         self.merge_rounding = MergeRounding(update.norm().item(), error.norm().item())
 
     def unmerge(self) -> None:
-        if self._weight_before_merge is None:
-            return
-        with align_module_device(self.base_layer):
-            self._write_weight(self.frozen_weight().to(self._read_weight().dtype))
-        self._weight_before_merge = None
-        self.merged_adapters = []
+        if self.merged:
+            with writable_weight(self):
+                self._write_weight(self.frozen_weight())
+            self._weight_before_merge = None
+            self.merged_adapters = []
 
     def unload_and_optionally_merge_module(
         self, merge: bool, safe_merge: bool, adapter_names: list[str] | None
@@ -168,19 +188,38 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
         return self.get_delta_weight(adapter_name)
 
     def _read_weight(self) -> Tensor:
-        weight = self.get_base_weight()
-        return weight.T if self.is_transposed else weight
+        return self._transpose_if_needed(self.get_base_weight())
 
     def _write_weight(self, weight: Tensor) -> None:
-        self.set_base_weight((weight.T if self.is_transposed else weight).contiguous())
+        self.set_base_weight(self._transpose_if_needed(weight).contiguous())
+
+    def _transpose_if_needed(self, matrix: Tensor) -> Tensor:
+        return matrix.T if self.is_transposed else matrix
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.undo_offloading()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # A base weight that is on disk left only shapes to sample, and so nowhere to load into.
+        for name in self.curlora_U:
+            if self.curlora_C[name].is_meta and f"{prefix}curlora_C.{name}" in state_dict:
+                C, U, R = self.factors(name)
+                self.curlora_C[name] = torch.zeros_like(C, device="cpu")
+                self.curlora_U[name] = nn.Parameter(
+                    torch.zeros_like(U, device="cpu"), U.requires_grad
+                )
+                self.curlora_R[name] = torch.zeros_like(R, device="cpu")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _move_adapter_to_device_of_base_layer(
         self, adapter_name: str, device: torch.device | None = None
     ) -> None:
         # PEFT's version also casts to the base layer's dtype, which would round a loaded adapter.
         if adapter_name in self.curlora_U and not self.weight.is_meta:
-            for factors in (self.curlora_C, self.curlora_U, self.curlora_R):
-                factor = factors[adapter_name]
+            for factor in self.factors(adapter_name):
                 factor.data = factor.data.to(device or self.weight.device)
 
 
@@ -188,9 +227,13 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def curlora_layers(model: nn.Module) -> list[CURLoRALinear]:
+    return [module for module in model.modules() if isinstance(module, CURLoRALinear)]
+
+
 def layers_of(model: nn.Module, adapter_name: str) -> list[CURLoRALinear]:
     """The layers that hold this adapter, in the model's order."""
-    layers = [module for module in model.modules() if isinstance(module, CURLoRALinear)]
+    layers = curlora_layers(model)
     holding = [layer for layer in layers if adapter_name in layer.curlora_U]
     if not holding:
         known = sorted({name for layer in layers for name in layer.curlora_U})

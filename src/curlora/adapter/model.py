@@ -1,11 +1,18 @@
 """The PEFT tuner: puts CURLoRA layers into a model, and merges or removes them."""
 
-from typing import Any
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
+from peft import PeftConfig
 from peft.tuners.tuners_utils import BaseTuner
-from torch import nn
+from torch import Tensor, nn
 
-from curlora.adapter.layer import CURLoRALinear
+from curlora.adapter import checks
+from curlora.adapter.config import CURLoRAConfig
+from curlora.adapter.layer import CURLoRALinear, curlora_layers
+from curlora.adapter.quantisation import prevent_repacking
 from curlora.adapter.targets import default_targets
 
 
@@ -13,14 +20,56 @@ class CURLoRAModel(BaseTuner):
     prefix = "curlora_"
     tuner_layer_cls = CURLoRALinear
 
-    def _prepare_adapter_config(self, peft_config: Any, model_config: dict[str, Any]) -> Any:
-        if peft_config.target_modules is None:
-            peft_config.target_modules = set(default_targets(self.model))
-        return peft_config
+    def inject_adapter(
+        self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Add the adapter to every target, or, if one of them refuses it, to none."""
+        names_before = list(self.targeted_module_names)
+        try:
+            super().inject_adapter(model, adapter_name, *args, **kwargs)
+        except Exception:
+            _remove_adapter(model, adapter_name)
+            self.targeted_module_names = names_before
+            raise
+        prevent_repacking(model)
+        if not self.peft_config[adapter_name].inference_mode:
+            checks.warn_if_head_is_not_saved(model)
+
+    def merge_adapter(
+        self, adapter_names: list[str] | None = None, safe_merge: bool = False
+    ) -> None:
+        with self._merging(adapter_names):
+            super().merge_adapter(adapter_names, safe_merge)
+
+    def merge_and_unload(
+        self,
+        progressbar: bool = False,
+        safe_merge: bool = False,
+        adapter_names: list[str] | None = None,
+    ) -> nn.Module:
+        with self._merging(adapter_names):
+            return super().merge_and_unload(progressbar, safe_merge, adapter_names)
+
+    @contextmanager
+    def _merging(self, adapter_names: list[str] | None) -> Iterator[None]:
+        if unknown := [name for name in adapter_names or [] if name not in self.peft_config]:
+            raise ValueError(f"Cannot merge {unknown}. Choose from {list(self.peft_config)}.")
+        layers = curlora_layers(self.model)
+        _untie_adapted_output_layer(self.model)
+        yield
+        checks.warn_if_merge_lost_precision(layers)
+
+    def _prepare_adapter_config(
+        self, peft_config: PeftConfig, model_config: dict[str, Any]
+    ) -> PeftConfig:
+        config = cast(CURLoRAConfig, peft_config)
+        if config.target_modules is None:
+            config.target_modules = set(default_targets(self.model))
+        return config
 
     def _create_and_replace(
         self,
-        peft_config: Any,
+        peft_config: PeftConfig,
         adapter_name: str,
         target: nn.Module,
         target_name: str,
@@ -29,5 +78,72 @@ class CURLoRAModel(BaseTuner):
         parameter_name: str | None = None,
     ) -> None:
         layer = target if isinstance(target, CURLoRALinear) else CURLoRALinear(target, current_key)
-        layer.add_adapter(adapter_name, layer.draw_factors(peft_config), peft_config.alpha)
-        setattr(parent, target_name, layer)
+        layer.add_adapter(adapter_name, cast(CURLoRAConfig, peft_config))
+        # Not `_replace_module`, which would move the factors of an offloaded layer to "meta".
+        setattr(parent, target_name, layer.train(target.training))
+
+    def _cast_adapter_dtype(self, adapter_name: str, autocast_adapter_dtype: bool = True) -> None:
+        for layer in curlora_layers(self.model):
+            layer.undo_offloading()  # this is a load's last step, after any offloading
+            # U starts in float32 or better, so it is declining the upcast that needs a cast.
+            if not autocast_adapter_dtype:
+                layer.use_base_dtype(adapter_name)
+
+    @contextmanager
+    def _enable_peft_forward_hooks(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+        # PEFT drops these arguments after this call, so this is the only place to refuse them.
+        for option in ("adapter_names", "alora_offsets"):
+            if kwargs.get(option) is not None:
+                raise ValueError(
+                    f"CURLoRA does not support `{option}`. Choose one adapter for the whole batch "
+                    "with `set_adapter`, or load the adapters that `export_lora` writes."
+                )
+        yield
+
+    @classmethod
+    def _get_adapter_state_dict(
+        cls, model: nn.Module, *args: Any, **kwargs: Any
+    ) -> dict[str, Tensor]:
+        # PEFT saves an adapted output layer's weight too, so a load would add the update twice.
+        if (layer := _adapted_output_layer(model)) and layer.merged:
+            raise ValueError(
+                f"{layer.name}: an adapter cannot be saved while it is merged into the output "
+                "layer. Call `unmerge_adapter` first."
+            )
+        return super()._get_adapter_state_dict(model, *args, **kwargs)
+
+    @classmethod
+    def _remap_adapter_state_dict_for_load(
+        cls, model: nn.Module, config: PeftConfig, adapter_name: str, state_dict: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        incoming = super()._remap_adapter_state_dict_for_load(
+            model, config, adapter_name, state_dict
+        )
+        checks.warn_if_base_differs(model, incoming, adapter_name)
+        return incoming
+
+
+def _remove_adapter(model: nn.Module, adapter_name: str) -> None:
+    for layer in curlora_layers(model):
+        layer.delete_adapter(adapter_name)
+        if not layer.curlora_U:
+            model.set_submodule(layer.name, layer.base_layer)
+
+
+def _adapted_output_layer(model: nn.Module) -> CURLoRALinear | None:
+    layer = getattr(model, "get_output_embeddings", lambda: None)()
+    return layer if isinstance(layer, CURLoRALinear) else None
+
+
+def _untie_adapted_output_layer(model: Any) -> None:
+    """Merging into an output layer that shares the input embeddings would change them as well."""
+    output_layer = _adapted_output_layer(model)
+    if output_layer and output_layer.weight is model.get_input_embeddings().weight:
+        own_copy = nn.Parameter(output_layer.weight.detach().clone(), requires_grad=False)
+        output_layer.base_layer.weight = own_copy
+        model.config.tie_word_embeddings = False
+        warnings.warn(
+            f"{output_layer.name} shared its weight with the input embeddings. To merge into it, "
+            "it now has its own copy, and `tie_word_embeddings` is False.",
+            stacklevel=2,
+        )

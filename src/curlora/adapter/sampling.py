@@ -15,8 +15,8 @@ def sample_factors(weight: Tensor, config: CURLoRAConfig, layer_name: str) -> tu
     outputs, inputs = weight.shape
     if config.r > min(outputs, inputs):
         raise ValueError(
-            f"{layer_name}: rank {config.r} is more than this {outputs} x {inputs} weight can give. "
-            f"Set `r` to {min(outputs, inputs)} or less, or leave the layer out of `target_modules`."
+            f"{layer_name}: rank {config.r} is above the width of its {outputs} x {inputs} weight. "
+            f"Set the rank to {min(outputs, inputs)} or less, or do not target this layer."
         )
     if weight.is_meta:  # only shapes exist
         return weight[:, : config.r], weight[: config.r]
@@ -50,7 +50,7 @@ def _draw(
     if usable < (1 if config.replacement else config.r):
         raise ValueError(
             f"{layer_name}: rank {config.r} needs more {kind} than the {usable} that are not all "
-            "zero. Lower `r`, or name the layer in `exclude_modules`."
+            "zero. Lower the rank, or name the layer in `exclude_modules`."
         )
     # A stream for each layer, so that its draw does not depend on which others are targeted.
     stream = hashlib.sha256(f"{config.seed}/{layer_name}/{kind}".encode()).digest()

@@ -23,9 +23,9 @@ def update_sizes(peft_model: nn.Module, adapter_name: str = "default") -> list[U
     """A row for each adapted layer. W is the frozen weight, even while the adapter is merged."""
     rows = []
     for layer in layers_of(peft_model, adapter_name):
-        C, U, R = layer.factors(adapter_name)
+        C, U, R = (at_least_float32(factor) for factor in layer.factors(adapter_name))
         weight = at_least_float32(layer.frozen_weight()).norm().item()
-        update = layer.get_delta_weight(adapter_name).norm().item()
+        update = layer.dense_update(adapter_name).norm().item()
         bound = layer.alpha[adapter_name] * (C.norm() * U.norm() * R.norm()).item()
         rows.append(UpdateSize(layer.name, weight, update, bound, update / weight, bound / weight))
     return rows

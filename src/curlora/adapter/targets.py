@@ -19,16 +19,11 @@ _USUAL_NAMES = {
 }
 
 
-def is_linear(module: nn.Module) -> bool:
-    """Whether this is a linear layer: plain, GPT-2's transposed kind, or either in an adapter."""
-    if isinstance(module, BaseTunerLayer):
-        module = module.get_base_layer()
-    return isinstance(module, nn.Linear | Conv1D)
-
-
 def default_targets(model: nn.Module) -> list[str]:
     """The names of the query, key and value projections, as `target_modules` takes them."""
-    names = [path.rpartition(".")[2] for path, module in model.named_modules() if is_linear(module)]
+    names = [
+        path.rpartition(".")[2] for path, module in model.named_modules() if _is_linear(module)
+    ]
     linear_names = list(dict.fromkeys(names))
     targets = [name for name in linear_names if name in _USUAL_NAMES]
     if not targets:
@@ -37,3 +32,10 @@ def default_targets(model: nn.Module) -> list[str]:
             f"Set `target_modules` to some of its linear layers: {linear_names}."
         )
     return targets
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Whether this is a linear layer: plain, GPT-2's transposed kind, or either in an adapter."""
+    if isinstance(module, BaseTunerLayer):
+        module = module.get_base_layer()
+    return isinstance(module, nn.Linear | Conv1D)

@@ -1,0 +1,88 @@
+"""Warnings for mistakes that would otherwise only show up as a worse model."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+
+import torch
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor, nn
+
+from curlora.adapter.layer import CURLoRALinear
+
+_TOLERATED_MERGE_ERROR = 0.01  # as a share of the update
+_TOLERATED_BASE_DISTANCE = 2**-8  # the most that loading a model in bfloat16 changes a weight
+_MODELS_WITH_A_TASK_HEAD = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
+
+
+def warn_if_merge_lost_precision(layers: Sequence[CURLoRALinear]) -> None:
+    update = math.hypot(*(layer.merge_rounding.update for layer in layers))
+    error = math.hypot(*(layer.merge_rounding.error for layer in layers))
+    if update == 0 or error <= _TOLERATED_MERGE_ERROR * update:
+        return
+    worst = max(layers, key=lambda layer: layer.merge_rounding.error)
+    backend = worst.quantization_backend
+    storage = backend.backend_name if backend else str(worst.weight.dtype).removeprefix("torch.")
+    warnings.warn(
+        f"Merging into {storage} weights added a rounding error of {error / update:.1%} of the "
+        "update's size, so the merged model differs from the trained one. Keep the adapter "
+        "unmerged (`export_lora` writes it as plain LoRA), or load the base model unquantised in "
+        "float32 and merge there.",
+        stacklevel=2,
+    )
+
+
+def warn_if_base_differs(model: nn.Module, incoming: Mapping[str, Tensor], adapter: str) -> None:
+    """C was copied from the weights that the adapter trained on, so it identifies them."""
+    distances = {}
+    for path, layer in model.named_modules():
+        C = incoming.get(f"{path}.curlora_C.{adapter}")
+        if isinstance(layer, CURLoRALinear) and C is not None:
+            weight = layer.frozen_weight()
+            if not weight.is_meta:
+                distances[layer.name] = _distance_to_nearest_columns(C, weight)
+    differing = [name for name in distances if distances[name] > _TOLERATED_BASE_DISTANCE]
+    if not differing:
+        return
+    worst = max(differing, key=distances.__getitem__)
+    gap = "has another shape" if math.isinf(distances[worst]) else f"by {distances[worst]:.1%}"
+    warnings.warn(
+        f"The adapter {adapter!r} was trained on a different base model, or one quantised "
+        f"differently: {len(differing)} of {len(distances)} weights differ ({worst} {gap}). "
+        "Load the model and revision that it was trained on, or check its quality on this one.",
+        stacklevel=2,
+    )
+
+
+def warn_if_head_is_not_saved(model: nn.Module) -> None:
+    backbone = getattr(model, "base_model", model)
+    if backbone is model or not type(model).__name__.endswith(_MODELS_WITH_A_TASK_HEAD):
+        return
+    heads = [
+        name
+        for name, child in model.named_children()
+        if child is not backbone and _has_unsaved_parameters(child)
+    ]
+    if heads:
+        warnings.warn(
+            f"The head of {type(model).__name__} will be neither trained nor saved, so unless it "
+            f"came with the base model it is random at every load. Set `modules_to_save={heads}`.",
+            stacklevel=2,
+        )
+
+
+def _has_unsaved_parameters(module: nn.Module) -> bool:
+    if isinstance(module, ModulesToSaveWrapper):
+        return False
+    has_its_own = any(True for _ in module.parameters(recurse=False))
+    return has_its_own or any(_has_unsaved_parameters(child) for child in module.children())
+
+
+def _distance_to_nearest_columns(C: Tensor, weight: Tensor) -> float:
+    """|C - the columns of the weight that are most like it| / |C|."""
+    if C.shape[0] != weight.shape[0]:
+        return math.inf
+    saved, present = C.T.to(weight.device, torch.float32), weight.T.float()
+    # The faster mode expands the square, which is too coarse for the small columns that C favours.
+    distances = torch.cdist(saved, present, compute_mode="donot_use_mm_for_euclid_dist")
+    return float(distances.amin(dim=1).norm() / saved.norm())
