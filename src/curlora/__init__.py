@@ -5,11 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from curlora.adapter import CURLoRAConfig
+    from curlora.api.reporting import load_results
+    from curlora.api.running import run
+    from curlora.errors import InputError
 
-__all__ = ["CURLoRAConfig"]
+__all__ = ["CURLoRAConfig", "InputError", "load_results", "run"]
 
 # Names load on first use: importing torch takes seconds, and most commands never need it.
-_HOMES = {"CURLoRAConfig": "curlora.adapter"}
+_HOMES = {
+    "CURLoRAConfig": "curlora.adapter",
+    "InputError": "curlora.errors",
+    "load_results": "curlora.api.reporting",
+    "run": "curlora.api.running",
+}
 
 
 def __getattr__(name: str) -> Any:

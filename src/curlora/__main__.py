@@ -1,0 +1,3 @@
+from curlora.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Metrics, intervals and findings, all derived from the records."""

@@ -1,0 +1,1 @@
+"""The public functions, which join the layers. Each module loads only what it needs."""

@@ -1,0 +1,25 @@
+"""`curlora check`: the experiment and its data, without loading a model."""
+
+from pathlib import Path
+
+from curlora.analysis.checks import check_findings
+from curlora.analysis.preview import Preview, preview
+from curlora.data.inputs import load_inputs, refuse_long_inputs
+from curlora.data.model_files import ModelUnavailableError, find_model
+from curlora.experiment import Experiment
+
+
+def check_experiment(experiment: Experiment, data_dir: Path | None, rows: int = 0) -> Preview:
+    inputs = load_inputs(experiment, data_dir)
+    notices = []
+    try:
+        files = find_model(experiment.model, experiment.document.folder, refresh=False)
+        tokenizer, limit = files.tokenizer(), files.max_length
+    except ModelUnavailableError as error:
+        tokenizer, limit = None, None
+        notices.append(str(error))
+    if tokenizer is None:
+        notices.append("Without the model's tokenizer.json, lengths in tokens were not checked.")
+    refuse_long_inputs(experiment, inputs, limit)
+    findings = check_findings(experiment, inputs, tokenizer, limit)
+    return preview(experiment, inputs, findings, notices, rows)

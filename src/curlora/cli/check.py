@@ -1,0 +1,38 @@
+"""`curlora check`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from curlora.cli.options import Assignments, DataDir, ExperimentName, Methods, Model, Seeds
+
+
+def check(
+    experiment: ExperimentName,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    rows: Annotated[int, Option(min=0, metavar="N", help="Show each split's first rows.")] = 0,
+    model: Model = None,
+    methods: Methods = None,
+    seeds: Seeds = None,
+    data_dir: DataDir = None,
+    assignments: Assignments = None,
+) -> None:
+    """Validate an experiment and show its data as read, without loading a model."""
+    import json
+
+    from curlora.api.checking import check_experiment
+    from curlora.data.inputs import data_folder
+    from curlora.experiment import load_experiment
+    from curlora.experiment.overrides import parse_assignments
+    from curlora.report.console import stdout
+    from curlora.report.preview import print_preview
+
+    overrides = parse_assignments(assignments or ())
+    loaded = load_experiment(
+        experiment, model=model, methods=methods or (), seeds=seeds or (), overrides=overrides
+    )
+    preview = check_experiment(loaded, data_folder(data_dir), rows)
+    if as_json:
+        print(json.dumps(preview.model_dump(mode="json"), indent=1))
+    else:
+        print_preview(stdout(), preview)

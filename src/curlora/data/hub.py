@@ -1,0 +1,58 @@
+"""Files from the Hugging Face Hub, with a quick answer when it is out of reach."""
+
+from pathlib import Path
+
+_TIMEOUT_SECONDS = 10
+
+
+class HubError(Exception):
+    """A file could not be had. The message is the reason, for the caller to put in context."""
+
+
+class NotOnHubError(HubError):
+    """The repository is there, and has no such file."""
+
+
+def cached_file(
+    repo: str, name: str, *, revision: str | None = None, repo_type: str = "model"
+) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(repo, name, revision=revision, repo_type=repo_type)
+    except ValueError:  # not a possible repository id
+        return None
+    return Path(found) if isinstance(found, str) else None
+
+
+def fetch_file(
+    repo: str, name: str, *, revision: str | None = None, repo_type: str = "model"
+) -> Path:
+    """The Hub's current copy of a file, or the cached one if the Hub does not answer."""
+    from httpx2 import HTTPError
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    try:
+        # The download retries a dead connection for half a minute; this asks only once.
+        url = hf_hub_url(repo, name, revision=revision, repo_type=repo_type)
+        get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
+        return Path(hf_hub_download(repo, name, revision=revision, repo_type=repo_type))
+    except errors.HFValidationError:
+        raise HubError("that is not a possible Hub id") from None
+    except errors.RemoteEntryNotFoundError:
+        raise NotOnHubError(f"the repository has no {name}") from None
+    except errors.RevisionNotFoundError:
+        raise HubError(f'the repository has no revision "{revision}"') from None
+    except errors.GatedRepoError:
+        reason = "it is gated: accept its terms on the Hub, then run `hf auth login`"
+    except errors.RepositoryNotFoundError:
+        reason = "the Hub has no such repository, or it is private"
+    except errors.HfHubHTTPError as error:
+        reason = f"the Hub answered {error.response.status_code}"
+    except errors.OfflineModeIsEnabled:
+        reason = "HF_HUB_OFFLINE is set and it is not in the cache"
+    except (HTTPError, OSError) as error:
+        reason = f"the Hub cannot be reached: {str(error) or type(error).__name__}"
+    if found := cached_file(repo, name, revision=revision, repo_type=repo_type):
+        return found
+    raise HubError(reason)

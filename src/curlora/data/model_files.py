@@ -1,0 +1,108 @@
+"""What a model's small files say about it, without torch and without its weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from curlora.data.hub import HubError, NotOnHubError, cached_file, fetch_file
+from curlora.errors import InputError
+from curlora.experiment import ModelSettings
+from curlora.identity import digest
+
+_LENGTH_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    settings: ModelSettings
+    config: dict[str, Any]
+    folder: Path | None = None
+    """Set for a local model."""
+    commit: str | None = None
+    """Set for a model on the Hub."""
+
+    @property
+    def location(self) -> str:
+        return str(self.folder or self.settings.name)
+
+    @property
+    def max_length(self) -> int | None:
+        config = self.config.get("text_config") or self.config
+        return next((config[key] for key in _LENGTH_KEYS if config.get(key)), None)
+
+    def revision(self) -> str:
+        """The Hub commit, or a digest of a local model's weights, configuration and tokenizer."""
+        if self.folder is None:
+            return str(self.commit)
+        patterns = ("*.safetensors", "config.json", "tokenizer.json", "*.py")
+        files = sorted(file for pattern in patterns for file in self.folder.glob(pattern))
+        return digest([(file.name, _file_digest(file)) for file in files])
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer, if the model comes with a tokenizer.json."""
+        try:
+            path = (self.folder / "tokenizer.json") if self.folder else self._hub_tokenizer()
+            return Tokenizer.from_file(str(path))
+        except Exception:  # `tokenizers` raises nothing narrower
+            return None
+
+    def _hub_tokenizer(self) -> Path:
+        repo, name = self.settings.name, "tokenizer.json"
+        found = cached_file(repo, name, revision=self.commit)
+        return found or fetch_file(repo, name, revision=self.commit)
+
+
+class ModelUnavailableError(InputError):
+    """The model's files could not be had from the Hub."""
+
+
+def find_model(settings: ModelSettings, beside: Path, *, refresh: bool = True) -> ModelFiles:
+    """Read a model's configuration. Without `refresh`, a cached copy saves asking the Hub."""
+    name, revision = settings.name, settings.revision
+    folder = beside / Path(name).expanduser()
+    if folder.is_dir():
+        if revision:
+            raise InputError(f"model {name}: `revision` has no effect on a folder. Remove it.")
+        files = ModelFiles(settings, _read_config(folder / "config.json"), folder=folder)
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name:
+        raise InputError(f"model {name}: there is no such folder. Give a folder, or a Hub id.")
+    else:
+        try:
+            path = None if refresh else cached_file(name, "config.json", revision=revision)
+            path = path or fetch_file(name, "config.json", revision=revision)
+        except HubError as reason:
+            kind = InputError if isinstance(reason, NotOnHubError) else ModelUnavailableError
+            raise kind(
+                f"model {name}: could not download it ({reason}). Check the name, or pass "
+                "--model with a folder that holds the model."
+            ) from None
+        files = ModelFiles(settings, _read_config(path), commit=path.parent.name)
+    architectures = files.config.get("architectures") or []
+    if files.config.get("is_encoder_decoder") or any("MaskedLM" in a for a in architectures):
+        raise not_causal(name, (architectures or [files.config.get("model_type")])[0])
+    return files
+
+
+def not_causal(name: str, kind: object) -> InputError:
+    return InputError(
+        f"model {name}: {kind} is not a causal language model. Use one that "
+        "AutoModelForCausalLM loads and that reads left to right, such as GPT-2, Llama or Mistral."
+    )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"{path}: cannot be read ({error}). Give a model as `save_pretrained` writes it."
+        ) from None
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

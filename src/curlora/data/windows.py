@@ -1,0 +1,107 @@
+"""A long text as the windows that perplexity is measured in."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from curlora.data.texts import TextData
+from curlora.errors import InputError
+
+DEFAULT_WINDOW = 1024
+_PIECE = 1 << 15
+_CONTEXT = 256
+_WORD_END = re.compile(r"(?<=\w) (?=\w)|(?<=\S)\n")
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    tokens: list[int]
+    scored: int
+    """How many of the last tokens are scored; the earlier ones are only context."""
+
+
+@dataclass(frozen=True)
+class WindowedText:
+    tokens: np.ndarray
+    prefix: list[int]
+    """The special tokens that the tokenizer starts a text with. Each window gets them."""
+    window: int
+    stride: int
+    partial: bool
+    """Whether `max_tokens` left some of the text out."""
+
+    def __iter__(self) -> Iterator[Window]:
+        for start, first_scored, end in self.spans():
+            yield Window(self.prefix + self.tokens[start:end].tolist(), end - first_scored)
+
+    def spans(self) -> Iterator[tuple[int, int, int]]:
+        """Each window's start, first scored token and end. No token is scored twice."""
+        room = self.window - len(self.prefix)
+        scored_until = 0
+        for start in range(0, len(self.tokens), min(self.stride, room)):
+            end = min(start + room, len(self.tokens))
+            first_scored = max(scored_until, start + (not self.prefix))
+            if end > first_scored:
+                yield start, first_scored, end
+            if end == len(self.tokens):
+                return
+            scored_until = end
+
+    @property
+    def scored_tokens(self) -> int:
+        return sum(end - first_scored for _, first_scored, end in self.spans())
+
+
+def cut_into_windows(tokenizer: Tokenizer, text: TextData, model_limit: int | None) -> WindowedText:
+    settings = text.settings
+    window = window_size(text, model_limit)
+    wanted = settings.max_tokens
+    tokens = np.fromiter(
+        islice(_token_stream(tokenizer, text.text), wanted and wanted + 1), dtype=np.int32
+    )
+    if len(tokens) < 2:
+        raise InputError(
+            f"perplexity: {text.name} has {len(tokens)} token(s), and one can only be scored after "
+            "another. Give a longer text."
+        )
+    sample = tokenizer.encode("a")
+    prefix = sample.ids[: sample.special_tokens_mask.index(0)]
+    partial = wanted is not None and len(tokens) > wanted
+    return WindowedText(tokens[:wanted], prefix, window, settings.stride or window, partial)
+
+
+def window_size(text: TextData, model_limit: int | None) -> int:
+    settings = text.settings
+    window = settings.window or min(DEFAULT_WINDOW, model_limit or DEFAULT_WINDOW)
+    if model_limit and window > model_limit:
+        raise InputError(
+            f"perplexity: the window is {window:,} tokens, and the model reads at most "
+            f"{model_limit:,}. Lower `perplexity.window`."
+        )
+    if settings.stride and settings.stride > window:
+        raise InputError(
+            f"perplexity: a stride of {settings.stride:,} would skip tokens between windows of "
+            f"{window:,}. Lower `perplexity.stride`."
+        )
+    return window
+
+
+def _token_stream(tokenizer: Tokenizer, text: str) -> Iterator[int]:
+    """The text's tokens, a piece at a time: a tokenizer needs hundreds of bytes for each.
+
+    Pieces end with a word, and are encoded after some of the text before them, so that they get
+    the tokens that they would get within the whole.
+    """
+    start = 0
+    while start < len(text):
+        boundary = _WORD_END.search(text, start + _PIECE)
+        end = boundary.start() if boundary else len(text)
+        context = text[max(0, start - _CONTEXT) : start]
+        before = tokenizer.encode(context, add_special_tokens=False).ids
+        tokens = tokenizer.encode(context + text[start:end], add_special_tokens=False).ids
+        yield from tokens[len(before) :]
+        start = end

@@ -1,0 +1,1 @@
+"""Load a model; pack, train and score batches; measure perplexity."""

@@ -1,0 +1,136 @@
+"""A causal language model as two functions: tokens to hidden states, and those to logits."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from curlora.data.encoding import literal
+from curlora.engine.dropout import Dropout
+from curlora.engine.packing import enable_packing, pack
+
+_LOGITS_AT_ONCE = 1 << 23
+
+
+class LanguageModel:
+    def __init__(self, network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.network = network.eval().requires_grad_(False)
+        self.tokenizer = tokenizer
+        self.encoder = literal(tokenizer.backend_tokenizer)
+        self.packs = enable_packing(network)
+        self._dropout = Dropout(network)
+        self._is_training = False
+        self.vocabulary, self.width = self._output_layer.get_parameter("weight").shape
+        self._has_plain_logits = self._probe_logits()
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.network.device)
+
+    @property
+    def pad_token(self) -> int:
+        """Any id would do where padding is masked. The paper reads padding, and uses EOS."""
+        ids = (self.tokenizer.eos_token_id, self.tokenizer.pad_token_id, 0)
+        return next(int(token) for token in ids if token is not None)
+
+    @contextmanager
+    def training(self, *, dropout: bool) -> Iterator[None]:
+        with self._mode(training=True), nullcontext() if dropout else self._dropout.off():
+            yield
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        with self._mode(training=False), torch.no_grad():
+            yield
+
+    def hidden(self, sequences: Sequence[list[int]], last: Sequence[int] | None = None) -> Tensor:
+        """The final states of the `last` tokens (one by default) of each sequence, end to end."""
+        last = last or [1] * len(sequences)
+        if self.packs:
+            arguments, wanted = pack(sequences, last, self.device)
+            states = self._states(arguments)[0]
+            return states[wanted.to(states.device)]
+        states = self._states(self.padded(sequences, max(map(len, sequences)), "right"))
+        ends = zip(states, map(len, sequences), last, strict=True)
+        return torch.cat([row[end - count : end] for row, end, count in ends])
+
+    def hidden_at_padded_end(self, sequences: Sequence[list[int]], width: int, side: str) -> Tensor:
+        """The state at the last position of a padded batch, be that a token or padding."""
+        return self._states(self.padded(sequences, width, side))[:, -1]
+
+    def padded(self, sequences: Sequence[list[int]], width: int, side: str) -> dict[str, Tensor]:
+        ids = torch.full((len(sequences), width), self.pad_token)
+        mask = torch.zeros_like(ids)
+        for row, tokens in enumerate(sequences):
+            span = slice(len(tokens)) if side == "right" else slice(width - len(tokens), width)
+            ids[row, span], mask[row, span] = torch.tensor(tokens), 1
+        return {"input_ids": ids.to(self.device), "attention_mask": mask.to(self.device)}
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(tokens, width) to (tokens, vocabulary), in float32."""
+        plain = self._has_plain_logits
+        logits: Tensor = self._output_layer(hidden) if plain else self._own_logits(hidden)
+        return logits.float()
+
+    def log_probs(self, sequences: Sequence[list[int]], last: Sequence[int]) -> Tensor:
+        """The log-probability of the `last` tokens of each sequence, end to end."""
+        hidden = self.hidden([tokens[:-1] for tokens in sequences], last)
+        ends = [t for tokens, n in zip(sequences, last, strict=True) for t in tokens[-n:]]
+        return self.in_chunks(self._log_probs, hidden, torch.tensor(ends, device=hidden.device))
+
+    def in_chunks(self, function: Callable[..., Tensor], *by_token: Tensor) -> Tensor:
+        """Apply a function that forms logits to a few tokens at a time, in bounded memory."""
+        size = max(32, _LOGITS_AT_ONCE // self.vocabulary)
+        chunks = list(zip(*(tensor.split(size) for tensor in by_token), strict=True))
+        if len(chunks) > 1 and torch.is_grad_enabled():
+            return torch.cat([checkpoint(function, *c, use_reentrant=False) for c in chunks])
+        return torch.cat([function(*chunk) for chunk in chunks])
+
+    def _log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = self.logits(hidden)
+        return -cross_entropy(logits, targets.to(logits.device), reduction="none")
+
+    @property
+    def _output_layer(self) -> nn.Module:
+        layer: nn.Module = self.network.get_output_embeddings()
+        return layer
+
+    def _states(self, arguments: dict[str, Any]) -> Tensor:
+        """Run the model, and take what its output layer was about to be given."""
+        taken = []
+
+        def take(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            taken.append(inputs[0])
+            return inputs[0][:, :0]
+
+        with self._output_layer.register_forward_pre_hook(take):
+            self.network(**arguments, use_cache=False)
+        return taken[0]
+
+    def _own_logits(self, hidden: Tensor) -> Tensor:
+        """Logits by the model's own forward, for those that cap or scale them."""
+        with self._output_layer.register_forward_pre_hook(lambda *_: hidden[None]):
+            output = self.network(**self.padded([[0]], 1, "right"), use_cache=False)
+        logits: Tensor = output.logits[0]
+        return logits
+
+    @torch.no_grad()
+    def _probe_logits(self) -> bool:
+        loud = torch.linspace(-100, 100, self.width, device=self.device)[None]
+        loud = loud.to(self.network.dtype)
+        return torch.equal(self._own_logits(loud).float(), self._output_layer(loud).float())
+
+    @contextmanager
+    def _mode(self, *, training: bool) -> Iterator[None]:
+        before, self._is_training = self._is_training, training
+        self.network.train(training)
+        try:
+            yield
+        finally:
+            self._is_training = before
+            self.network.train(before)

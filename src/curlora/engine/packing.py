@@ -1,0 +1,153 @@
+"""A batch as one row with no padding. Only attention, which needs rows apart, sees it padded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+# Only what the tests prove equal to the model's own forward, beyond any sliding window too.
+PACKED_FAMILIES = frozenset(
+    {
+        "gpt2",
+        "gpt_neox",
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "gemma",
+        "gemma3_text",
+        "phi",
+        "phi3",
+    }
+)
+_IMPLEMENTATION = "curlora_packed"
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Where the n tokens of a packed row belong in a batch padded on the right."""
+
+    slots: Tensor
+    """(rows, width): the token in each slot. Padding repeats a token that nothing attends to."""
+    real: Tensor
+    """(n,): each token's slot, in the flattened batch."""
+    wanted: Tensor | None
+    """The tokens whose final state is read, if not most of them."""
+
+
+def pack(
+    sequences: Sequence[list[int]], last: Sequence[int], device: torch.device
+) -> tuple[dict[str, Any], Tensor]:
+    """The model's arguments, and the indices of the `last` tokens of each sequence."""
+    lengths = np.array([len(tokens) for tokens in sequences])
+    positions = np.arange(lengths.max())
+    is_real = positions < lengths[:, None]
+    slots = (np.cumsum(lengths) - lengths)[:, None] + np.where(is_real, positions, 0)
+    is_wanted = is_real & (positions >= (lengths - last)[:, None])
+
+    def tensor(values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
+
+    wanted = tensor(slots[is_wanted])
+    few = 2 * len(wanted) < lengths.sum()
+    arguments = {
+        "input_ids": tensor([list(chain.from_iterable(sequences))]),
+        "position_ids": tensor(np.nonzero(is_real)[1])[None],
+        # Transformers passes on a mask with four dimensions instead of building an n x n one.
+        "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device),
+        "packing": Packing(tensor(slots), tensor(np.flatnonzero(is_real)), wanted if few else None),
+    }
+    return arguments, wanted
+
+
+def enable_packing(network: PreTrainedModel) -> bool:
+    """Let `network` take packed rows, if it is of a family that can. Other calls are unchanged."""
+    config = network.config
+    is_remote = not type(network).__module__.startswith("transformers.")
+    if config.model_type not in PACKED_FAMILIES or is_remote:
+        return False
+    AttentionInterface.register(_IMPLEMENTATION, _attention)
+    AttentionMaskInterface.register(_IMPLEMENTATION, sdpa_mask)
+    config._attn_implementation = _IMPLEMENTATION
+    body: Any = network.base_model
+    _WantedTokensOnly((body.h if config.model_type == "gpt2" else body.layers)[-1])
+    return True
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    packing: Packing | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, n, size) and returns (1, n, heads, size), as Transformers expects."""
+    if packing is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    rows, width = packing.slots.shape
+
+    def padded(states: Tensor) -> Tensor:
+        if rows == 1:
+            return states
+        by_token = states[0].transpose(0, 1).index_select(0, packing.slots.flatten())
+        return by_token.view(rows, width, *by_token.shape[1:]).transpose(1, 2)
+
+    # Padding comes after every real token, so the causal mask hides it.
+    mask = _window_mask(width, options.get("sliding_window"), query.device)
+    output = scaled_dot_product_attention(
+        padded(query),
+        padded(key),
+        padded(value),
+        attn_mask=mask,
+        dropout_p=options.get("dropout", 0.0),
+        is_causal=mask is None,
+        scale=options.get("scaling"),
+        enable_gqa=query.shape[1] != key.shape[1],
+    ).transpose(1, 2)
+    return output if rows == 1 else output.flatten(0, 1).index_select(0, packing.real)[None], None
+
+
+def _window_mask(width: int, window: int | None, device: torch.device) -> Tensor | None:
+    if window is None or width <= window:
+        return None
+    return torch.ones(width, width, dtype=torch.bool, device=device).tril().triu(1 - window)
+
+
+class _WantedTokensOnly:
+    """Skips the last block's token-wise layers for the tokens that nothing reads afterwards."""
+
+    _LAYERS = ("mlp", "attn.c_proj", "self_attn.o_proj", "self_attn.dense", "attention.dense")
+
+    def __init__(self, block: nn.Module) -> None:
+        self.packing: Packing | None = None
+        for name, layer in block.named_modules():
+            if name in ("attn", "self_attn", "attention"):
+                # Read within the block, so that gradient checkpointing replays the same rows.
+                layer.register_forward_pre_hook(self._remember, with_kwargs=True)
+            if name in self._LAYERS:
+                layer.register_forward_pre_hook(self._select)
+                layer.register_forward_hook(self._put_back)
+
+    def _remember(self, _: nn.Module, __: Any, arguments: dict[str, Any]) -> None:
+        self.packing = arguments.get("packing")
+
+    def _select(self, _: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        if self.packing is None or self.packing.wanted is None:
+            return inputs
+        return (inputs[0].index_select(1, self.packing.wanted),)
+
+    def _put_back(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        if self.packing is None or self.packing.wanted is None:
+            return output
+        whole = output.new_zeros(1, len(self.packing.real), output.shape[-1])
+        return whole.index_copy(1, self.packing.wanted, output)

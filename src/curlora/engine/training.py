@@ -1,0 +1,141 @@
+"""Training one stage, a step at a time, in a way that can be saved and taken up again."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curlora.engine.batches import Batch, rate_factor, stage_batches
+from curlora.engine.failures import DivergedError, is_out_of_memory
+from curlora.engine.formats import Task
+from curlora.engine.learner import Learner, seeded
+from curlora.engine.tensors import Tensors
+from curlora.identity import stream_seed
+
+ExtraLosses = Callable[[Learner, Batch], dict[str, Tensor]]
+
+# Reading a loss makes the host wait for the GPU, so several are read at once.
+_STEPS_BETWEEN_CHECKS = 16
+
+
+class Trainer(ABC):
+    steps: int
+
+    def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
+        self.learner, self.tasks, self.extra_losses = learner, tasks, extra_losses
+        self.tokens = 0
+        self.log: list[dict[str, Any]] = []
+        """For each step taken: its task, loss, and whatever else was measured."""
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    def check(self) -> None:  # noqa: B027
+        """Bring the log up to date, and raise `DivergedError` if a loss in it is not finite."""
+
+    def state(self) -> Tensors:
+        """What a resumed trainer needs besides the weights, the log and the token count."""
+        return {}
+
+    def load(self, state: Tensors) -> None:  # noqa: B027
+        pass
+
+
+class GradientDescent(Trainer):
+    """AdamW, new for each stage. Order, rate and dropout all follow from the step's number."""
+
+    def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
+        super().__init__(learner, tasks, extra_losses)
+        self._batches = stage_batches(learner, tasks)
+        self.steps = len(self._batches)
+        heads = [head for _, head in sorted(learner.heads.items())]
+        groups = [
+            list(learner.adapter.parameters().values()),
+            [weight for head in heads for weight in head.parameters() if weight.requires_grad],
+        ]
+        self._parameters = [*groups[0], *groups[1]]
+        self._optimizer = torch.optim.AdamW(
+            [{"params": group} for group in groups],
+            fused=learner.model.device.type in ("cpu", "cuda"),
+        )
+        self._parts = 1
+        self._unread: list[dict[str, Any]] = []
+
+    def step(self) -> None:
+        batch = self._batches[len(self.log)]
+        training = batch.task.training
+        factor = rate_factor(training, batch.step, self.steps)
+        rates = (training.learning_rate * factor, training.head_learning_rate * factor)
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group.update(lr=rate, eps=training.adam_epsilon, weight_decay=training.weight_decay)
+
+        losses = self._gradient(batch)
+        if training.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(self._parameters, training.max_grad_norm)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+        self.tokens += sum(len(row.tokens) for row in batch.whole)
+        rate = rates[0] if self.learner.adapter.changes_model else rates[1]
+        self.log.append({"task": batch.task.name, "learning_rate": rate, **losses})
+        self._unread.append(self.log[-1])
+        if len(self.log) % _STEPS_BETWEEN_CHECKS == 0:
+            self.check()
+
+    def check(self) -> None:
+        unread, self._unread = self._unread, []
+        for entry in unread:
+            entry.update({key: float(entry[key]) for key in entry if key != "task"})
+        for step, entry in enumerate(unread, start=len(self.log) - len(unread) + 1):
+            if not all(abs(entry[key]) < torch.inf for key in entry if key != "task"):
+                del self.log[step:]
+                raise DivergedError(f"the loss is not finite at step {step} of {entry['task']}")
+
+    def _gradient(self, batch: Batch) -> dict[str, Tensor]:
+        """Accumulate the whole batch's gradient, in as many parts as memory demands."""
+        while True:
+            try:
+                return self._gradient_in_parts(batch)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self._parts >= len(batch.whole):
+                    raise
+            self._optimizer.zero_grad()
+            self._parts *= 2
+
+    def _gradient_in_parts(self, batch: Batch) -> dict[str, Tensor]:
+        learner, task = self.learner, batch.task
+        seed = stream_seed(learner.seed, task.name, "dropout", batch.step)
+        totals: dict[str, Any] = defaultdict(float)
+        with (
+            learner.model.training(dropout=task.training.dropout),
+            seeded(seed, learner.model.device),
+        ):
+            for part in batch.split(self._parts):
+                # The task's activations are freed before a strategy makes its own.
+                loss = task.losses(learner, part.rows, part.width).mean()
+                _backward({"loss": loss}, part.share, totals)
+                _backward(self.extra_losses(learner, part), part.share, totals)
+        return totals
+
+    def state(self) -> Tensors:
+        moments = self._optimizer.state_dict()["state"]
+        state = {f"{i}/{name}": value for i in moments for name, value in moments[i].items()}
+        return state | {"parts": torch.tensor(self._parts)}
+
+    def load(self, state: Tensors) -> None:
+        self._parts = int(state["parts"])
+        moments: dict[int, Tensors] = defaultdict(dict)
+        for key in state.keys() - {"parts"}:
+            index, name = key.split("/")
+            moments[int(index)][name] = state[key]
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+
+
+def _backward(terms: dict[str, Tensor], share: float, totals: dict[str, Any]) -> None:
+    weighted = {name: term * share for name, term in terms.items()}
+    torch.autograd.backward([term for term in weighted.values() if term.requires_grad])
+    for name, term in weighted.items():
+        totals[name] += term.detach()

@@ -1,0 +1,164 @@
+"""An experiment as written, and the way from a mistake in it back to its line."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml.error import YAMLError
+
+from curlora.errors import InputError, suggest
+from curlora.experiment.base import Settings
+
+PRESETS = Path(__file__).parent / "presets"
+
+Key = tuple[str | int, ...]
+Block = TypeVar("Block", bound=Settings)
+
+
+@dataclass
+class Document:
+    values: dict[str, Any]
+    name: str = "experiment"
+    origin: str = "the experiment"
+    folder: Path = Path()
+    text: str = ""
+    overridden: dict[Key, str] = field(default_factory=dict)
+    """The command-line argument that set a key."""
+
+    def validate(self, block: type[Block], values: Any, at: Key = ()) -> Block:
+        try:
+            return block.model_validate(values, context={"folder": self.folder})
+        except ValidationError as invalid:
+            key, problem = _explain(invalid.errors()[0])
+            raise self.error((*at, *key), problem) from None
+
+    def error(self, key: Key, problem: str) -> InputError:
+        for start, argument in reversed(self.overridden.items()):
+            if key[: len(start)] == start:
+                return InputError(f"{argument}: `{self._dotted(key)}`: {problem}")
+        line = self._line(key)
+        place = f"{self.origin}, line {line}" if line else self.origin
+        return InputError(
+            f"{place}: `{self._dotted(key)}`: {problem}" if key else f"{place}: {problem}"
+        )
+
+    def _dotted(self, key: Key) -> str:
+        """The key as `--set` takes it, with list entries called by their names."""
+        parts, value = [], self.values
+        for part in key:
+            value = child(value, part)
+            parts.append(entry_name(value) or part if isinstance(part, int) else part)
+        return ".".join(map(str, parts))
+
+    def _line(self, key: Key) -> int | None:
+        node, line = YAML(typ="safe", pure=True).compose(self.text), None
+        for part in key:
+            if isinstance(node, SequenceNode) and isinstance(part, int) and part < len(node.value):
+                marked = node = node.value[part]
+            elif isinstance(node, MappingNode) and part in (name.value for name, _ in node.value):
+                marked, node = next(pair for pair in node.value if pair[0].value == part)
+            elif isinstance(part, int):
+                continue  # one entry, written without its list
+            else:
+                break
+            line = marked.start_mark.line + 1
+        return line
+
+
+def child(value: Any, part: str | int) -> Any:
+    if isinstance(value, list) and isinstance(part, int) and part < len(value):
+        return value[part]
+    return value.get(part) if isinstance(value, dict) else None
+
+
+def entry_name(entry: Any) -> str | None:
+    """What a task, method or text in a list is called."""
+    if isinstance(entry, dict):
+        entry = entry.get("name") or entry.get("adapter") or entry.get("builtin")
+    return entry if isinstance(entry, str) else None
+
+
+def _explain(error: ErrorDetails) -> tuple[Key, str]:
+    # A union adds the name of the type that it tried, which the user never wrote.
+    key = tuple(
+        part
+        for part in error["loc"]
+        if isinstance(part, int) or (part.isidentifier() and part not in ("str", "int", "float"))
+    )
+    context, found = error.get("ctx", {}), error["input"]
+    if error["type"] == "mistake":
+        return (*key, context["key"]) if context["key"] else key, context["message"]
+    if error["type"] == "missing":
+        return key, "is missing. Add it."
+    if error["type"] == "too_short":
+        return key, f"needs at least {context['min_length']} in its list."
+    if error["type"] == "literal_error":
+        choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return key, f'"{found}" is not a choice. {suggest(str(found), choices)}'
+    wanted = (
+        error["msg"].removeprefix("Input ").replace("a valid ", "a ").replace("a int", "an int")
+    )
+    if error["type"] in ("model_type", "dict_type"):
+        wanted = "should be a mapping of `key: value`"
+    problem = f"{wanted}, but is {_shown(found)}."
+    if isinstance(found, list):
+        problem += " To try several values of a training setting, write `{sweep: [...]}`."
+    return key, problem
+
+
+def _shown(value: Any) -> str:
+    text = "empty" if value is None else repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """YAML 1.2, in which `no` is a string and `1e-3` a number."""
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{origin}, line {mark.line + 1}" if mark else origin
+        problem = getattr(error, "problem", None) or error
+        raise InputError(
+            f"{place}: this is not valid YAML ({problem}). Check the indentation and quotes."
+        ) from None
+
+
+def open_document(source: str | PathLike[str] | Mapping[str, Any]) -> Document:
+    """Read an experiment from a file, a preset's name, or a mapping with the file's keys."""
+    if isinstance(source, Mapping):
+        return Document(plain(source))
+    path, origin = Path(source), fspath(source)
+    if not path.is_file():
+        if origin not in preset_names():
+            raise InputError(
+                f'"{origin}" is neither an experiment file nor a preset. '
+                + suggest(origin, preset_names())
+            )
+        path, origin = PRESETS / f"{origin}.yaml", f"preset {origin}"
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{origin}: cannot be read as UTF-8 text ({error}).") from None
+    values = parse_yaml(text, origin)
+    if not isinstance(values, dict):
+        raise InputError(f"{origin}: an experiment is a mapping with at least `model` and `tasks`.")
+    return Document(plain(values), path.stem, origin, path.parent, text)
+
+
+def plain(value: Any) -> Any:
+    """A copy made of lists, dicts and strings, in which no two places share an object."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    return fspath(value) if isinstance(value, PathLike) else value

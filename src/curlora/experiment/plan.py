@@ -1,0 +1,122 @@
+"""The validated experiment, and the runs that it makes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from curlora.experiment.document import Document, open_document
+from curlora.experiment.methods import Method
+from curlora.experiment.naming import name_methods, new_entry, picked_by
+from curlora.experiment.overrides import apply_overrides
+from curlora.experiment.perplexity import Perplexity
+from curlora.experiment.schema import ExperimentFile, ModelSettings
+from curlora.experiment.sweeps import chosen, find_sweeps
+from curlora.experiment.tasks import Task
+from curlora.experiment.variants import expand, refuse_idle_settings, refuse_large_grid
+from curlora.identity import digest
+
+ExperimentSource = str | PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One method, one seed and one task order."""
+
+    method: Method
+    seed: int
+    order: int
+    tasks: tuple[str, ...]
+
+    @property
+    def id(self) -> str:
+        order = f"-order{self.order}" if self.order else ""
+        return f"{file_name(self.method.name)}-seed{self.seed}{order}"
+
+
+def file_name(name: str) -> str:
+    """A name that is safe on every file system, and that no other name maps to."""
+    safe = re.sub(r"[^a-z0-9+_-]+", "-", name.lower()).strip("-")[:48]
+    return safe if safe == name else f"{safe or 'x'}.{digest(name)[:6]}"
+
+
+@dataclass(frozen=True)
+class Experiment:
+    document: Document
+    file: ExperimentFile
+    methods: list[Method]
+
+    @property
+    def name(self) -> str:
+        return self.document.name
+
+    @property
+    def model(self) -> ModelSettings:
+        return self.file.model
+
+    @property
+    def tasks(self) -> list[Task]:
+        return self.file.tasks
+
+    @property
+    def texts(self) -> list[Perplexity]:
+        return self.file.perplexity
+
+    @property
+    def runs(self) -> list[Run]:
+        tasks = tuple(task.name for task in self.tasks)
+        return [Run(method, seed, 0, tasks) for seed in self.file.seeds for method in self.methods]
+
+
+def load_experiment(
+    source: ExperimentSource,
+    *,
+    model: str | PathLike[str] | None = None,
+    methods: Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    overrides: Mapping[str, Any] | None = None,
+) -> Experiment:
+    document = open_document(source)
+    if model is not None:
+        _replace_model(document, fspath(model))
+    if seeds:
+        document.values["seeds"] = list(seeds)
+        document.overridden["seeds",] = "--seed"
+    apply_overrides(document, overrides or {})
+    _add_missing_methods(document, methods)
+    file, all_methods = _resolve(document)
+    kept = {method.name for name in methods for method in picked_by(name, all_methods)}
+    selected = [method for method in all_methods if method.name in kept or not methods]
+    refuse_large_grid(document, len(selected) * len(file.seeds))
+    return Experiment(document, file, selected)
+
+
+def _resolve(document: Document) -> tuple[ExperimentFile, list[Method]]:
+    sweeps = find_sweeps(document)
+    first = {key: values[0] for key, values in sweeps.items()}
+    file = document.validate(ExperimentFile, chosen(document.values, first))
+    variants = expand(document, sweeps, [task.name for task in file.tasks])
+    refuse_idle_settings(document, variants)
+    return file, name_methods(document, variants)
+
+
+def _replace_model(document: Document, name: str) -> None:
+    written = document.values.get("model")
+    kept = written if isinstance(written, dict) else {}
+    # A revision, and trust in remote code, were given for the other model.
+    kept = {key: kept[key] for key in kept if key not in ("revision", "trust_remote_code")}
+    is_folder = Path(name).expanduser().is_dir()
+    location = str(Path(name).expanduser().absolute()) if is_folder else name
+    document.values["model"] = kept | {"name": location}
+    document.overridden["model", "name"] = "--model"
+
+
+def _add_missing_methods(document: Document, names: Sequence[str]) -> None:
+    for name in names:
+        _, known = _resolve(document)
+        entries = document.values["methods"]
+        if not picked_by(name, known):
+            document.overridden["methods", len(entries)] = f"--method {name}"
+            entries.append(new_entry(name, document, known))

@@ -1,0 +1,39 @@
+# What the paper's published code does with Mistral 7B, plus the frozen control.
+published: mistral-7b
+model: {name: mistralai/Mistral-7B-v0.3, dtype: float32}
+methods:
+  - frozen
+  - {adapter: lora, rank: {sweep: [8, 16, 24]}, init: rank}
+  - {adapter: curlora, rank: {sweep: [8, 16, 24]}, smoothing: 0.001, replacement: true}
+training:
+  epochs: 3
+  batch_size: 8
+  max_length: 512
+  learning_rate: 2.5e-4
+  head_learning_rate: 2.5e-4
+  warmup_steps: 500
+  adam_epsilon: 1e-6
+  max_grad_norm: null
+  shuffle: false
+  dropout: true
+  strip_text: false
+  pair_separator: null
+  readout: last_position
+  padding_side: left
+  head_bias: true
+  head_init: uniform
+  head_seed: 1311
+tasks:
+  # The cosine's length is epochs x the rows of the whole split, though it steps once a batch.
+  - name: mrpc
+    train: {limit: 1000, sample: first}
+    training: {schedule_steps: 11004, eval_batch_size: 1}
+  - name: sst2
+    train: {limit: 1000, sample: first}
+    training: {schedule_steps: 202047, eval_batch_size: 1}
+  - name: sentiment140
+    eval: {limit: 1024, sample: first}
+    labels: {0: negative, 2: negative, 4: positive}
+    classes: [negative, positive, neutral]
+    training: {schedule_steps: 1494, eval_batch_size: 128}
+perplexity: {source: wikitext2, join: "", max_tokens: 10000, window: 10000}

@@ -1,0 +1,1 @@
+"""What trains (adapters), and how tasks follow each other (strategies)."""

@@ -1,0 +1,108 @@
+"""The fair control: the best linear head that the frozen model allows.
+
+A head that AdamW trains for a few epochs is far from its optimum, so an adapter can beat it
+without having learned anything that the model did not already know.
+"""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GroupKFold, StratifiedKFold
+from sklearn.preprocessing import StandardScaler
+
+from curlora.engine.failures import require_finite
+from curlora.engine.formats import Task
+from curlora.engine.formats.head import HeadTask
+from curlora.engine.heads import Head
+from curlora.engine.learner import Learner
+from curlora.engine.training import ExtraLosses, Trainer
+from curlora.identity import stream_seed
+
+_FOLDS = 5
+_INVERSE_PENALTIES = np.logspace(-4, 2, 13)
+_PATIENCE = 2
+_NEVER = -1e4  # the logit of a class that has no training rows
+
+
+class LogisticFit(Trainer):
+    """One step for each head: a standardised logistic regression, fitted to convergence."""
+
+    def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
+        super().__init__(learner, tasks, extra_losses)
+        self._by_head: dict[str, list[HeadTask]] = {}
+        for task in tasks:
+            if isinstance(task, HeadTask):
+                self._by_head.setdefault(task.head_name, []).append(task)
+        self.steps = len(self._by_head)
+
+    def step(self) -> None:
+        name, tasks = list(self._by_head.items())[len(self.log)]
+        classes = self.learner.heads[name].classes
+        features = torch.cat([task.features(self.learner, task.rows) for task in tasks])
+        examples = [example for task in tasks for example in task.data.train.examples]
+        labels = np.array([classes.index(example.label) for example in examples])
+        seed = stream_seed(self.learner.seed, tasks[0].name, "folds") % 2**32
+
+        scaler = StandardScaler()
+        x = scaler.fit_transform(require_finite(features, "the features").double().numpy())
+        folds = _folds(labels, [example.group for example in examples], seed)
+        inverse_penalty = choose_inverse_penalty(x, labels, folds)
+        fit = LogisticRegression(C=inverse_penalty, tol=1e-7, max_iter=10_000).fit(x, labels)
+
+        self.learner.heads[name] = _as_head(fit, scaler, classes).to(self.learner.model.device)
+        self.tokens += sum(len(row.tokens) for task in tasks for row in task.rows)
+        loss = _total_loss(fit, x, labels) / len(labels)
+        self.log.append({"task": tasks[0].name, "learning_rate": 0.0, "loss": loss})
+
+
+def choose_inverse_penalty(
+    x: np.ndarray, labels: np.ndarray, folds: list[tuple[np.ndarray, np.ndarray]]
+) -> float:
+    """Weaken the penalty for as long as the cross-validated log loss falls."""
+    if not folds:
+        return 1.0
+    fits = [LogisticRegression(max_iter=1000, warm_start=True) for _ in folds]
+    losses = []
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        for inverse_penalty in _INVERSE_PENALTIES:
+            losses.append(0.0)
+            for fit, (train, held_out) in zip(fits, folds, strict=True):
+                fit.set_params(C=inverse_penalty).fit(x[train], labels[train])
+                losses[-1] += _total_loss(fit, x[held_out], labels[held_out])
+            if len(losses) - np.argmin(losses) > _PATIENCE:
+                break
+    return float(_INVERSE_PENALTIES[np.argmin(losses)])
+
+
+def _folds(
+    labels: np.ndarray, groups: list[str | None], seed: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    grouped = groups[0] is not None
+    count = min(_FOLDS, len(set(groups)) if grouped else np.bincount(labels).max())
+    if count < 2:
+        return []
+    splitter = (GroupKFold if grouped else StratifiedKFold)(count, shuffle=True, random_state=seed)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about rare classes
+        folds = list(splitter.split(labels, labels, groups if grouped else None))
+    return [fold for fold in folds if len(set(labels[fold[0]])) > 1]
+
+
+def _total_loss(fit: LogisticRegression, x: np.ndarray, labels: np.ndarray) -> float:
+    """Summed over the rows whose class the fit has seen."""
+    is_gold = labels[:, None] == fit.classes_
+    return float(-np.log(fit.predict_proba(x)[is_gold].clip(min=1e-300)).sum())
+
+
+def _as_head(fit: LogisticRegression, scaler: StandardScaler, classes: list[str]) -> Head:
+    """Fold the standardisation into the weights, so that this is a head like any other."""
+    slopes, intercepts = fit.coef_ / scaler.scale_, fit.intercept_
+    intercepts = intercepts - slopes @ scaler.mean_
+    weight, bias = np.zeros((len(classes), slopes.shape[1])), np.full(len(classes), _NEVER)
+    bias[fit.classes_] = 0
+    fitted = fit.classes_[-len(slopes) :]  # with two classes, only the second has coefficients
+    weight[fitted], bias[fitted] = slopes, intercepts
+    return Head(classes, torch.tensor(weight).float(), torch.tensor(bias).float())

@@ -1,0 +1,28 @@
+"""How long work tells of itself. This base class stays silent."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[int], None]
+
+
+def ignore(_: int) -> None:
+    """An `Advance` for work that nobody watches."""
+
+
+class Progress:
+    def say(self, message: str) -> None:
+        """A line that stays on the screen."""
+
+    @contextmanager
+    def activity(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
+        """One piece of work; call what this yields with each amount finished."""
+        yield ignore
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"

@@ -1,0 +1,1 @@
+"""The protocol loop, resuming, and the execution of an experiment's runs."""

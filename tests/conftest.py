@@ -1,0 +1,61 @@
+import json
+from typing import NamedTuple
+
+import pytest
+
+from tests.support import save_tiny_model, write_prose, write_task
+
+
+@pytest.fixture(autouse=True)
+def _no_data_folder_from_the_environment(monkeypatch):
+    monkeypatch.delenv("CURLORA_DATA_DIR", raising=False)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a random two-layer GPT-2."""
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-gpt2"))
+
+
+@pytest.fixture
+def experiment(tmp_path, tiny_model):
+    """Two small tasks on the tiny model, as a mapping that a test may change."""
+    return {
+        "model": str(tiny_model),
+        "methods": ["frozen", {"adapter": "lora", "rank": 4}, {"adapter": "curlora", "rank": 4}],
+        "training": {"epochs": 2, "batch_size": 8, "learning_rate": 0.01, "max_length": 64},
+        "tasks": [write_task(tmp_path, "mood"), write_task(tmp_path, "thing")],
+        "perplexity": {"source": str(write_prose(tmp_path)), "window": 64},
+    }
+
+
+@pytest.fixture
+def experiment_file(tmp_path):
+    """Writes a mapping as an experiment file, and returns its path."""
+
+    def write(values):
+        path = tmp_path / "experiment-file.yaml"
+        path.write_text(json.dumps(values, indent=1), encoding="utf-8")
+        return path
+
+    return write
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process."""
+    from curlora.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as left:
+            main([str(argument) for argument in arguments])
+        return Outcome(left.value.code or 0, *capsys.readouterr())
+
+    return run

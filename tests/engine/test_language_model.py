@@ -1,0 +1,94 @@
+"""The fast path against each model's own eager forward on each example alone."""
+
+import pytest
+import torch
+
+from curlora.engine.language_model import LanguageModel
+from curlora.engine.packing import PACKED_FAMILIES
+from tests.support import SHAPES, tiny_network, tiny_tokenizer
+
+# Some are longer than the sliding window of 5, and token 0 is both EOS and the padding.
+SEQUENCES = [[7, 8, 9], [3], list(range(20, 33)), [5, 0, 6, 0], list(range(90, 99))]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return tiny_tokenizer()
+
+
+def alone(network, tokens):
+    return network(torch.tensor([tokens])).logits[0]
+
+
+def test_every_packed_family_is_tested():
+    assert SHAPES.keys() >= PACKED_FAMILIES
+
+
+@pytest.mark.parametrize("family", SHAPES)
+@pytest.mark.parametrize("last", [[1, 1, 1, 1, 1], [3, 1, 12, 2, 9]], ids=["read-out", "most"])
+def test_logits_and_gradients_equal_each_example_alone(family, last, tokenizer):
+    reference = tiny_network(family, attention="eager")
+    model = LanguageModel(tiny_network(family), tokenizer)
+    model.network.requires_grad_()
+    assert model.packs == (family in PACKED_FAMILIES)
+
+    expected = torch.cat([alone(reference, s)[-n:] for s, n in zip(SEQUENCES, last, strict=True)])
+    with model.training(dropout=False):
+        actual = model.logits(model.hidden(SEQUENCES, last))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+    for logits in (actual, expected):
+        logits.log_softmax(-1)[:, 11].mean().backward()
+    for ours, theirs in zip(model.network.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padded_batches_use_the_models_own_attention(family, side, tokenizer):
+    model = LanguageModel(tiny_network(family), tokenizer)
+    batch = model.padded(SEQUENCES, 13, side)
+    assert batch["attention_mask"].sum(1).tolist() == [3, 1, 13, 4, 9]
+    expected = tiny_network(family, attention="eager")(**batch).logits[:, -1]
+    actual = model.logits(model.hidden_at_padded_end(SEQUENCES, 13, side))
+    # Padding that sees only padding within its window has no defined state.
+    defined = slice(None) if side == "left" or family == "gpt2" else [2]
+    torch.testing.assert_close(actual[defined], expected[defined], atol=1e-4, rtol=1e-4)
+
+
+def test_gradient_checkpointing_replays_each_batch_with_its_own_layout(tokenizer):
+    gradients = []
+    for checkpointing in (False, True):
+        model = LanguageModel(tiny_network("gpt2"), tokenizer)
+        model.network.requires_grad_()
+        if checkpointing:
+            model.network.activation_checkpointing_enable()
+        calls = []
+        model.network.base_model.h[0].ln_1.register_forward_hook(lambda *_, c=calls: c.append(1))
+        with model.training(dropout=False):
+            (model.hidden(SEQUENCES)[:, 0].sum() + model.hidden(SEQUENCES[:2])[0, 1]).backward()
+        assert len(calls) == (4 if checkpointing else 2)
+        gradients.append(model.network.base_model.wte.weight.grad)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt"])
+def test_dropout_is_on_only_when_asked_for(family, tokenizer):
+    model = LanguageModel(tiny_network(family), tokenizer)
+    with model.scoring():
+        plain = model.hidden(SEQUENCES)
+    with model.training(dropout=False):
+        assert torch.equal(model.hidden(SEQUENCES), plain)
+    with model.training(dropout=True):
+        assert not torch.allclose(model.hidden(SEQUENCES), plain)
+
+
+def test_logits_are_never_formed_for_a_whole_window(tokenizer, monkeypatch):
+    monkeypatch.setattr("curlora.engine.language_model._LOGITS_AT_ONCE", 40 * 512)
+    model, tokens, sizes = LanguageModel(tiny_network(), tokenizer), list(range(2, 202)), []
+    model.network.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.shape[-2]))
+    with model.scoring():
+        actual = model.log_probs([tokens], [199])
+    assert max(sizes) == 40
+    expected = alone(tiny_network(), tokens).log_softmax(-1)[range(199), tokens[1:]]
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,75 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from curlora.data.model_files import find_model
+from curlora.engine.loading import choose_device, choose_dtype, load_model
+from curlora.errors import InputError
+from curlora.experiment import ModelSettings
+from tests.support import save_tiny_model, tiny_network, tiny_tokenizer
+
+CPU = torch.device("cpu")
+
+
+def load(folder):
+    files = find_model(ModelSettings(name=str(folder)), folder)
+    return load_model(files, CPU, choose_dtype("auto", CPU))
+
+
+def test_the_fused_activation_changes_no_logit(tiny_model):
+    model, tokens = load(tiny_model), list(range(5, 25))
+    expected = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([tokens])).logits[0]
+    actual = model.logits(model.hidden([tokens], [20]))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_bfloat16_checkpoint_loads_as_float32_on_a_cpu(tmp_path):
+    tiny_network("llama").bfloat16().save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    assert load(tmp_path).network.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "t5", "is_encoder_decoder": True},
+        {"model_type": "bert", "architectures": ["BertForMaskedLM"]},
+        {"model_type": "vit"},
+    ],
+)
+def test_other_kinds_of_model_are_refused(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="not a causal language model"):
+        load(tmp_path)
+
+
+def test_an_encoder_that_loads_as_a_causal_model_is_refused(tmp_path):
+    with pytest.raises(InputError, match="not a causal language model"):
+        load(save_tiny_model(tmp_path, "bert", intermediate_size=32))
+
+
+def test_a_model_without_its_head_is_refused(tmp_path):
+    tiny_network("llama", tie_word_embeddings=False).model.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"lm_head\.weight"):
+        load(tmp_path)
+
+
+def test_a_model_without_a_tokenizer_is_refused(tmp_path):
+    tiny_network().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="tokenizer"):
+        load(tmp_path)
+
+
+def test_remote_code_needs_permission(tmp_path):
+    config = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="trust_remote_code"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:99", "meta"])
+def test_a_device_that_is_not_there_is_refused(name):
+    with pytest.raises(InputError, match=f"--device {name}"):
+        choose_device(name)

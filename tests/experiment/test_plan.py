@@ -1,0 +1,94 @@
+import pytest
+
+from curlora.errors import InputError
+from curlora.experiment import load_experiment
+from curlora.experiment.overrides import parse_assignments
+
+BASE = {"model": "m", "tasks": ["mrpc", "sst2"]}
+
+
+def names(methods, **options):
+    return [m.name for m in load_experiment(BASE | {"methods": methods}, **options).methods]
+
+
+def column(experiment, setting, method=-1):
+    return [getattr(training, setting) for training in experiment.methods[method].training.values()]
+
+
+@pytest.mark.parametrize(
+    ("preset", "limits", "epochs", "schedules", "batch"),
+    [
+        ("quick", [1000, 1000, None], [3, 3, 3], ["cosine"] * 3, 16),
+        ("standard", [None, 5000, None], [3, 5, 5], ["cosine", "constant", "constant"], 32),
+        ("paper-gpt2", [None, 5024, None], [3, 3, 5], ["cosine", "cosine", "constant"], 32),
+        ("paper-mistral", [1000, 1000, None], [3, 3, 3], ["cosine"] * 3, 8),
+    ],
+)
+def test_presets(preset, limits, epochs, schedules, batch):
+    experiment = load_experiment(preset)
+    assert [task.train.limit for task in experiment.tasks] == limits
+    assert column(experiment, "epochs") == epochs
+    assert column(experiment, "schedule") == schedules
+    assert column(experiment, "batch_size") == [batch] * 3
+    tweets = experiment.tasks[2]
+    assert (tweets.train.split, tweets.eval.split) == ("test", "train")
+
+
+def test_methods_are_called_by_adapter_and_rank_then_by_what_differs():
+    rates = {"adapter": "curlora", "rank": {"sweep": [8, 16]}, "learning_rate": 1e-3}
+    assert names(["frozen", rates]) == ["frozen", "curlora-8", "curlora-16"]
+    assert names(["lora", {"adapter": "lora", "alpha": 2}]) == ["lora-16", "lora-16 alpha=2"]
+    named = {"name": "mine", "adapter": "lora", "learning_rate": {"sweep": [1e-3, 1e-4]}}
+    assert names([named]) == ["mine lr=0.001", "mine lr=0.0001"]
+
+
+def test_a_shared_sweep_does_not_repeat_a_method_that_it_leaves_alone():
+    sweep = {"training.learning_rate": {"sweep": [0.1, 0.2]}}
+    assert names(["frozen", "lora"], overrides=sweep) == [
+        "frozen",
+        "lora-16 lr=0.1",
+        "lora-16 lr=0.2",
+    ]
+
+
+def test_method_flags_pick_or_add():
+    experiment = load_experiment("paper-gpt2", methods=["lora-16", "curlora-4"], seeds=[3, 4])
+    assert [run.id for run in experiment.runs] == [
+        "lora-16-seed3",
+        "curlora-4-seed3",
+        "lora-16-seed4",
+        "curlora-4-seed4",
+    ]
+    assert experiment.methods[1].options["smoothing"] == 0.001
+    assert len(load_experiment("paper-gpt2", methods=["lora"]).methods) == 3
+    with pytest.raises(InputError, match='Did you mean "lora"'):
+        load_experiment("quick", methods=["lorra"])
+
+
+@pytest.mark.parametrize(
+    ("assignments", "expected"),
+    [
+        ([], [7, 5, 5]),
+        (["training.epochs=1"], [1, 1, 1]),
+        (["training={epochs: 1}"], [1, 1, 1]),
+        (["tasks.sst2.training.epochs=2", "training.epochs=1"], [1, 2, 1]),
+        (["methods.lora.epochs=4"], [4, 4, 4]),
+        (["methods.lora-16.epochs=4", "tasks.mrpc.training.epochs=2"], [2, 4, 4]),
+    ],
+)
+def test_command_line_beats_task_beats_method_beats_training(assignments, expected):
+    values = {
+        "model": "m",
+        "training": {"epochs": 9},
+        "methods": ["frozen", {"adapter": "lora", "epochs": 5}],
+        "tasks": [{"name": "mrpc", "training": {"epochs": 7}}, "sst2", "sentiment140"],
+    }
+    experiment = load_experiment(values, overrides=parse_assignments(assignments))
+    assert column(experiment, "epochs") == expected
+
+
+def test_run_ids_differ_on_file_systems_that_ignore_case():
+    methods = [{"name": name, "adapter": "lora"} for name in ("a", "A", "../a", "a/")]
+    ids = [run.id.lower() for run in load_experiment(BASE | {"methods": methods}).runs]
+    assert len(set(ids)) == 4
+    assert not any("/" in run_id for run_id in ids)
