@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from curlora.experiment.base import NotNegative, OneOrMore, Seed, Settings, as_list, mistake
 from curlora.experiment.methods import MethodEntry
 from curlora.experiment.perplexity import Perplexity
+from curlora.experiment.sources import Portion
 from curlora.experiment.tasks import Task, with_builtin
 from curlora.experiment.training import Training
 
@@ -42,6 +43,8 @@ class ExperimentFile(Settings):
     seeds: Annotated[list[Seed], OneOrMore, Field(min_length=1)] = [0]
     data_seed: Seed = 0
     """Decides which rows a `limit` keeps, so that every run is scored on the same ones."""
+    dev: Portion | None = None
+    """Training rows to hold out of each task, for choosing settings: a share, or a number."""
     training: Training = Training()
     tasks: Annotated[
         list[Annotated[Task, BeforeValidator(with_builtin)]], OneOrMore, Field(min_length=1)

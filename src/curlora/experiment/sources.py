@@ -1,38 +1,153 @@
 """Where rows and texts come from."""
 
+import codecs
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
 
 from curlora.experiment.base import Count, Settings, mistake
 
+FROM_PYTHON = "given from Python"
+"""What a saved experiment holds in place of rows or a function."""
 
-def _beside_experiment(value: Any, info: ValidationInfo) -> Any:
+PLACES = ("path", "builtin", "hub", "rows")
+FILE_SETTINGS = ("separator", "quotes", "encoding", "header", "columns", "sheet")
+_SETTINGS_OF = {
+    "path": {"split", *FILE_SETTINGS},
+    "builtin": {"split"},
+    "hub": {"split", "config", "revision"},
+    "rows": set(),
+}
+
+
+def beside_experiment(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str):
         return value
+    if "://" in value:
+        raise mistake("is a web address. Download the file, or name a data set with `hub`.")
     folder: Path = (info.context or {}).get("folder", Path())
-    return folder / Path(value).expanduser()
+    try:
+        path = folder / Path(value).expanduser()
+        # An experiment written on Windows works elsewhere too.
+        return path if "\\" not in value or path.exists() else folder / value.replace("\\", "/")
+    except (RuntimeError, OSError) as error:
+        raise mistake(f"is not a usable path ({error}). Correct it.") from None
 
 
-UserPath = Annotated[Path, BeforeValidator(_beside_experiment)]
+def _portion(value: Any) -> Any:
+    if (type(value) is float and 0 < value < 1) or (type(value) is int and value >= 1):
+        return value
+    raise mistake(f"should be a share below 1, like 0.2, or a number of rows, but is {value!r}.")
+
+
+def _one_character(separator: str) -> str:
+    character = {"tab": "\t", "\\t": "\t"}.get(separator, separator)
+    if len(character) != 1 or character in '"\r\n':
+        raise mistake('should be one character, like ";", or `tab`.')
+    return character
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise mistake(f'"{name}" is not an encoding. Try utf-8, cp1252 or shift_jis.') from None
+
+
+@dataclass(frozen=True, eq=False)
+class GivenRows:
+    """A list or a data frame, wrapped so that nothing prints, compares or stores it."""
+
+    data: Any = field(repr=False)
+
+
+def holds_rows(value: Any) -> bool:
+    return not isinstance(value, str | dict) and hasattr(value, "__len__")
+
+
+def _given_rows(value: Any) -> GivenRows:
+    if isinstance(value, GivenRows):
+        return value
+    if isinstance(value, str) and value == FROM_PYTHON:
+        return GivenRows(None)
+    if not (holds_rows(value) or isinstance(value, dict)):
+        raise mistake("should be a list of rows or a data frame. For a file, use `path`.")
+    return GivenRows(value)
+
+
+UserPath = Annotated[Path, BeforeValidator(beside_experiment)]
+Portion = Annotated[
+    Annotated[float, Field(gt=0, lt=1)] | Count,
+    BeforeValidator(_portion),
+]
+Rows = Annotated[
+    GivenRows,
+    PlainValidator(_given_rows),
+    PlainSerializer(lambda _: FROM_PYTHON),
+    WithJsonSchema({"anyOf": [{"type": "array"}, {"const": FROM_PYTHON}]}),
+]
 
 
 class Source(Settings):
     shorthand = "path"
 
     path: UserPath | None = None
-    """A file, relative to the experiment file."""
+    """A file or folder, relative to the experiment file."""
     builtin: str | None = None
     """A built-in data set, read from the Hub or from `--data-dir`."""
+    hub: Annotated[str, Field(min_length=1)] | None = None
+    """The id of a data set on the Hugging Face Hub."""
+    rows: Rows | None = None
+    """From Python: a list or a data frame. It is never stored with the results."""
+
+    config: str | None = None
+    """Which configuration of a Hub data set."""
+    revision: str | None = None
+    """A branch, tag or commit of a Hub data set."""
     split: str | None = None
+    """Which split of a data set, or which list in a JSON file that holds several."""
+
+    separator: Annotated[str, AfterValidator(_one_character)] | None = None
+    """What separates a text file's cells, if detection fails."""
+    quotes: bool | None = None
+    """Whether a `"` at the start of a cell encloses it (true) or is ordinary text (false)."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    """A text file's encoding, if it is not Unicode or Windows-1252."""
+    header: Count | None = None
+    """The line that holds the column names, if detection fails."""
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
+    """Names for the columns of a file that has no header."""
+    sheet: str | None = None
+    """Which sheet of a workbook."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_block(cls, value: Any) -> Any:
+        block = {"rows": value} if holds_rows(value) else value
+        return super()._read_block(block)  # type: ignore[operator]
 
     @model_validator(mode="after")
     def _name_one_place(self) -> Self:
-        if (self.path is None) == (self.builtin is None):
-            raise mistake("give the `path` of a file, or the name of a `builtin` data set.")
-        if self.path and self.split:
-            raise mistake("has no effect on a file. Remove it.", "split")
+        places = [place for place in PLACES if getattr(self, place) is not None]
+        if len(places) != 1:
+            raise mistake("give one of: a file's `path`, a `hub` id, or a `builtin` data set.")
+        for key in Source.model_fields.keys() - {*PLACES, *_SETTINGS_OF[places[0]]}:
+            if getattr(self, key) is not None:
+                raise mistake(f"has no effect with `{places[0]}`. Remove it.", key)
+        if self.header and self.columns:
+            raise mistake("is for a file with no header. Remove it, or `header`.", "columns")
         return self
 
 
