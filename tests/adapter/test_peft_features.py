@@ -76,6 +76,22 @@ def test_only_linear_layers_can_be_adapted():
         adapt(tiny(), target_modules=["embed_tokens"])
 
 
+def test_a_layer_that_is_never_called_is_refused():
+    with pytest.raises(ValueError, match=r"self_attn\.out_proj: .* no effect"):
+        adapt(torch.nn.TransformerEncoderLayer(8, 2, 8), target_modules="all-linear")
+
+
+@pytest.mark.parametrize("setting", ["target_modules", "modules_to_save"])
+def test_a_misspelt_name_beside_a_right_one_is_reported(setting):
+    with pytest.warns(UserWarning, match=rf"`{setting}` names \['upproj'\]"):
+        adapt(tiny(), **{setting: ["down_proj", "upproj"]})
+
+
+def test_an_adapted_layer_still_tells_its_shape():
+    layer = adapt(tiny("gpt2")).transformer.h[0].attn.c_attn
+    assert (layer.in_features, layer.out_features) == (32, 96)
+
+
 def test_a_rank_that_one_layer_refuses_leaves_the_model_untouched():
     base = tiny()  # q_proj is 32 x 32 and comes before k_proj, which is 16 x 32
     with pytest.raises(ValueError, match=r"layers\.0\.self_attn\.k_proj: rank 17 .* 16 or less"):

@@ -8,11 +8,13 @@ import torch
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
+from curlora.adapter.config import CURLoRAConfig
 from curlora.adapter.layer import CURLoRALinear
 
 _TOLERATED_MERGE_ERROR = 0.01  # as a share of the update
 _TOLERATED_BASE_DISTANCE = 2**-8  # the most that loading a model in bfloat16 changes a weight
 _MODELS_WITH_A_TASK_HEAD = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
+_HEAD_NAMES_THAT_PEFT_ADDS = {"classifier", "pre_classifier", "score", "qa_outputs"}
 
 
 def warn_if_merge_lost_precision(layers: Sequence[CURLoRALinear]) -> None:
@@ -52,6 +54,23 @@ def warn_if_base_differs(model: nn.Module, incoming: Mapping[str, Tensor], adapt
         "Load the model and revision that it was trained on, or check its quality on this one.",
         stacklevel=2,
     )
+
+
+def warn_if_names_match_nothing(model: nn.Module, config: CURLoRAConfig) -> None:
+    """PEFT passes over a misspelt name as long as another in its list matches."""
+    paths = [f".{path}" for path, _ in model.named_modules(remove_duplicate=False)]
+    lists = {
+        "target_modules": () if isinstance(config.target_modules, str) else config.target_modules,
+        "modules_to_save": set(config.modules_to_save or ()) - _HEAD_NAMES_THAT_PEFT_ADDS,
+    }
+    for setting, names in lists.items():
+        unused = sorted(n for n in names or () if not any(p.endswith(f".{n}") for p in paths))
+        if unused:
+            warnings.warn(
+                f"`{setting}` names {unused}, which {type(model).__name__} does not have. "
+                "Check the names against `print(model)`.",
+                stacklevel=2,
+            )
 
 
 def warn_if_head_is_not_saved(model: nn.Module) -> None:

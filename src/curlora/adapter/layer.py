@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from peft.tuners._buffer_dict import BufferDict
-from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
+from peft.tuners.tuners_utils import BaseTunerLayer, _get_in_out_features, check_adapters_to_merge
 from peft.utils.quantization_utils import (
     quantization_extra_repr,
     resolve_quantization_backend,
@@ -54,6 +54,8 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
 
     adapter_layer_names = ("curlora_U",)
     other_param_names = ("curlora_C", "curlora_R", "alpha")
+    in_features: int | None  # some models read these from their projections
+    out_features: int | None
 
     def __init__(self, base_layer: nn.Module, name: str) -> None:
         super().__init__()
@@ -67,6 +69,7 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
         self.name = name
         self.quantization_backend = resolve_quantization_backend(base_layer)
         self.is_transposed = isinstance(base_layer, Conv1D)  # it stores inputs x outputs
+        self.in_features, self.out_features = _get_in_out_features(base_layer)
         self.curlora_C = PreciseBuffers()
         self.curlora_U = nn.ParameterDict()
         self.curlora_R = PreciseBuffers()

@@ -32,7 +32,9 @@ class CURLoRAModel(BaseTuner):
             self.targeted_module_names = names_before
             raise
         prevent_repacking(model)
-        if not self.peft_config[adapter_name].inference_mode:
+        config = cast(CURLoRAConfig, self.peft_config[adapter_name])
+        if not config.inference_mode:
+            checks.warn_if_names_match_nothing(model, config)
             checks.warn_if_head_is_not_saved(model)
 
     def merge_adapter(
@@ -77,6 +79,11 @@ class CURLoRAModel(BaseTuner):
         current_key: str,
         parameter_name: str | None = None,
     ) -> None:
+        if isinstance(parent, nn.MultiheadAttention):
+            raise ValueError(
+                f"{current_key}: `MultiheadAttention` never calls this layer, so an adapter on it "
+                "would have no effect. Name it in `exclude_modules`."
+            )
         layer = target if isinstance(target, CURLoRALinear) else CURLoRALinear(target, current_key)
         layer.add_adapter(adapter_name, cast(CURLoRAConfig, peft_config))
         # Not `_replace_module`, which would move the factors of an offloaded layer to "meta".
