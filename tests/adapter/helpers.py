@@ -6,6 +6,7 @@ from functools import cache
 import peft
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.pytorch_utils import Conv1D
 
 from curlora.adapter import CURLoRAConfig
@@ -57,6 +58,15 @@ def _built(family, seed, model_class, **settings):
     settings = _COMMON | FAMILIES[family][0] | settings
     torch.manual_seed(seed)
     return model_class.from_config(transformers.AutoConfig.for_model(family, **settings)).eval()
+
+
+def tiny_tokenizer():
+    """Reads "w7" as token 7."""
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w1"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="w0", eos_token="w2"
+    )
 
 
 def adapt(base, **settings):

@@ -3,10 +3,17 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from curlora.adapter import CURLoRAConfig
-from tests.adapter.helpers import TOKENS, VOCABULARY, assert_close, logits, run, tiny
+from tests.adapter.helpers import (
+    TOKENS,
+    VOCABULARY,
+    assert_close,
+    logits,
+    run,
+    tiny,
+    tiny_tokenizer,
+)
 
 SETTINGS = {
     "max_steps": 6,
@@ -40,16 +47,12 @@ def test_trainer_resumes_to_the_same_adapter_and_head(tmp_path):
 
 def test_sft_trainer_takes_the_config_and_saves_what_it_learned(tmp_path):
     trl = pytest.importorskip("trl")
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w1"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     texts = [" ".join(f"w{n}" for n in row) + " w2" for row in TOKENS.tolist()]
     trainer = trl.SFTTrainer(
         tiny(),
         trl.SFTConfig(tmp_path, save_strategy="no", **SETTINGS),
         train_dataset=Dataset.from_dict({"text": texts}),
-        processing_class=transformers.PreTrainedTokenizerFast(
-            tokenizer_object=words, pad_token="w0", eos_token="w2"
-        ),
+        processing_class=tiny_tokenizer(),
         peft_config=CURLoRAConfig(r=8, task_type="CAUSAL_LM"),
     )
     trainer.train()
