@@ -10,7 +10,7 @@ from curlora.data.sources import MissingFileError
 from curlora.data.tasks import load_task
 from curlora.data.texts import TextData, load_text
 from curlora.data.windows import window_size
-from curlora.errors import InputError
+from curlora.errors import InputError, suggest
 from curlora.experiment import Experiment, Task
 
 
@@ -18,6 +18,12 @@ from curlora.experiment import Experiment, Task
 class Inputs:
     tasks: dict[str, TaskData]
     texts: dict[str, TextData]
+
+    @property
+    def notices(self) -> list[str]:
+        """Whatever was skipped or decided while reading the tasks and texts."""
+        read: list[TaskData | TextData] = [*self.tasks.values(), *self.texts.values()]
+        return list(dict.fromkeys(notice for data in read for notice in data.notices))
 
 
 def data_folder(given: str | os.PathLike[str] | None) -> Path | None:
@@ -38,15 +44,30 @@ def load_inputs(
     recall: Callable[[Task], TaskData | None] = lambda _: None,
 ) -> Inputs:
     """`recall` may supply, from a run folder, a task whose training file is gone."""
-    tasks = {}
-    for task in experiment.tasks:
+    settings = experiment.file
+    loaded, heads = {}, dict[str, list[str]]()
+    # Evaluation-only tasks come last, since they take their classes from the heads.
+    for task in sorted(experiment.tasks, key=lambda task: task.watch):
+        has_head = task.format == "head"
+        if has_head and task.watch and task.head_name not in heads:
+            raise InputError(
+                f'{task.name}: no task trains the head "{task.head_name}". '
+                + (suggest(task.head_name, heads) if heads else "Set `format: label_words`.")
+            )
+        inherited = heads.get(task.head_name, []) if has_head else []
         try:
-            tasks[task.name] = load_task(task, experiment.file.data_seed, data_dir)
+            data = load_task(task, settings.data_seed, data_dir, settings.dev, inherited)
         except MissingFileError:
             if not (recalled := recall(task)):
                 raise
-            tasks[task.name] = recalled
-    return Inputs(tasks, {text.title: load_text(text, data_dir) for text in experiment.texts})
+            data = recalled
+        loaded[task.name] = data
+        if has_head:
+            heads[task.head_name] = list(dict.fromkeys([*inherited, *data.classes]))
+    return Inputs(
+        {task.name: loaded[task.name] for task in experiment.tasks},
+        {text.title: load_text(text, data_dir) for text in experiment.texts},
+    )
 
 
 def refuse_long_inputs(experiment: Experiment, inputs: Inputs, model_limit: int | None) -> None:

@@ -18,7 +18,7 @@ def sample_rows(labels: Sequence[str], limit: int | None, how: str, seed: int) -
     if how == "balanced":
         quotas = _equal_quotas(sizes, limit or len(labels))
     else:
-        quotas = _proportional_quotas(sizes, min(limit or len(labels), len(labels)))
+        quotas = proportional_quotas(sizes, min(limit or len(labels), len(labels)))
     random = np.random.default_rng(seed)
     kept = [random.permutation(rows)[:quota] for rows, quota in zip(classes, quotas, strict=True)]
     return sorted(np.concatenate(kept).tolist())
@@ -30,7 +30,7 @@ def _equal_quotas(sizes: np.ndarray, limit: int) -> np.ndarray:
     return quotas.clip(max=int(sizes.min()))
 
 
-def _proportional_quotas(sizes: np.ndarray, limit: int) -> np.ndarray:
+def proportional_quotas(sizes: np.ndarray, limit: int) -> np.ndarray:
     exact = sizes * limit / sizes.sum()
     quotas: np.ndarray = np.maximum(exact.astype(int), limit >= len(sizes))
     while quotas.sum() < limit:

@@ -1,44 +1,109 @@
-"""From a source in the experiment to the file that holds it."""
+"""From a source in the experiment to its table."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
+from curlora.data.cells import cell_text
 from curlora.data.hub import HubError, fetch_file
+from curlora.data.hub_datasets import read_hub_dataset
+from curlora.data.published import download_name, find_download, read_download
+from curlora.data.readers.files import opened
+from curlora.data.readers.objects import given_table
+from curlora.data.table import Table, read_table
 from curlora.errors import InputError, suggest
 from curlora.experiment import Source
 from curlora.experiment.builtin import BUILTIN
 
 
 class MissingFileError(InputError):
-    """A source's file is not there."""
+    """A source's rows are not there."""
 
 
-def locate(source: Source, data_dir: Path | None) -> Path:
+def open_source(
+    source: Source, owner: str, role: str, data_dir: Path | None, wanted: Sequence[str]
+) -> Table:
+    """`role` is what the source is to its `owner`: `train`, `eval` or `source`."""
     if source.path:
-        if not source.path.exists():
+        return read_table(existing(source.path), source, wanted, role)
+    if source.builtin:
+        return _builtin(source.builtin, source.split, role, data_dir)
+    if source.hub:
+        try:
+            return read_hub_dataset(source.hub, source, role)
+        except HubError as reason:
             raise MissingFileError(
-                f"{source.path}: there is no such file. Paths are relative to the experiment file."
-            )
-        return source.path
-    name = str(source.builtin)
+                f"{owner}.{role}: could not download {source.hub} ({reason}). Check `hub`, or "
+                "give a local copy as `path`."
+            ) from None
+    if not source.rows or source.rows.data is None:
+        raise MissingFileError(
+            f"{owner}.{role}: these rows were given from Python, and were not stored. Give them "
+            "again, or name a file."
+        )
+    return given_table(f"{owner}.{role}", source.rows.data, wanted)
+
+
+def open_unlabelled(rows_or_path: Any, columns: Sequence[str]) -> Table:
+    if not isinstance(rows_or_path, str | PathLike):
+        return given_table("the rows", rows_or_path, columns)
+    path = Path(rows_or_path).expanduser()
+    if len(columns) == 1 and path.name.lower().removesuffix(".gz").endswith(".txt"):
+        with opened(path) as file:
+            lines = {n: line.rstrip("\n") for n, line in enumerate(file.lines(), 1) if line.strip()}
+        return Table(str(path), {columns[0]: list(lines.values())}, list(lines))
+    return read_table(path, wanted=columns)
+
+
+def existing(path: Path) -> Path:
+    if path.exists():
+        return path
+    beside = [other.name for other in path.parent.glob(f"*{path.suffix}")]
+    offer = suggest(path.name, beside)
+    raise MissingFileError(
+        f"{path}: there is no such file. "
+        + (offer if offer.startswith("Did") else "Paths are relative to the experiment file.")
+    )
+
+
+def _builtin(name: str, split: str | None, role: str, data_dir: Path | None) -> Table:
     if name not in BUILTIN:
         raise InputError(f'"{name}" is not a built-in data set. {suggest(name, BUILTIN)}')
     data = BUILTIN[name]
-    split = source.split or data.splits[0]
+    split = split or data.task.get(role, {}).get("split") or data.splits[0]
     if split not in data.splits:
         raise InputError(f'{name} has no split "{split}". {suggest(split, data.splits)}')
-    expected = Path(name, f"{split}.parquet")
-    if data_dir:
-        if not (data_dir / expected).is_file():
-            raise MissingFileError(
-                f"{data_dir / expected}: there is no such file. Put it there, or leave out "
-                "--data-dir (and CURLORA_DATA_DIR) to download from the Hub."
-            )
-        return data_dir / expected
+    table = _from_folder(name, split, data_dir) if data_dir else _from_hub(name, split)
+    if data.text_from and "text" not in table.columns:
+        parts = zip(*(table.read(part, "text", cell_text) for part in data.text_from), strict=True)
+        texts = ["\n".join(map(str.strip, row)) for row in parts]
+        return replace(table, cells=table.cells | {"text": texts})
+    return table
+
+
+def _from_folder(name: str, split: str, data_dir: Path) -> Table:
+    expected = data_dir / name / f"{split}.parquet"
+    if expected.is_file():
+        return read_table(expected)
+    if download := find_download(name, split, data_dir):
+        return read_download(name, download)
+    other = download_name(name, split)
+    raise MissingFileError(
+        f"{expected}: there is no such file{f', nor is there a {other}' if other else ''}. Put it "
+        "there, or leave out --data-dir (and CURLORA_DATA_DIR) to download from the Hub."
+    )
+
+
+def _from_hub(name: str, split: str) -> Table:
+    data = BUILTIN[name]
     try:
         file = data.file.format(split=split)
-        return fetch_file(data.repo, file, revision=data.revision, repo_type="dataset")
+        path = fetch_file(data.repo, file, revision=data.revision, repo_type="dataset")
     except HubError as reason:
         raise MissingFileError(
             f"{name}: could not download {data.repo} ({reason}). To use a local copy, pass "
-            f"--data-dir with a folder that holds {expected}."
+            f"--data-dir with a folder that holds {Path(name, f'{split}.parquet')}."
         ) from None
+    return replace(read_table(path), origin=f"{data.repo}, {file}")

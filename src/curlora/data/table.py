@@ -1,55 +1,67 @@
-"""Rows as a file holds them, before they mean anything."""
+"""Any file or folder of rows, as a table."""
 
-import json
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from curlora.errors import InputError, suggest
+from curlora.data.readers.arrow import read_parquet, read_saved_dataset
+from curlora.data.readers.base import Table
+from curlora.data.readers.delimited import read_delimited
+from curlora.data.readers.files import File, opened
+from curlora.data.readers.json_rows import read_json
+from curlora.data.readers.workbook import read_workbook
+from curlora.errors import InputError
+from curlora.experiment import Source
+from curlora.experiment.sources import FILE_SETTINGS
 
+__all__ = ["Table", "kind_of", "read_table", "refuse_idle_settings"]
 
-@dataclass(frozen=True)
-class Table:
-    origin: str
-    columns: dict[str, list[Any]]
-    lines: list[int] | None = None
-    """Each row's line in the file, where the format has lines."""
-
-    def __len__(self) -> int:
-        return len(next(iter(self.columns.values()), ()))
-
-    def column(self, name: str, setting: str) -> list[Any]:
-        if name not in self.columns:
-            raise InputError(
-                f'{self.origin}: there is no column "{name}". {suggest(name, self.columns)} '
-                f"The setting `{setting}` names it."
-            )
-        return self.columns[name]
-
-    def where(self, row: int) -> str:
-        place = f"line {self.lines[row]}" if self.lines else f"row {row + 1}"
-        return f"{self.origin}, {place}"
+_SETTINGS_OF = {
+    "a folder": {"split"},
+    "Parquet": set(),
+    "a workbook": {"sheet", "header", "columns"},
+    "JSON": {"encoding", "split"},
+    "delimited text": {"encoding", "separator", "quotes", "header", "columns"},
+    "plain text": {"encoding"},
+}
+_SIGNATURES = {b"PAR1": "Parquet", b"PK\x03\x04": "a workbook", b"\xd0\xcf\x11\xe0": "a workbook"}
 
 
-def read_table(path: Path) -> Table:
-    readers = {".parquet": _read_parquet, ".jsonl": _read_json_lines}
-    if path.suffix not in readers:
-        raise InputError(f"{path}: this kind of file cannot be read. Use {', '.join(readers)}.")
-    try:
-        return readers[path.suffix](path)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read ({error}).") from None
+def read_table(
+    path: Path, source: Source | None = None, wanted: Sequence[str] = (), role: str = ""
+) -> Table:
+    """`source` has the reading options. The `wanted` columns help to find a header or sheet."""
+    source = source or Source(path=path)
+    if path.is_dir():
+        refuse_idle_settings(source, "a folder")
+        return read_saved_dataset(path, source.split, role)
+    with opened(path, source.encoding) as file:
+        kind = kind_of(file)
+        refuse_idle_settings(source, kind)
+        if kind == "Parquet":
+            return read_parquet(file)
+        if kind == "a workbook":
+            return read_workbook(file, source, wanted)
+        if kind == "JSON":
+            return read_json(file, source, role, wanted)
+        return read_delimited(file, source, wanted)
 
 
-def _read_parquet(path: Path) -> Table:
-    from pyarrow.parquet import ParquetFile
+def kind_of(file: File) -> str:
+    """By content where that tells, since files get renamed."""
+    if kind := _SIGNATURES.get(file.read_bytes(4)):
+        return kind
+    with file.open_text() as text:
+        start = text.read(4096).lstrip()
+    if start.startswith("version https://git-lfs"):
+        raise InputError(f"{file}: is a Git LFS pointer. Run `git lfs pull` to get the data.")
+    if start.lower().startswith(("<!doctype html", "<html", "<?xml")):
+        raise InputError(f"{file}: is a web page or XML. Save the rows as CSV or xlsx.")
+    if file.suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', '[{"')):
+        return "JSON"
+    return "delimited text"
 
-    return Table(str(path), ParquetFile(path).read().to_pydict())
 
-
-def _read_json_lines(path: Path) -> Table:
-    lines = enumerate(path.read_text(encoding="utf-8").split("\n"), start=1)
-    rows = {number: json.loads(line) for number, line in lines if line.strip()}
-    names = dict.fromkeys(name for row in rows.values() for name in row)
-    columns = {name: [row.get(name) for row in rows.values()] for name in names}
-    return Table(str(path), columns, list(rows))
+def refuse_idle_settings(source: Source, kind: str) -> None:
+    for key in ("split", *FILE_SETTINGS):
+        if getattr(source, key) is not None and key not in _SETTINGS_OF[kind]:
+            raise InputError(f"{source.path}: is {kind}, so `{key}` has no effect. Remove it.")

@@ -1,57 +1,178 @@
-"""From a task's tables to its labelled examples."""
+"""From a task's sources to its training, development and evaluation examples."""
 
+from collections.abc import Sequence
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from curlora.data.examples import Example, Split, TaskData
+from curlora.data.cells import listed
+from curlora.data.examples import Split, TaskData
+from curlora.data.labels import declared_classes, refuse_unknown_classes
+from curlora.data.rows import Rows, read_labelled, read_unlabelled, wanted_columns
 from curlora.data.sampling import sample_rows
-from curlora.data.sources import locate
-from curlora.data.table import Table, read_table
+from curlora.data.sources import open_source, open_unlabelled
+from curlora.data.splitting import hold_out, related_rows
 from curlora.errors import InputError
 from curlora.experiment import RowSource, Task
 from curlora.identity import stream_seed
 
-
-def load_task(task: Task, data_seed: int, data_dir: Path | None) -> TaskData:
-    train = load_split(task, "train", data_seed, data_dir)
-    evaluation = load_split(task, "eval", data_seed, data_dir)
-    named = dict.fromkeys((task.labels or {}).values())
-    classes = task.classes or list(named or train.counts)
-    if len(train.counts) < 2:
-        raise InputError(f"{task.name}: the training rows have one class. A task needs two.")
-    for example in (*train.examples, *evaluation.examples):
-        if example.label not in classes:
-            raise InputError(
-                f'{example.where}: the label "{example.label}" is not among the task\'s classes '
-                f"({', '.join(classes)}). Correct it, or list it under `classes`."
-            )
-    return TaskData(task, classes, train, evaluation)
+_HOLDOUT_SHARE, _HOLDOUT_CAP = 0.2, 2000
 
 
-def load_split(task: Task, role: str, data_seed: int, data_dir: Path | None) -> Split:
-    source: RowSource = getattr(task, role)
-    table = read_table(locate(source, data_dir))
-    if not len(table):
-        raise InputError(f"{table.origin}: there are no rows.")
-    texts = [table.column(name, "text") for name in task.text]
-    groups = table.column(task.group, "group") if task.group else None
-    labels = _labels(task, table)
-    examples = []
-    for row in sample_rows(labels, source.limit, source.sample, stream_seed(data_seed, role)):
-        row_texts = tuple("" if column[row] is None else str(column[row]) for column in texts)
-        if not "".join(row_texts).strip():
-            raise InputError(f"{table.where(row)}: the text is empty. Fill it in, or delete it.")
-        group = str(groups[row]) if groups else None
-        examples.append(Example(str(row), row_texts, labels[row], table.where(row), group))
-    return Split(examples)
+def load_task(
+    task: Task,
+    data_seed: int,
+    data_dir: Path | None,
+    dev: float | None = None,
+    inherited: Sequence[str] = (),
+) -> TaskData:
+    """`inherited` are the classes that other tasks have given to this task's head."""
+    if task.watch or not task.train:
+        return _load_watched(task, data_seed, data_dir, inherited)
+    rows = _read(task, task.train, "train", data_dir, [*declared_classes(task), *inherited])
+    classes = _classes(task, rows, inherited)
+    training = rows.usable
+    if task.eval:
+        evaluation, eval_notices = _evaluation(task, task.eval, classes, data_seed, data_dir)
+    else:
+        portion = task.holdout or max(1, min(round(_HOLDOUT_SHARE * len(training)), _HOLDOUT_CAP))
+        training, held = _part(task, rows, training, portion, "holdout", data_seed)
+        evaluation, eval_notices = rows.split(held), []
+    training = _sample(task, rows, training, task.train, "train", data_seed)
+    development = None
+    if dev:
+        training, held = _part(task, rows, training, dev, "dev", data_seed)
+        development = rows.split(held)
+    train = rows.split(training)
+    _require_two_classes(task, rows, train, classes)
+    notices = tuple(dict.fromkeys([*rows.notices, *eval_notices]))
+    return TaskData(task, classes, train, evaluation, notices, development)
 
 
-def _labels(task: Task, table: Table) -> list[str]:
-    labels = []
-    for row, value in enumerate(table.column(task.label, "label")):
-        if value is None or (task.labels and str(value) not in task.labels):
-            raise InputError(
-                f'{table.where(row)}: the column "{task.label}" holds {value}, which is not a '
-                "class. Correct it, or name it under `labels`."
-            )
-        labels.append(task.labels[str(value)] if task.labels else str(value))
-    return labels
+def load_eval(task: Task, classes: Sequence[str], data_seed: int, data_dir: Path | None) -> Split:
+    """A task's evaluation rows, without its training file."""
+    if not task.eval_source:
+        raise InputError(
+            f"{task.name}: its evaluation rows are held out of its training file, so they cannot "
+            "be read without it. Put the file back."
+        )
+    return _evaluation(task, task.eval_source, list(classes), data_seed, data_dir)[0]
+
+
+def load_unlabelled(task: Task, rows_or_path: str | PathLike[str] | Any) -> Split:
+    """Rows to predict: a file, a list of strings or dicts, or a data frame. None is left out."""
+    columns = [task.messages] if task.messages else [*task.text, *(task.choices or ())]
+    rows = read_unlabelled(task, open_unlabelled(rows_or_path, columns))
+    return rows.split(rows.usable)
+
+
+def _load_watched(
+    task: Task, data_seed: int, data_dir: Path | None, inherited: Sequence[str]
+) -> TaskData:
+    source = task.eval_source
+    assert source
+    rows = _read(task, source, "eval", data_dir, [*declared_classes(task), *inherited])
+    if inherited:
+        classes = list(inherited)
+        refuse_unknown_classes(task, rows.table, rows.labels, rows.usable, classes)
+    else:
+        classes = _classes(task, rows, inherited)
+    if len(classes) == 1:
+        raise InputError(
+            f'{rows.table.origin}: the column "{task.label}" is "{classes[0]}" in every row, so '
+            "there is nothing to choose from. List the classes under `classes`."
+        )
+    evaluation = rows.split(_sample(task, rows, rows.usable, source, "eval", data_seed))
+    return TaskData(task, classes, Split([]), evaluation, tuple(rows.notices))
+
+
+def _read(
+    task: Task, source: RowSource, role: str, data_dir: Path | None, known: list[str]
+) -> Rows:
+    table = open_source(source, task.name, role, data_dir, wanted_columns(task))
+    return read_labelled(task, table, known, is_training=role == "train" or not known)
+
+
+def _evaluation(
+    task: Task, source: RowSource, classes: list[str], data_seed: int, data_dir: Path | None
+) -> tuple[Split, list[str]]:
+    rows = _read(task, source, "eval", data_dir, classes)
+    if task.has_classes:
+        refuse_unknown_classes(task, rows.table, rows.labels, rows.usable, classes)
+    return rows.split(_sample(task, rows, rows.usable, source, "eval", data_seed)), rows.notices
+
+
+def _classes(task: Task, rows: Rows, inherited: Sequence[str]) -> list[str]:
+    if not task.has_classes:
+        return []
+    own = declared_classes(task, inherited) or sorted({rows.labels[row] for row in rows.usable})
+    classes = list(dict.fromkeys([*inherited, *own]))
+    refuse_unknown_classes(task, rows.table, rows.labels, rows.usable, classes)
+    return classes
+
+
+def _require_two_classes(task: Task, rows: Rows, train: Split, classes: list[str]) -> None:
+    """One month of a shared head may have one class; the head as a whole may not."""
+    if len(train.counts) != 1 or (task.head and len(classes) > 1):
+        return
+    if len({rows.labels[row] for row in rows.usable}) > 1:
+        remedy = "Raise `limit`, or use `sample: stratified`."
+    elif task.head:
+        remedy = "List the head's classes under `classes`."
+    else:
+        remedy = "Add rows of another class, or name another column with `label`."
+    raise InputError(
+        f'{rows.table.origin}: the column "{task.label}" is "{next(iter(train.counts))}" in every '
+        f"training row, and a task needs more than a single class. {remedy}"
+    )
+
+
+def _strata(task: Task, rows: Rows, among: Sequence[int]) -> list[str]:
+    return [rows.labels[row] for row in among] if task.has_classes else [""] * len(among)
+
+
+def _sample(
+    task: Task, rows: Rows, among: Sequence[int], source: RowSource, role: str, data_seed: int
+) -> Sequence[int]:
+    if source.limit is None and source.sample != "balanced":
+        return among
+    strata = _strata(task, rows, among)
+    kept = sample_rows(strata, source.limit, source.sample, stream_seed(data_seed, role))
+    if lost := sorted(set(strata) - {strata[row] for row in kept}):
+        rows.notices.append(f"{task.name}: `{role}.limit` leaves no row of {listed(lost)}.")
+    if len(kept) < min(source.limit or len(among), len(among)):
+        rows.notices.append(
+            f"{task.name}: `{role}.sample: balanced` keeps {len(kept):,} of {len(among):,} rows, "
+            "since no class may have more than the rarest."
+        )
+    return [among[row] for row in kept]
+
+
+def _part(
+    task: Task, rows: Rows, among: Sequence[int], portion: float, setting: str, data_seed: int
+) -> tuple[list[int], list[int]]:
+    """The rows that stay for training, and those that `setting` holds out."""
+    count = int(portion) if portion >= 1 else max(1, round(portion * len(among)))
+    if count >= len(among):
+        raise InputError(
+            f"{task.name}: holding out {count:,} of {len(among):,} rows leaves none to train on. "
+            f"Lower `{setting}`, or add rows."
+        )
+    strata = _strata(task, rows, among)
+    groups = rows.groups and [rows.groups[row] for row in among]
+    related = related_rows((rows.texts[row] for row in among), groups)
+    held = hold_out(strata, related, count, stream_seed(data_seed, setting))
+    if not held:
+        remedy = "remove `dev`" if setting == "dev" else "give the task an `eval` file"
+        raise InputError(
+            f"{rows.table.origin}: no row can be held out, since identical texts and groups stay "
+            f"together and every class needs a training row. Add rows, or {remedy}."
+        )
+    purpose = "`dev`" if setting == "dev" else "evaluation"
+    notice = f"{task.name}: {len(held):,} of {len(among):,} rows are held out for {purpose}."
+    if lost := sorted(set(strata) - {strata[row] for row in held}):
+        notice += f" None of them is {listed(lost)}."
+    rows.notices.append(notice)
+    return [r for place, r in enumerate(among) if place not in held], [
+        among[p] for p in sorted(held)
+    ]

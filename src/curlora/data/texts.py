@@ -4,16 +4,25 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from curlora.data.sources import locate
-from curlora.data.table import read_table
+from curlora.data.cells import cell_text, listed
+from curlora.data.limits import refuse_large_file
+from curlora.data.readers.arrow import is_saved_dataset
+from curlora.data.readers.files import File, opened
+from curlora.data.rows import refuse_broken_text
+from curlora.data.sources import existing, open_source
+from curlora.data.table import refuse_idle_settings
+from curlora.errors import InputError
 from curlora.experiment import Perplexity
 from curlora.identity import digest
+
+_PLAIN_TEXT = (".txt", ".md", ".markdown", ".rst", ".text", ".raw")
 
 
 @dataclass(frozen=True)
 class TextData:
     settings: Perplexity
     text: str
+    notices: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -25,8 +34,48 @@ class TextData:
 
 
 def load_text(settings: Perplexity, data_dir: Path | None) -> TextData:
-    path = locate(settings.source, data_dir)
-    if path.suffix == ".txt":
-        return TextData(settings, path.read_text(encoding="utf-8"))
-    rows = read_table(path).column(settings.column, "perplexity.column")
-    return TextData(settings, settings.join.join(rows))
+    path = settings.source.path and existing(settings.source.path)
+    if path and _is_plain_text(path, settings):
+        refuse_idle_settings(settings.source, "plain text")
+        parts, notices = _documents(path, settings)
+    else:
+        table = open_source(settings.source, settings.title, "source", data_dir, [settings.column])
+        parts, notices = table.read(settings.column, "column", cell_text), list(table.notices)
+        for row, part in enumerate(parts):
+            refuse_broken_text(part, table, row)
+    if not any(map(str.strip, parts)):
+        raise InputError(
+            f"{path or settings.title}: there is no text. Give a source that has some."
+        )
+    return TextData(settings, settings.join.join(parts), tuple(notices))
+
+
+def _is_plain_text(path: Path, settings: Perplexity) -> bool:
+    """Naming a `column` makes a table of a .txt file, which is how Excel saves tabs."""
+    if "column" in settings.model_fields_set:
+        return False
+    return not is_saved_dataset(path) if path.is_dir() else File(path).suffix in (*_PLAIN_TEXT, "")
+
+
+def _documents(path: Path, settings: Perplexity) -> tuple[list[str], list[str]]:
+    files, notices = _files_in(path) if path.is_dir() else ([path], [])
+    if "join" in settings.model_fields_set and not path.is_dir():
+        raise InputError(f"{path}: is one text, so `join` has no effect. Remove it.")
+    parts, size = [], 0
+    for each in files:
+        with opened(each, settings.source.encoding) as file:
+            refuse_large_file(path, size := size + file.size())
+            parts.append(file.read_text())
+            notices += file.decoding.notices
+    return parts, notices
+
+
+def _files_in(folder: Path) -> tuple[list[Path], list[str]]:
+    """In the same order on every system, and without hidden files."""
+    inside = sorted((file.relative_to(folder).parts, file) for file in folder.rglob("*"))
+    files = [f for parts, f in inside if f.is_file() and not any(p[0] == "." for p in parts)]
+    texts = [file for file in files if File(file).suffix in _PLAIN_TEXT]
+    if not texts:
+        raise InputError(f"{folder}: holds no .txt or .md file. Name a table's file itself.")
+    others = [file.name for file in files if File(file).suffix not in _PLAIN_TEXT]
+    return texts, [f"{folder}: skipped what is not plain text: {listed(others)}."] if others else []

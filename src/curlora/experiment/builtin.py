@@ -11,28 +11,75 @@ class BuiltinData:
     """The Parquet file of a `{split}` in the Hub repository."""
     splits: tuple[str, ...]
     revision: str | None = None
+    text_from: tuple[str, ...] = ()
+    """The Hub's columns that are joined to make `text`."""
     task: dict[str, Any] = field(default_factory=dict)
     """The task that the data set's name stands for."""
+    prompt: str | None = None
+    words: tuple[str, ...] = ()
+    """For `format: label_words`, each class's word in order. By default the class names."""
 
 
-def _glue(name: str, text: list[str], classes: list[str]) -> BuiltinData:
+def _classification(text: list[str], classes: list[str], eval_split: str) -> dict[str, Any]:
+    return {
+        "train": {"split": "train"},
+        "eval": {"split": eval_split},
+        "text": text,
+        "labels": dict(enumerate(classes)),
+    }
+
+
+def _glue(
+    name: str, text: list[str], classes: list[str], prompt: str, words: tuple[str, ...] = ()
+) -> BuiltinData:
     return BuiltinData(
         "nyu-mll/glue",
         f"{name}/{{split}}-00000-of-00001.parquet",
         ("train", "validation", "test"),
-        task={
-            "train": {"split": "train"},
-            "eval": {"split": "validation"},
-            "text": text,
-            "label": "label",
-            "labels": dict(enumerate(classes)),
-        },
+        task=_classification(text, classes, "validation"),
+        prompt=prompt,
+        words=words,
     )
 
 
+_NEWS_SECTIONS = ["World", "Sports", "Business", "Science or Technology"]
+_ENTITY_KINDS = [
+    *("Company", "Educational Institution", "Artist", "Athlete", "Office Holder"),
+    *("Mean of Transportation", "Building", "Natural Place", "Village", "Animal", "Plant"),
+    *("Album", "Film", "Written Work"),
+]
+
+# The prompts of mrpc and sst2 are lm-evaluation-harness's, so that scores can be compared.
 BUILTIN = {
-    "mrpc": _glue("mrpc", ["sentence1", "sentence2"], ["not_equivalent", "equivalent"]),
-    "sst2": _glue("sst2", ["sentence"], ["negative", "positive"]),
+    "mrpc": _glue(
+        "mrpc",
+        ["sentence1", "sentence2"],
+        ["not_equivalent", "equivalent"],
+        "Sentence 1: {sentence1}\nSentence 2: {sentence2}\n"
+        "Question: Do both sentences mean the same thing?\nAnswer:",
+        ("no", "yes"),
+    ),
+    "sst2": _glue(
+        "sst2",
+        ["sentence"],
+        ["negative", "positive"],
+        "{sentence}\nQuestion: Is this sentence positive or negative?\nAnswer:",
+    ),
+    "rte": _glue(
+        "rte",
+        ["sentence1", "sentence2"],
+        ["entailment", "not_entailment"],
+        "Text: {sentence1}\nClaim: {sentence2}\n"
+        "Question: Does the claim follow from the text?\nAnswer:",
+        ("yes", "no"),
+    ),
+    "cola": _glue(
+        "cola",
+        ["sentence"],
+        ["unacceptable", "acceptable"],
+        "{sentence}\nQuestion: Is this sentence grammatical?\nAnswer:",
+        ("no", "yes"),
+    ),
     # The repository holds a loading script; the Hub's Parquet conversion is on another branch.
     "sentiment140": BuiltinData(
         "stanfordnlp/sentiment140",
@@ -47,6 +94,41 @@ BUILTIN = {
             "label": "sentiment",
             "labels": {0: "negative", 2: "neutral", 4: "positive"},
         },
+        prompt="{text}\nQuestion: Is this tweet positive, negative or neutral?\nAnswer:",
+    ),
+    "ag_news": BuiltinData(
+        "fancyzhx/ag_news",
+        "data/{split}-00000-of-00001.parquet",
+        ("train", "test"),
+        task=_classification(["text"], _NEWS_SECTIONS, "test"),
+        prompt="{text}\nQuestion: In which section of the news does this belong?\nAnswer:",
+        words=("World", "Sports", "Business", "Technology"),
+    ),
+    "dbpedia": BuiltinData(
+        "fancyzhx/dbpedia_14",
+        "dbpedia_14/{split}-00000-of-00001.parquet",
+        ("train", "test"),
+        text_from=("title", "content"),
+        task=_classification(["text"], _ENTITY_KINDS, "test"),
+        prompt="{text}\nQuestion: What kind of thing does this describe?\nAnswer:",
+        words=(
+            *("company", "school", "artist", "athlete", "politician", "vehicle", "building"),
+            *("landform", "village", "animal", "plant", "album", "film", "publication"),
+        ),
+    ),
+    "squad": BuiltinData(
+        "rajpurkar/squad",
+        "plain_text/{split}-00000-of-00001.parquet",
+        ("train", "validation"),
+        task={
+            "format": "generation",
+            "train": {"split": "train"},
+            "eval": {"split": "validation"},
+            "answer": "answers",
+            "group": "context",
+            "truncate": "context",
+        },
+        prompt="Passage: {context}\nQuestion: {question}\nAnswer:",
     ),
     "wikitext2": BuiltinData(
         "Salesforce/wikitext",

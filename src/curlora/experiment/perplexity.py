@@ -21,12 +21,13 @@ class Perplexity(Settings):
     shorthand = "source"
 
     source: TextSource = Source(builtin="wikitext2")
-    """`wikitext2`, or a file."""
+    """`wikitext2`, a text file, a folder of them, or any source of a table."""
     name: Name | None = None
+    """What the report calls the text. By default its file or data set."""
     column: str = "text"
     """The column to read, if the source is a table."""
     join: str = "\n\n"
-    """What goes between a table's rows."""
+    """What goes between a table's rows, or a folder's files."""
     max_tokens: Annotated[int, Field(ge=2)] | None = None
     """Use only the text's first tokens."""
     window: Annotated[int, Field(ge=2)] | None = None
@@ -38,7 +39,9 @@ class Perplexity(Settings):
 
     @property
     def title(self) -> str:
-        return self.name or self.source.builtin or PurePath(self.source.path or "text").stem
+        source = self.source
+        place = PurePath(source.path or source.hub or "text").name.removesuffix(".gz")
+        return self.name or source.builtin or PurePath(place).stem or "text"
 
     @model_validator(mode="after")
     def _refuse_gaps(self) -> Self:

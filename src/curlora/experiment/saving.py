@@ -10,6 +10,8 @@ from ruamel.yaml import YAML
 
 from curlora.experiment.document import plain
 from curlora.experiment.plan import Experiment
+from curlora.experiment.sources import FROM_PYTHON, GivenRows
+from curlora.experiment.tasks import Task
 
 
 def as_yaml(experiment: Experiment, folder: Path, revision: str | None) -> str:
@@ -37,5 +39,11 @@ def as_yaml(experiment: Experiment, folder: Path, revision: str | None) -> str:
 def _relocated(value: Any, folder: Path) -> Any:
     if isinstance(value, BaseModel):
         kept = value.model_fields_set | {"source"}
-        return {key: _relocated(item, folder) for key, item in value if key in kept}
+        block = {key: _relocated(item, folder) for key, item in value if key in kept}
+        if isinstance(value, Task) and value.metric_function:
+            file, function = value.metric_function
+            block["metric"] = f"{_relocated(file, folder)}:{function}"
+        return block
+    if isinstance(value, GivenRows) or callable(value):
+        return FROM_PYTHON
     return os.path.relpath(value, folder) if isinstance(value, Path) else plain(value)

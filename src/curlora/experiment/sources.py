@@ -1,7 +1,8 @@
 """Where rows and texts come from."""
 
 import codecs
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -23,6 +24,7 @@ FROM_PYTHON = "given from Python"
 
 PLACES = ("path", "builtin", "hub", "rows")
 FILE_SETTINGS = ("separator", "quotes", "encoding", "header", "columns", "sheet")
+_FILE_NAME = re.compile(r"\S+\.(csv|tsv|jsonl?|parquet|xlsx|txt|md|gz)")
 _SETTINGS_OF = {
     "path": {"split", *FILE_SETTINGS},
     "builtin": {"split"},
@@ -70,11 +72,18 @@ def _known_encoding(name: str) -> str:
 class GivenRows:
     """A list or a data frame, wrapped so that nothing prints, compares or stores it."""
 
-    data: Any = field(repr=False)
+    data: Any
+
+    def __repr__(self) -> str:
+        return f"<rows at {id(self.data):#x}>"
 
 
 def holds_rows(value: Any) -> bool:
     return not isinstance(value, str | dict) and hasattr(value, "__len__")
+
+
+def _is_file_name(value: Any) -> bool:
+    return isinstance(value, str) and bool(_FILE_NAME.fullmatch(value))
 
 
 def _given_rows(value: Any) -> GivenRows:
@@ -134,17 +143,18 @@ class Source(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_block(cls, value: Any) -> Any:
-        block = {"rows": value} if holds_rows(value) else value
-        return super()._read_block(block)  # type: ignore[operator]
+    def _accept_bare_rows(cls, value: Any) -> Any:
+        if isinstance(value, list) and value and all(map(_is_file_name, value)):
+            raise mistake("takes one file. Join them, or make a task of each.")
+        return {"rows": value} if holds_rows(value) else value
 
     @model_validator(mode="after")
     def _name_one_place(self) -> Self:
         places = [place for place in PLACES if getattr(self, place) is not None]
         if len(places) != 1:
             raise mistake("give one of: a file's `path`, a `hub` id, or a `builtin` data set.")
-        for key in Source.model_fields.keys() - {*PLACES, *_SETTINGS_OF[places[0]]}:
-            if getattr(self, key) is not None:
+        for key in Source.model_fields:
+            if key not in (*PLACES, *_SETTINGS_OF[places[0]]) and getattr(self, key) is not None:
                 raise mistake(f"has no effect with `{places[0]}`. Remove it.", key)
         if self.header and self.columns:
             raise mistake("is for a file with no header. Remove it, or `header`.", "columns")

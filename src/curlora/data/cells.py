@@ -1,0 +1,77 @@
+"""What one cell means, whichever kind of file it came from."""
+
+import ast
+import json
+import re
+import unicodedata
+from typing import Any
+
+_WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:\.0+|,00?)?")
+_TRUTH = {"true": "1", "false": "0"}
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff"))
+
+
+class CellError(Exception):
+    """What a cell holds and what to do about it. The caller adds the file, line and column."""
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or (isinstance(value, float) and value != value):  # NaN is pandas' "empty"
+        return ""
+    if isinstance(value, list | tuple | dict | bytes):
+        raise CellError(f"holds {type(value).__name__} data, not a single text. Name another.")
+    return str(value)
+
+
+def tidy(text: str) -> str:
+    """Without the differences that cannot be seen."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def name_key(name: str) -> str:
+    """Equal for "Ticket Text", " ticket text" and "ticket_text"."""
+    return re.sub(r"[ _-]+", " ", tidy(name).casefold())
+
+
+def label_spelling(value: Any) -> str:
+    """A label as it would be shown: " Sport " is "Sport", "1.0" is "1" and "TRUE" is "true"."""
+    text = tidy(cell_text(value))
+    if number := _WHOLE_NUMBER.fullmatch(text):
+        return number[1]
+    return text.lower() if text.lower() in _TRUTH else text
+
+
+def label_key(value: Any) -> str:
+    """Equal for all spellings of one label."""
+    spelling = label_spelling(value).casefold()
+    return _TRUTH.get(spelling, spelling)
+
+
+def cell_structure(value: Any) -> Any:
+    """A list or mapping, also one that a text file holds as JSON or as pandas printed it."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    for parse in (json.loads, _python_literal):
+        try:
+            return parse(value.strip())
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            continue
+    return value
+
+
+def _python_literal(text: str) -> Any:
+    # NumPy prints ['a' 'b'], which Python would read as the one string "ab".
+    if re.search(r"""['"]\s+['"]""", text):
+        raise ValueError(text)
+    return ast.literal_eval(text)
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - 12:,} more" if len(names) > 12 else ""
+    return ", ".join(map(shortened, names[:12])) + more

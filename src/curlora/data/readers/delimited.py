@@ -1,0 +1,165 @@
+"""CSV, TSV and their relatives. A quote never merges rows without a word."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import dropwhile, islice
+
+from curlora.data import limits
+from curlora.data.readers.base import Table
+from curlora.data.readers.files import File
+from curlora.data.readers.grid import SAMPLE_ROWS, Record, grid_table, header_position, matches
+from curlora.errors import InputError
+from curlora.experiment import Source
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_AS_TEXT = "If quotes are ordinary text in this file, set `quotes: false`"
+
+
+_LongRow = tuple[int, list[str], list[str]]
+"""A row of several lines: the first one's number, the row's cells, and the lines."""
+
+
+class _QuoteError(InputError):
+    """The quotes cannot be enclosing cells."""
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    separator: str
+    quotes: bool = True
+    spaced: bool = False
+    """Whether every separator is followed by a space."""
+
+    def parse(self, lines: Iterable[str], strict: bool = False) -> Iterator[list[str]]:
+        return csv.reader(
+            lines,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
+
+
+def read_delimited(file: File, source: Source, wanted: Collection[str]) -> Table:
+    previous_limit = csv.field_size_limit(limits.MAX_CELL_CHARACTERS)
+    try:
+        dialect, skipped = _detect(file, source, wanted)
+        try:
+            return _read(file, source, wanted, dialect, skipped)
+        except _QuoteError as problem:
+            # Many tools write tabs and never quote. Then every line has as many as the header.
+            may_be_plain = dialect.separator == "\t" and source.quotes is None
+            if not (may_be_plain and _is_even_without_quotes(file, skipped)):
+                raise InputError(str(problem)) from None
+        table = _read(file, source, wanted, replace(dialect, quotes=False), skipped)
+        notice = f"{file}: its quotes do not enclose cells, so they were read as ordinary text."
+        return replace(table, notices=(*table.notices, notice))
+    finally:
+        csv.field_size_limit(previous_limit)
+
+
+def _detect(file: File, source: Source, wanted: Collection[str]) -> tuple[_Dialect, int]:
+    """The dialect, and how many lines come before the table."""
+    skipped = (source.header or 1) - 1
+    lines = [line[:20_000] for line in islice(file.lines(), skipped, skipped + SAMPLE_ROWS)]
+    separators = sorted(_SEPARATORS, key=lambda it: it != "\t" or file.suffix == ".csv")
+    if lines and (hinted := _EXCEL_HINT.fullmatch(lines[0])):
+        separators, skipped, lines = [hinted[1]], skipped + 1, lines[1:]
+
+    def rows(dialect: _Dialect) -> list[list[str]]:
+        return [cells for cells in dialect.parse(lines) if "".join(cells).strip()] or [[""]]
+
+    def fit(separator: str) -> tuple[int, int]:
+        readings = [rows(_Dialect(separator, quotes)) for quotes in (True, False)]
+        widths = [Counter(len(cells) for cells in reading if cells[1:]) for reading in readings]
+        if source.columns:
+            return 0, max(count[len(source.columns)] for count in widths)
+        header = readings[0][header_position(readings[0], wanted)]
+        return matches(header, wanted), max(count[len(header)] for count in widths)
+
+    separator = source.separator or max(separators, key=fit)
+    dialect = _Dialect(separator, source.quotes is not False)
+    sample = rows(dialect)
+    position = 0 if source.header or source.columns else header_position(sample, wanted)
+    if len(source.columns or sample[position]) == 1 and not source.separator:
+        return replace(dialect, separator=_NO_SEPARATOR), skipped
+    follows = (cells[1] for cells in sample[position:] if cells[1:] and cells[1])
+    return replace(dialect, spaced=all(cell.startswith(" ") for cell in follows)), skipped
+
+
+def _read(
+    file: File, source: Source, wanted: Collection[str], dialect: _Dialect, skipped: int
+) -> Table:
+    enclosing: list[_LongRow] = []
+    records = _records(file, dialect, skipped, enclosing)
+    table = grid_table(str(file), records, source, wanted)
+    if source.quotes is None and enclosing:
+        _refuse_merged_rows(table, dialect.separator, enclosing)
+    return replace(table, notices=(*file.decoding.notices, *table.notices))
+
+
+def _records(
+    file: File, dialect: _Dialect, skipped: int, enclosing: list[_LongRow]
+) -> Iterator[Record]:
+    """Adds to `enclosing` the rows, with their lines, in which quotes may hide other rows."""
+    pending: list[str] = []
+
+    def remembered() -> Iterator[str]:
+        for text in islice(file.lines(), skipped, None):
+            pending.append(text)
+            yield text
+
+    line, separator = skipped + 1, dialect.separator
+    try:
+        for cells in dialect.parse(remembered(), strict=True):
+            if len(pending) > 1 and all(separator in text for text in pending if text != "\n"):
+                enclosing.append((line, cells, pending[:]))
+            yield line, cells
+            line += len(pending)
+            pending.clear()
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise limits.cell_too_long(f"{file}, line {line}") from None
+        last = line + len(pending) - 1
+        is_open = "end of data" in str(error)
+        fault = "is never closed" if is_open else f"goes on after its closing quote on line {last}"
+        raise _QuoteError(
+            f'{file}, line {line}: a quoted cell {fault}. Write a quote inside quotes as "". '
+            f"{_AS_TEXT}."
+        ) from None
+
+
+def _refuse_merged_rows(table: Table, separator: str, enclosing: list[_LongRow]) -> None:
+    """Two stray quotes are valid CSV. They show in that each enclosed line is a whole row."""
+    width = len(table.columns)
+    known = [set(_first_cells(column)) - {""} for column in table.cells.values()]
+    for line, cells, texts in enclosing:
+        hidden = [text.rstrip("\n").split(separator) for text in texts if text != "\n"]
+        if any(len(row) < width for row in hidden):
+            continue
+        merged = next(place for place, cell in enumerate(cells) if "\n" in cell)
+        swallowed = [(place, hidden[0][place - width]) for place in range(merged + 1, width)]
+        swallowed += [(place, hidden[-1][place]) for place in range(merged)]
+        # Prose has commas on every line too, but not a label or id after them.
+        is_even = separator == "\t" and all(len(row) == width for row in hidden)
+        if is_even or any(cell in known[place] for place, cell in swallowed):
+            raise InputError(
+                f"{table.origin}, line {line}: a quote joins lines {line} to "
+                f"{line + len(texts) - 1} into one row, though each looks like a row of its own. "
+                f"{_AS_TEXT}; if this is one row, set `quotes: true`."
+            )
+
+
+def _first_cells(column: list[str]) -> list[str]:
+    start = column[:10_000]
+    return start if isinstance(start, list) else start.to_pylist()
+
+
+def _is_even_without_quotes(file: File, skipped: int) -> bool:
+    tabs = (line.count("\t") for line in islice(file.lines(), skipped, None) if line.strip())
+    return len(set(dropwhile(lambda count: not count, tabs))) == 1  # a title has no tabs
