@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from curlora.data.examples import Split
+from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import Inputs
 from curlora.experiment import Experiment
 from curlora.records.types import Finding, SplitInfo
@@ -10,8 +10,12 @@ from curlora.records.types import Finding, SplitInfo
 
 class RowPreview(BaseModel):
     id: str
+    where: str
     texts: list[str]
     label: str
+    roles: list[str]
+    choices: list[str]
+    answers: list[str]
 
 
 class SplitPreview(SplitInfo):
@@ -20,7 +24,11 @@ class SplitPreview(SplitInfo):
 
 class TaskPreview(BaseModel):
     name: str
+    format: str
+    head: str | None
     train: SplitPreview | None
+    """None for a task that is only evaluated."""
+    dev: SplitPreview | None
     eval: SplitPreview
 
 
@@ -44,25 +52,35 @@ class Preview(BaseModel):
 def preview(
     experiment: Experiment, inputs: Inputs, findings: list[Finding], notices: list[str], rows: int
 ) -> Preview:
-    def shown(split: Split) -> SplitPreview:
-        first = [
-            RowPreview(id=e.id, texts=[*e.texts], label=e.label) for e in split.examples[:rows]
-        ]
-        return SplitPreview(
-            rows=len(split), classes=split.counts, digest=split.digest, first_rows=first
-        )
-
-    tasks = inputs.tasks.values()
     return Preview(
         model=experiment.model.name,
         methods=[method.name for method in experiment.methods],
         seeds=experiment.file.seeds,
         runs=len(experiment.runs),
-        tasks=[TaskPreview(name=t.name, train=shown(t.train), eval=shown(t.eval)) for t in tasks],
+        tasks=[_task(data, rows) for data in inputs.tasks.values()],
         texts=[
             TextPreview(name=name, characters=len(text.text), digest=text.digest)
             for name, text in inputs.texts.items()
         ],
         findings=findings,
-        notices=[*(notice for task in tasks for notice in task.notices), *notices],
+        notices=[*inputs.notices, *notices],
+    )
+
+
+def _task(data: TaskData, rows: int) -> TaskPreview:
+    def shown(split: Split) -> SplitPreview:
+        first = [
+            RowPreview.model_validate(row, from_attributes=True) for row in split.examples[:rows]
+        ]
+        return SplitPreview(
+            rows=len(split), classes=split.counts, digest=split.digest, first_rows=first
+        )
+
+    return TaskPreview(
+        name=data.name,
+        format=data.task.format,
+        head=data.task.head_name if data.task.format == "head" else None,
+        train=None if data.task.watch else shown(data.train),
+        dev=shown(data.dev) if data.dev else None,
+        eval=shown(data.eval),
     )

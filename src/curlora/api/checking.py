@@ -4,6 +4,7 @@ from pathlib import Path
 
 from curlora.analysis.checks import check_findings
 from curlora.analysis.preview import Preview, preview
+from curlora.data.anchors import load_anchor_texts
 from curlora.data.inputs import load_inputs, refuse_long_inputs
 from curlora.data.model_files import ModelUnavailableError, find_model
 from curlora.experiment import Experiment
@@ -11,6 +12,7 @@ from curlora.experiment import Experiment
 
 def check_experiment(experiment: Experiment, data_dir: Path | None, rows: int = 0) -> Preview:
     inputs = load_inputs(experiment, data_dir)
+    load_anchor_texts(experiment, inputs.texts.values(), data_dir)
     notices = []
     try:
         files = find_model(experiment.model, experiment.document.folder, refresh=False)

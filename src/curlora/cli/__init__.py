@@ -11,13 +11,20 @@ from typing import Annotated, NoReturn
 from typer import Exit, Option, Typer
 
 from curlora.cli.check import check
+from curlora.cli.init import init, schema
+from curlora.cli.report import report
 from curlora.cli.run import run
+from curlora.cli.score import score
 from curlora.errors import InputError, StorageError
 
 app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     run,
     check,
+    init,
+    schema,
+    report,
+    score,
 ):
     app.command()(command)
 

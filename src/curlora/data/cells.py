@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import unicodedata
+from contextlib import suppress
 from typing import Any
 
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:\.0+|,00?)?")
@@ -20,6 +21,9 @@ def cell_text(value: Any) -> str:
         return value
     if value is None or (isinstance(value, float) and value != value):  # NaN is pandas' "empty"
         return ""
+    if isinstance(value, bytes):  # some Parquet writers do not mark their strings as text
+        with suppress(UnicodeDecodeError):
+            return value.decode()
     if isinstance(value, list | tuple | dict | bytes):
         raise CellError(f"holds {type(value).__name__} data, not a single text. Name another.")
     return str(value)

@@ -14,6 +14,7 @@ from curlora.data.sources import open_source, open_unlabelled
 from curlora.data.splitting import hold_out, related_rows
 from curlora.errors import InputError
 from curlora.experiment import RowSource, Task
+from curlora.experiment.sources import FROM_PYTHON
 from curlora.identity import stream_seed
 
 _HOLDOUT_SHARE, _HOLDOUT_CAP = 0.2, 2000
@@ -27,6 +28,7 @@ def load_task(
     inherited: Sequence[str] = (),
 ) -> TaskData:
     """`inherited` are the classes that other tasks have given to this task's head."""
+    _require_metric(task)
     if task.watch or not task.train:
         return _load_watched(task, data_seed, data_dir, inherited)
     rows = _read(task, task.train, "train", data_dir, [*declared_classes(task), *inherited])
@@ -64,6 +66,16 @@ def load_unlabelled(task: Task, rows_or_path: str | PathLike[str] | Any) -> Spli
     columns = [task.messages] if task.messages else [*task.text, *(task.choices or ())]
     rows = read_unlabelled(task, open_unlabelled(rows_or_path, columns))
     return rows.split(rows.usable)
+
+
+def _require_metric(task: Task) -> None:
+    if task.metric == FROM_PYTHON:
+        raise InputError(f"{task.name}: its `metric` was given from Python. Give it again.")
+    if task.metric_function and not task.metric_function[0].is_file():
+        raise InputError(
+            f"{task.name}: `metric`: there is no file {task.metric_function[0]}. Paths are "
+            "relative to the experiment file."
+        )
 
 
 def _load_watched(

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, MappingNode, SequenceNode
-from ruamel.yaml.error import YAMLError
 
 from curlora.errors import InputError, suggest
 from curlora.experiment.base import Settings
+from curlora.experiment.yaml_text import MAX_NESTING, read_yaml_text
+from curlora.experiment.yaml_text import parse_yaml as parse_yaml
 
 PRESETS = Path(__file__).parent / "presets"
 
@@ -120,19 +121,6 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
-def parse_yaml(text: str, origin: str) -> Any:
-    """YAML 1.2, in which `no` is a string and `1e-3` a number."""
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{origin}, line {mark.line + 1}" if mark else origin
-        problem = getattr(error, "problem", None) or error
-        raise InputError(
-            f"{place}: this is not valid YAML ({problem}). Check the indentation and quotes."
-        ) from None
-
-
 def open_document(source: str | PathLike[str] | Mapping[str, Any]) -> Document:
     """Read an experiment from a file, a preset's name, or a mapping with the file's keys."""
     if isinstance(source, Mapping):
@@ -145,20 +133,19 @@ def open_document(source: str | PathLike[str] | Mapping[str, Any]) -> Document:
                 + suggest(origin, preset_names())
             )
         path, origin = PRESETS / f"{origin}.yaml", f"preset {origin}"
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{origin}: cannot be read as UTF-8 text ({error}).") from None
+    text = read_yaml_text(path, origin)
     values = parse_yaml(text, origin)
     if not isinstance(values, dict):
         raise InputError(f"{origin}: an experiment is a mapping with at least `model` and `tasks`.")
     return Document(plain(values), path.stem, origin, path.parent, text)
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """A copy made of lists, dicts and strings, in which no two places share an object."""
+    if depth > MAX_NESTING:
+        raise InputError(f"the experiment is nested more than {MAX_NESTING} deep. Flatten it.")
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [plain(item) for item in value]
+        return [plain(item, depth + 1) for item in value]
     return fspath(value) if isinstance(value, PathLike) else value

@@ -4,26 +4,30 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from curlora.analysis.preview import Preview, SplitPreview
+from curlora.analysis.preview import Preview, RowPreview, SplitPreview
+
+_CLASSES_SHOWN = 20
 
 
 def print_preview(console: Console, preview: Preview) -> None:
     splits = [
         (task.name, role, split)
         for task in preview.tasks
-        for role, split in (("train", task.train), ("eval", task.eval))
+        for role, split in (("train", task.train), ("dev", task.dev), ("eval", task.eval))
         if split
     ]
     table = Table("task", "split", "rows", "classes", box=box.SIMPLE_HEAD)
     table.columns[2].justify = "right"
     for name, role, split in splits:
-        classes = ", ".join(f"{label} {count:,}" for label, count in split.classes.items())
-        table.add_row(name, role, f"{split.rows:,}", classes)
+        table.add_row(name, role, f"{split.rows:,}", _classes(split))
     console.print(table)
     for name, role, split in splits:
         if split.first_rows:
             console.print(_rows(f"{name}, {role}", split))
 
+    for head in dict.fromkeys(task.head for task in preview.tasks if task.head):
+        if len(sharing := [task.name for task in preview.tasks if task.head == head]) > 1:
+            console.print(f"Head {head} is shared by: {', '.join(sharing)}")
     for text in preview.texts:
         console.print(f"Perplexity: {text.name}, {text.characters:,} characters")
     console.print(f"Model: {preview.model}")
@@ -31,16 +35,31 @@ def print_preview(console: Console, preview: Preview) -> None:
     console.print(f"Seeds: {', '.join(map(str, preview.seeds))}")
     console.print(f"Runs: {preview.runs:,}\n")
     for notice in preview.notices:
-        console.print(notice)
+        console.print(notice, soft_wrap=True)
     for finding in preview.findings:
-        console.print(f"[{finding.code}] {finding.message}")
+        console.print(f"[{finding.code}] {finding.message}", soft_wrap=True)
     if not preview.findings:
         console.print("No findings.")
 
 
+def _classes(split: SplitPreview) -> str:
+    counts = [f"{label} {count:,}" for label, count in split.classes.items()]
+    hidden = len(counts) - _CLASSES_SHOWN
+    return ", ".join(counts[:_CLASSES_SHOWN]) + (f" and {hidden:,} more" if hidden > 0 else "")
+
+
 def _rows(title: str, split: SplitPreview) -> Table:
-    table = Table("row", "text", "label", title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    table = Table("at", "text", "label", title=title, title_justify="left", box=box.SIMPLE_HEAD)
     table.columns[1].overflow = "fold"
     for row in split.first_rows:
-        table.add_row(row.id, "\n".join(map(repr, row.texts)), row.label)
+        label = "\n".join(map(repr, row.answers)) or (repr(row.label) if row.choices else row.label)
+        table.add_row(row.where.rpartition(", ")[2], "\n".join(_texts(row)), label)
     return table
+
+
+def _texts(row: RowPreview) -> list[str]:
+    """Quoted, so that spaces and line breaks show."""
+    texts = [repr(text) for text in row.texts]
+    if row.roles:
+        texts = [f"{role}: {text}" for role, text in zip(row.roles, texts, strict=True)]
+    return texts + [f"- {choice!r}" for choice in row.choices]
