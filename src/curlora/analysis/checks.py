@@ -1,23 +1,178 @@
 """Findings that need no model: they follow from the data and the settings."""
 
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import PurePath
+
 from tokenizers import Tokenizer
 
+from curlora.analysis.findings import finding
+from curlora.data.encoding import encode_examples, literal
+from curlora.data.examples import Example, TaskData
 from curlora.data.inputs import Inputs
-from curlora.experiment import Experiment
+from curlora.data.texts import TextData
+from curlora.data.windows import cut_into_windows
+from curlora.experiment import Experiment, Method, Training
+from curlora.experiment.training import INPUT_SETTINGS
 from curlora.records.types import Finding
+
+ENOUGH_ROWS = 100
+"""With fewer, an accuracy's interval can be wider than 10 points either way."""
 
 
 def check_findings(
     experiment: Experiment, inputs: Inputs, tokenizer: Tokenizer | None, model_limit: int | None
 ) -> list[Finding]:
-    return [
-        Finding(
-            code="single-class-eval",
-            task=name,
-            message=f'{name}: all {len(data.eval):,} evaluation rows are "{label}", so always '
-            "giving that answer scores 100%. Use `sample: balanced`.",
+    tokenizer = tokenizer and literal(tokenizer)
+    tasks, methods = list(inputs.tasks.values()), experiment.methods
+    found = list(_overlaps(tasks))
+    for data in tasks:
+        groups = {example.group for example in data.eval.examples} - {None}
+        classes = data.eval.counts if data.classes else {}
+        found += evaluation_findings(data.name, len(data.eval), classes, len(groups))
+        found += _untrained_classes(data, tasks)
+        found += _by_method("reads-padding", data, methods, _padding)
+        found += _by_method("warmup-never-ends", data, methods, _warmup)
+        if tokenizer:
+            found += _by_method("inputs-truncated", data, methods, _truncation(tokenizer, data))
+    for text in inputs.texts.values():
+        found += _partial_perplexity(text, tokenizer, model_limit)
+    return found
+
+
+def evaluation_findings(
+    task: str, rows: int, classes: Mapping[str, int], groups: int
+) -> Iterator[Finding]:
+    if len(classes) == 1:
+        evidence = (
+            f'{task}: all {rows:,} evaluation rows are "{next(iter(classes))}", so always giving '
+            "that answer scores 100%."
         )
-        for name, data in inputs.tasks.items()
-        for label in data.eval.counts
-        if len(data.eval.counts) == 1
-    ]
+        yield finding("single-class-eval", evidence, task=task)
+    if (units := groups or rows) < ENOUGH_ROWS:
+        size = f"{rows:,} evaluation rows" + (f" in {groups} groups" if groups else "")
+        margin = min(50, 98 / math.sqrt(units))
+        evidence = f"{task}: with {size}, a score can be off by {margin:.0f} points in 100."
+        yield finding("eval-too-small", evidence, task=task)
+
+
+def _overlaps(tasks: Sequence[TaskData]) -> Iterator[Finding]:
+    def wording(example: Example) -> tuple[str, ...]:
+        return tuple(
+            " ".join(text.casefold().split()) for text in (*example.texts, *example.choices)
+        )
+
+    evaluated = defaultdict(list)
+    for data in tasks:
+        for example in data.eval.examples:
+            evaluated[wording(example)].append((data.name, example))
+    for trained in tasks:
+        seen = dict.fromkeys(
+            key for key in map(wording, trained.train.examples) if key in evaluated
+        )
+        shared = defaultdict(list)
+        for name, example in (entry for key in seen for entry in evaluated[key]):
+            shared[name].append(example)
+        for name, examples in shared.items():
+            whose = "its own" if name == trained.name else f"{trained.name}'s"
+            evidence = (
+                f"{name}: {len(examples):,} of the evaluation rows are also among {whose} training "
+                f"rows (one is {PurePath(examples[0].where).name})."
+            )
+            yield finding("train-eval-overlap", evidence, task=name)
+
+
+def _untrained_classes(data: TaskData, tasks: Sequence[TaskData]) -> Iterator[Finding]:
+    sharing = (other for other in tasks if other.task.head_name == data.task.head_name)
+    trained = {label for other in sharing for label in other.train.counts}
+    missing = [f'"{label}"' for label in data.classes if label not in trained]
+    if missing and data.task.format == "head":
+        evidence = (
+            f"{data.name}: the head has an output for {', '.join(missing)}, which no training row "
+            "has as its label."
+        )
+        yield finding("class-never-trained", evidence, task=data.name)
+
+
+def _by_method(
+    code: str,
+    data: TaskData,
+    methods: Sequence[Method],
+    check: Callable[[TaskData, Method], str | None],
+) -> Iterator[Finding]:
+    """One finding for all the methods about which `check` says the same."""
+    affected = defaultdict(list)
+    for method in methods:
+        if data.name in method.training and (evidence := check(data, method)):
+            affected[evidence].append(method.name)
+    for evidence, names in affected.items():
+        is_general = len(names) == len(methods)
+        subject = data.name if is_general else f"{data.name} ({', '.join(names)})"
+        only = names[0] if len(names) == 1 and not is_general else None
+        yield finding(code, f"{subject}: {evidence}", only, data.name)
+
+
+def _padding(data: TaskData, method: Method) -> str | None:
+    settings = method.training_settings(data.name)
+    at_end = settings.get("readout") == "last_position" and settings.get("padding_side") == "right"
+    training = method.training[data.name]
+    sizes = {"training": training.batch_size, "evaluation": training.eval_batch_size}
+    padded = " and ".join(phase for phase, size in sizes.items() if size > 1)
+    if not (at_end and padded and data.task.format == "head"):
+        return None
+    return f"in {padded} the head reads a padding token for all but a batch's longest rows."
+
+
+def _warmup(data: TaskData, method: Method) -> str | None:
+    training = method.training[data.name]
+    steps = training.steps(len(data.train))
+    warmup = training.warmup(steps)
+    if "schedule" not in method.training_settings(data.name) or not 0 < steps <= warmup:
+        return None
+    return (
+        f"training takes {steps:,} steps and the warm-up {warmup:,}, so the rate only reaches "
+        f"{(steps - 1) / warmup:.0%} of its setting."
+    )
+
+
+def _truncation(tokenizer: Tokenizer, data: TaskData) -> Callable[[TaskData, Method], str | None]:
+    counted: dict[str, str] = {}
+
+    def cut_rows(training: Training) -> str:
+        return " and ".join(
+            f"{cut:,} of {len(split):,} {role} rows"
+            for role, split in (("training", data.train), ("evaluation", data.eval))
+            if (cut := count_truncated(tokenizer, data, split.examples, training))
+        )
+
+    def check(_: TaskData, method: Method) -> str | None:
+        training = method.training[data.name]
+        key = training.model_dump_json(include=set(INPUT_SETTINGS))
+        if key not in counted:
+            counted[key] = cut_rows(training)
+        return counted[key] and f"{counted[key]} are cut to {training.max_length:,} tokens."
+
+    return check
+
+
+def count_truncated(
+    tokenizer: Tokenizer, data: TaskData, examples: Sequence[Example], training: Training
+) -> int:
+    """How many of `examples` do not fit in `max_length`, as the task's format encodes them."""
+    return sum(row.truncated for row in encode_examples(tokenizer, examples, training))
+
+
+def _partial_perplexity(
+    text: TextData, tokenizer: Tokenizer | None, model_limit: int | None
+) -> Iterator[Finding]:
+    if (limit := text.settings.max_tokens) is None:
+        return
+    # A word is at least one token, which usually settles it without a tokenizer.
+    words = len(text.text.split())
+    if words > limit or (tokenizer and cut_into_windows(tokenizer, text, model_limit).partial):
+        evidence = (
+            f"{text.name}: perplexity is measured on the first {limit:,} tokens of a text of "
+            f"{words:,} words."
+        )
+        yield finding("partial-perplexity", evidence)

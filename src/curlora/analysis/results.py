@@ -1,12 +1,20 @@
 """The contents of results.json."""
 
-import math
-from statistics import fmean
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel
 
-from curlora.records.types import FORMAT, Evaluation, Finding, Manifest, RunRecord, Status
+from curlora.analysis import estimates
+from curlora.analysis.comparisons import Comparison, compare
+from curlora.analysis.diagnosis import diagnose
+from curlora.analysis.intervals import Estimate, bounded_exp
+from curlora.analysis.readings import Reading
+from curlora.analysis.selection import Pick
+from curlora.analysis.study import SHARES, MethodRuns, Study
+from curlora.analysis.trajectory import Runs, Trajectory
+from curlora.records.types import FORMAT, Finding, Status, TaskInfo
 
 
 class PerplexitySeries(BaseModel):
@@ -23,6 +31,8 @@ class Perplexities(PerplexitySeries):
 class Cost(BaseModel):
     train_seconds: float
     train_tokens: int
+    adapter_parameters: int | None
+    """The numbers that the adapter stores at the end."""
 
 
 class RunResult(BaseModel):
@@ -33,6 +43,7 @@ class RunResult(BaseModel):
     status: Status
     problem: str | None
     tasks: list[str]
+    """The trained tasks in order, then those that are only evaluated."""
     stages: list[list[str]]
     settings: dict[str, Any]
     trainable_parameters: int | None
@@ -44,59 +55,116 @@ class RunResult(BaseModel):
     cost: Cost
 
 
+class Observation(BaseModel):
+    """One task or text after one stage, over a method's seeds."""
+
+    order: int
+    stage: int
+    """0 is the untrained model."""
+    after: str
+    task: str
+    measures: dict[str, Estimate]
+    """The task's score first."""
+
+
+class MethodResult(BaseModel):
+    method: str
+    runs: dict[Status, int]
+    metrics: dict[str, Estimate | None]
+    scores: list[Observation]
+    perplexities: list[Observation]
+
+
 class Results(BaseModel):
     format: int = FORMAT
     runs: list[RunResult]
     findings: list[Finding]
+    methods: list[MethodResult] = []
+    comparisons: list[Comparison] = []
+    picks: list[Pick] = []
 
 
-def run_result(manifest: Manifest, run: RunRecord) -> RunResult:
-    info = run.info
+def summarise(study: Study) -> Results:
+    comparisons = compare(study)
+    return Results(
+        runs=[run_result(run, study.run_metrics[run]) for run in study.runs],
+        findings=diagnose(study, comparisons),
+        methods=[_method_result(study, method) for method in study.methods],
+        comparisons=comparisons,
+        picks=study.picks,
+    )
 
-    def scores(evaluation: Evaluation) -> list[float | None]:
-        rows = map(evaluation.predictions.get, info.tasks)
-        return [None if row is None else float(row.scores.mean()) for row in rows]
 
-    series = {
-        text.name: PerplexitySeries(
-            initial=_perplexity(run.initial, text.name),
-            after_task=[_perplexity(stage, text.name) for stage in run.stages],
-        )
-        for text in manifest.texts
-    }
-    first = series.pop(manifest.texts[0].name) if series else None
-    matrix = [scores(stage) for stage in run.stages]
-    trained = [stage.info for stage in run.stages if stage.info]
+def run_result(run: Trajectory, metrics: Mapping[str, Reading | None]) -> RunResult:
+    stages = range(run.last + 1)
+    initial, *matrix = ([_value(run.score(task, s)) for task in run.columns] for s in stages)
+    series = {}
+    for text in run.texts:
+        before, *after = (_exp(run.log_perplexity(text, stage)) for stage in stages)
+        series[text] = PerplexitySeries(initial=before, after_task=after)
+    first = series.pop(run.texts[0]) if series else None
+    trained = [stage.info for stage in run.record.stages if stage.info]
     return RunResult(
-        **info.model_dump(include=set(RunResult.model_fields) - {"stages"}),
-        stages=[stage.tasks for stage in run.stages],
-        initial_scores=scores(run.initial),
+        **run.info.model_dump(include=set(RunResult.model_fields) - {"stages", "tasks"}),
+        tasks=run.columns,
+        stages=[stage.tasks for stage in run.record.stages],
+        initial_scores=initial,
         scores=matrix,
         perplexity=first and Perplexities(**dict(first), by_text=series),
-        metrics=_metrics(matrix, first) if info.status == "done" else {},
+        metrics={
+            name: _exp(reading) if name == "perplexity_ratio" else _value(reading)
+            for name, reading in metrics.items()
+        },
         cost=Cost(
             train_seconds=sum(stage.train_seconds for stage in trained),
             train_tokens=sum(stage.train_tokens for stage in trained),
+            adapter_parameters=trained[-1].adapter_parameters if trained else None,
         ),
     )
 
 
-def _perplexity(evaluation: Evaluation, text: str) -> float | None:
-    windows = evaluation.windows.get(text)
-    return (
-        None if windows is None else math.exp(-windows.log_likelihood.sum() / windows.tokens.sum())
+def _value(reading: Reading | None) -> float | None:
+    return reading.value if reading else None
+
+
+def _exp(reading: Reading | None) -> float | None:
+    return bounded_exp(reading.value) if reading else None
+
+
+def _method_result(study: Study, method: MethodRuns) -> MethodResult:
+    scores, perplexities = [], []
+    for order, stage, runs in _stages(study, method):
+        place = {"order": order, "stage": stage, "after": runs[0].stage_name(stage)}
+        for task in study.tasks.values():
+            if measures := _measures(runs, task, stage):
+                scores.append(Observation(**place, task=task.name, measures=measures))
+        for text in runs[0].texts:
+            if found := estimates.perplexity(runs, text, stage):
+                perplexities.append(Observation(**place, task=text, measures={"perplexity": found}))
+    return MethodResult(
+        method=method.name,
+        runs=Counter(run.info.status for run in method.runs),
+        metrics=study.metrics[method.name],
+        scores=scores,
+        perplexities=perplexities,
     )
 
 
-def _metrics(s: Any, perplexity: Any) -> dict[str, float | None]:
-    last = len(s) - 1
-    earlier = range(last)
-    return {
-        "average_score": fmean(s[last]),
-        "learning_score": fmean(s[j][j] for j in range(len(s))),
-        "backward_transfer": fmean(s[last][j] - s[j][j] for j in earlier) if last else None,
-        "forgetting": fmean(max(row[j] for row in s[j:last]) - s[last][j] for j in earlier)
-        if last
-        else None,
-        "perplexity_ratio": perplexity and perplexity.after_task[-1] / perplexity.initial,
-    }
+def _stages(study: Study, method: MethodRuns) -> Iterator[tuple[int, int, Runs]]:
+    for order in study.orders:
+        runs = method.in_order(order)
+        for stage in range(max((run.last for run in runs), default=-1) + 1):
+            yield order, stage, [run for run in runs if run.last >= stage]
+
+
+def _measures(runs: Runs, task: TaskInfo, stage: int) -> dict[str, Estimate]:
+    readings: dict[str, dict[Trajectory, Reading]] = {}
+    for run in runs:
+        if scored := run.rows(task.name, stage):
+            named = {task.metric: scored.score} | (scored.class_measures() if task.classes else {})
+            further = {name: scored.mean(values) for name, values in scored.rows.measures.items()}
+            for name in dict.fromkeys([*named, *further]):
+                readings.setdefault(name, {})[run] = named.get(name) or further[name]
+    found = {name: estimates.estimate(runs, by_run.get) for name, by_run in readings.items()}
+    shares = (*SHARES, "macro_f1", "balanced_accuracy")
+    return {name: e.as_share() if name in shares else e for name, e in found.items() if e}

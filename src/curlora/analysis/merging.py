@@ -1,0 +1,136 @@
+"""Several folders' records as one set, if they can be compared."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from curlora.errors import InputError
+from curlora.identity import digest
+from curlora.records.types import Manifest, Records, RunRecord, TextInfo
+
+
+def merge(folders: dict[str, Records]) -> Records:
+    """`folders` is by a short name for each, which goes before a method's name where needed."""
+    (first_name, first), *others = folders.items()
+    if not others:
+        return first
+    for name, records in others:
+        _refuse_other_examples(first_name, first.manifest, name, records.manifest)
+    manifests = [records.manifest for records in folders.values()]
+    one_model = len({_model(manifest) for manifest in manifests}) == 1
+    texts = [text for text in first.manifest.texts if all(_text(m, text.name) for m in manifests)]
+    left_out = {text.name for m in manifests for text in m.texts} - {text.name for text in texts}
+    notes = [manifest.note for manifest in manifests]
+    if left_out:
+        notes.append(f"Not every folder has the perplexity of {', '.join(sorted(left_out))}.")
+
+    clashing = _clashing_methods(folders)
+    orders: dict[tuple[str, ...], int] = {}
+    runs = []
+    for name, records in folders.items():
+        prefixed = {run.info.family for run in records.runs if run.info.method in clashing}
+        for run in records.runs:
+            changes: dict[str, Any] = {
+                "id": f"{name}/{run.info.id}",
+                "order": orders.setdefault(_sequence(records, run), len(orders)),
+            }
+            if not one_model:
+                changes["settings"] = run.info.settings | {"model": _model(records.manifest)}
+            if not one_model or run.info.method in clashing:
+                changes["method"] = f"{name}/{run.info.method}"
+            if run.info.family and (not one_model or run.info.family in prefixed):
+                changes["family"] = f"{name}/{run.info.family}"
+            runs.append(replace(run, info=run.info.model_copy(update=changes)))
+
+    findings = {f.message: f for manifest in manifests for f in manifest.findings}
+    manifest = first.manifest.model_copy(
+        update={
+            "name": ", ".join(folders),
+            "note": " ".join(dict.fromkeys(filter(None, notes))) or None,
+            "model": first.manifest.model if one_model else None,
+            "published": _agreed([m.published for m in manifests]) if one_model else None,
+            "select": _agreed([m.select for m in manifests if m.select]),
+            "texts": texts,
+            "runs": [run.info.id for run in runs],
+            "findings": list(findings.values()),
+            "environment": _environment(manifests),
+        }
+    )
+    keeps_text = all(records.inputs for records in folders.values())
+    return Records(manifest, runs, first.inputs if keeps_text else {})
+
+
+def _refuse_other_examples(name: str, manifest: Manifest, other_name: str, other: Manifest) -> None:
+    def refuse(problem: str) -> InputError:
+        return InputError(
+            f"{name} and {other_name} cannot be compared: {problem}. Report on each alone, or "
+            "run both on the same evaluation data."
+        )
+
+    tasks, other_tasks = ({task.name: task for task in m.tasks} for m in (manifest, other))
+    if unshared := sorted(tasks.keys() ^ other_tasks.keys()):
+        raise refuse(f"only one of them has the task {unshared[0]}")
+    for task in tasks.values():
+        theirs = other_tasks[task.name]
+        if task.eval.digest != theirs.eval.digest:
+            raise refuse(
+                f"{task.name} was scored on different examples ({task.eval.rows:,} rows with "
+                f"digest {task.eval.digest[:8]}, against {theirs.eval.rows:,} with "
+                f"{theirs.eval.digest[:8]})"
+            )
+        if task.metric != theirs.metric:
+            raise refuse(f"{task.name} was scored by {task.metric} and by {theirs.metric}")
+        if (task.train is None) != (theirs.train is None):
+            raise refuse(f"only one of them trains {task.name}")
+    # Another model's tokenizer cuts the same text into other windows.
+    compared = None if _model(manifest) == _model(other) else {"digest"}
+    for text in manifest.texts:
+        twin = _text(other, text.name)
+        if twin and twin.model_dump(include=compared) != text.model_dump(include=compared):
+            raise refuse(f"the perplexity of {text.name} was measured on different tokens")
+
+
+def _clashing_methods(folders: dict[str, Records]) -> set[str]:
+    """Names that mean different things, or repeat a run. Any other's seeds are pooled."""
+    meanings, slots = defaultdict(set), defaultdict(list)
+    for records in folders.values():
+        data = {
+            t.name: [t.train and t.train.digest, t.format, t.head] for t in records.manifest.tasks
+        }
+        for run in records.runs:
+            titles = [stage.title for stage in run.stages if stage.title]
+            meanings[run.info.method].add(digest(run.info.settings, data, titles))
+            slots[run.info.method].append((run.info.seed, _sequence(records, run)))
+    return {
+        method
+        for method, taken in slots.items()
+        if len(meanings[method]) > 1 or len(set(taken)) < len(taken)
+    }
+
+
+def _sequence(records: Records, run: RunRecord) -> tuple[str, ...]:
+    """The run's task order, in full even if the run stopped before a task was appended."""
+    same_order = (r.info.tasks for r in records.runs if r.info.order == run.info.order)
+    longest = max(same_order, key=len)
+    return tuple(longest)
+
+
+def _model(manifest: Manifest) -> str | None:
+    model = manifest.model
+    return f"{model.name} at {model.revision}, {model.dtype}" if model else None
+
+
+def _text(manifest: Manifest, name: str) -> TextInfo | None:
+    return next((text for text in manifest.texts if text.name == name), None)
+
+
+def _agreed(values: list[str | None]) -> str | None:
+    return values[0] if len(set(values)) == 1 else None
+
+
+def _environment(manifests: list[Manifest]) -> dict[str, str]:
+    values: dict[str, dict[str, None]] = defaultdict(dict)
+    for manifest in manifests:
+        for key, value in manifest.environment.items():
+            values[key][value] = None
+    return {key: "; ".join(found) for key, found in values.items()}

@@ -1,0 +1,168 @@
+"""What the page's charts show."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+
+from curlora.analysis.intervals import Estimate
+from curlora.analysis.study import MethodRuns, majority
+from curlora.analysis.trajectory import Runs
+from curlora.report.html.charts import Chart, Point, Series, Style, interval
+from curlora.report.report import Report
+from curlora.report.tables import spoken
+
+_LOSS_POINTS = 28
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Charts that share a legend."""
+
+    title: str
+    charts: list[Chart]
+    note: str = ""
+
+    @property
+    def legend(self) -> dict[str, Style]:
+        return {series.name: series.style for chart in self.charts for series in chart.series}
+
+
+class Figures:
+    def __init__(self, report: Report) -> None:
+        self._report, self._study = report, report.study
+        self.styles = {
+            method.name: Style.numbered(number, is_control=is_control)
+            for is_control in (True, False)
+            for number, method in enumerate(
+                m for m in self._study.leading if m.is_control == is_control
+            )
+        }
+
+    def sequence(self, order: int) -> Figure:
+        study, report, run = self._study, self._report, self._study.orders[order]
+        charts = []
+        for name in run.columns:
+            task = study.tasks[name]
+            chart = self._along_stages(order, name, partial(report.score, task=name))
+            reference = (found[1], "majority") if (found := majority(task)) else None
+            charts.append(replace(chart, y_title=spoken(task.metric), reference=reference))
+        for text in run.texts:
+            chart = self._along_stages(order, text, partial(report.perplexity, text=text))
+            charts.append(replace(chart, y_title="perplexity", log_y=True))
+        return _figure(f"Along the sequence{report.order_suffix(order)}", charts)
+
+    def trade_off(self) -> Figure:
+        """A point for each method. A sweep's points share a style, and a line is its frontier."""
+        study = self._study
+        groups = {m.family if m.family in study.sweeps else m.name: m for m in study.leading}
+        charts = []
+        for cost, title in (("forgetting", "Forgetting"), ("perplexity_ratio", "Perplexity")):
+            series = []
+            for name, leader in groups.items():
+                points = list(self._trade_offs(study.sweeps.get(name, [leader]), cost))
+                if points:
+                    series.append(Series(name, self.styles[leader.name], points, frontier(points)))
+            is_ratio = cost == "perplexity_ratio"
+            charts.append(Chart(title, "learning score", spoken(cost), series, log_y=is_ratio))
+        note = "Further right learned more, and lower lost less."
+        if study.sweeps:
+            note += (
+                " A line joins a sweep's frontier: the settings that no other of them beats on "
+                "both. Compare methods at equal learning."
+            )
+        return _figure("Learning against forgetting", charts, note)
+
+    def losses(self, order: int) -> Figure:
+        methods = {method.name: method.in_order(order) for method in self._study.leading}
+        stages = [stage for runs in methods.values() for run in runs for stage in run.record.stages]
+        terms = dict.fromkeys(name for stage in stages for name in stage.steps)
+        charts = []
+        for term in (name for name in terms if name not in ("task", "learning_rate")):
+            for task in self._study.orders[order].info.tasks:
+                curves = {name: _loss_curve(runs, task, term) for name, runs in methods.items()}
+                series = [Series(n, self.styles[n], [], c) for n, c in curves.items() if len(c) > 1]
+                charts.append(Chart(task, "step", spoken(term), series))
+        note = "Means over seeds and over neighbouring steps."
+        return _figure(f"Training loss{self._report.order_suffix(order)}", charts, note)
+
+    def update_sizes(self, order: int) -> Figure:
+        def size(method: MethodRuns, order: int, stage: int) -> Estimate | None:
+            if method.is_joint:
+                stage = 1 if stage == self._study.orders[order].last else 0
+            runs = [run for run in method.in_order(order) if 0 < stage <= run.last]
+            infos = (run.record.stages[stage - 1].info for run in runs)
+            sizes = [info.update_size for info in infos if info and info.update_size is not None]
+            return (
+                Estimate(value=fmean(sizes), low=None, high=None, seeds=len(sizes))
+                if sizes
+                else None
+            )
+
+        chart = replace(self._along_stages(order, "", size), y_title="|ΔW| / |W|", log_y=True)
+        note = "The update's Frobenius norm over the frozen weights', in the adapted layers."
+        return _figure(f"The adapter's size{self._report.order_suffix(order)}", [chart], note)
+
+    def _along_stages(
+        self, order: int, title: str, value: Callable[[MethodRuns, int, int], Estimate | None]
+    ) -> Chart:
+        run, methods = self._study.orders[order], self._study.leading
+        found = {
+            (method, stage): estimate
+            for method in methods
+            for stage in range(run.last + 1)
+            if (estimate := value(method, order, stage))
+        }
+        first = 0 if any(stage == 0 for _, stage in found) else 1
+        points: dict[str, list[Point]] = {}
+        for (method, stage), estimate in found.items():
+            # Side by side, so that the intervals do not hide each other.
+            shift = (methods.index(method) - (len(methods) - 1) / 2) * min(0.09, 0.6 / len(methods))
+            tooltip = f"{method.name}, {run.stage_name(stage)}: {estimate.value:.4g}"
+            point = Point(
+                stage - first + shift, estimate.value, None, interval(estimate), "", tooltip
+            )
+            points.setdefault(method.name, []).append(point)
+        series = [Series(name, self.styles[name], line, line) for name, line in points.items()]
+        names = [run.stage_name(stage) for stage in range(first, run.last + 1)]
+        return Chart(title, "after training on", "", series, names)
+
+    def _trade_offs(self, methods: list[MethodRuns], cost: str) -> Iterator[Point]:
+        for method in methods:
+            metrics = self._study.metrics[method.name]
+            if (x := metrics["learning_score"]) and (y := metrics[cost]):
+                swept = method.runs[0].info.swept.values() if len(methods) > 1 else ()
+                tooltip = f"{method.name}: learning {x.value:.3f}, {spoken(cost)} {y.value:.3f}"
+                label = ", ".join(map(str, swept))
+                yield Point(x.value, y.value, interval(x), interval(y), label, tooltip)
+
+
+def frontier(points: list[Point]) -> list[Point]:
+    """The points that no other beats on both more x and less y, from left to right."""
+    best: list[Point] = []
+    for point in sorted(points, key=lambda point: (-point.x, point.y)):
+        if not best or point.y < best[-1].y:
+            best.append(point)
+    return best[::-1]
+
+
+def _figure(title: str, charts: list[Chart], note: str = "") -> Figure:
+    return Figure(title, [chart for chart in charts if chart.series], note)
+
+
+def _loss_curve(runs: Runs, task: str, term: str) -> list[Point]:
+    curves = [
+        np.asarray(stage.steps[term], dtype=float)[np.asarray(stage.steps["task"]) == task]
+        for run in runs
+        for stage in run.record.stages
+        if term in stage.steps and task in stage.tasks
+    ]
+    if not curves:
+        return []
+    steps, values = np.hstack([np.arange(len(curve)) for curve in curves]), np.hstack(curves)
+    steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
+    bins = steps // (steps.max(initial=0) // _LOSS_POINTS + 1)
+    sums = zip(np.bincount(bins), np.bincount(bins, steps), np.bincount(bins, values), strict=True)
+    return [Point(step / count + 1, value / count) for count, step, value in sums if count]
