@@ -41,6 +41,21 @@ def experiment_file(tmp_path):
     return write
 
 
+@pytest.fixture
+def trained_stages(monkeypatch):
+    """A list that notes each stage that is trained from now on, as `run id/stage-N`."""
+    from curlora.runner.stage_training import StageTraining
+
+    trained, original = [], StageTraining.run
+
+    def noted(self, *arguments):
+        trained.append("/".join(self.stage.path.parts[-2:]))
+        original(self, *arguments)
+
+    monkeypatch.setattr(StageTraining, "run", noted)
+    return trained
+
+
 class Outcome(NamedTuple):
     code: int
     out: str

@@ -111,6 +111,19 @@ def write_prose(folder, words=200):
     return path
 
 
+def run(experiment, out, **options):
+    import curlora
+
+    return curlora.run(experiment, out, progress=False, **options)
+
+
+def records(folder):
+    """Each run's records, by method."""
+    from curlora.records.folder import RunFolder
+
+    return {found.info.method: found for found in RunFolder(folder).read().runs}
+
+
 def observations(folder):
     """Everything that a folder's runs observed, as bytes, to compare two folders exactly."""
     files = (*folder.glob("runs/*/*/*.parquet"), *folder.glob("runs/*/*/weights.safetensors"))

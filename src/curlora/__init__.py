@@ -5,18 +5,44 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from curlora.adapter import CURLoRAConfig
-    from curlora.api.reporting import load_results
+    from curlora.analysis.basics import compute_accuracy, compute_perplexity
+    from curlora.api.evaluating import evaluate
+    from curlora.api.reporting import compare, load_results
     from curlora.api.running import run
+    from curlora.api.scoring import score
+    from curlora.api.using import export_model, predict
     from curlora.errors import InputError
+    from curlora.methods.strategies import Strategy
 
-__all__ = ["CURLoRAConfig", "InputError", "load_results", "run"]
+__all__ = [
+    "CURLoRAConfig",
+    "InputError",
+    "Strategy",
+    "compare",
+    "compute_accuracy",
+    "compute_perplexity",
+    "evaluate",
+    "export_model",
+    "load_results",
+    "predict",
+    "run",
+    "score",
+]
 
 # Names load on first use: importing torch takes seconds, and most commands never need it.
 _HOMES = {
     "CURLoRAConfig": "curlora.adapter",
     "InputError": "curlora.errors",
+    "Strategy": "curlora.methods.strategies",
+    "compare": "curlora.api.reporting",
+    "compute_accuracy": "curlora.analysis.basics",
+    "compute_perplexity": "curlora.analysis.basics",
+    "evaluate": "curlora.api.evaluating",
+    "export_model": "curlora.api.using",
     "load_results": "curlora.api.reporting",
+    "predict": "curlora.api.using",
     "run": "curlora.api.running",
+    "score": "curlora.api.scoring",
 }
 
 

@@ -1,7 +1,8 @@
 """How long work tells of itself. This base class stays silent."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 Advance = Callable[[int], None]
 
@@ -18,6 +19,14 @@ class Progress:
     def activity(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
         """One piece of work; call what this yields with each amount finished."""
         yield ignore
+
+    @contextmanager
+    def run(self, name: str, settings: Mapping[str, Any]) -> Iterator[None]:
+        """One run, to which all that is `measured` meanwhile belongs."""
+        yield
+
+    def measured(self, step: int, values: Mapping[str, float]) -> None:
+        """Losses or scores, after this many of the run's steps."""
 
 
 def duration(seconds: float) -> str:

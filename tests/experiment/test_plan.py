@@ -7,8 +7,8 @@ from curlora.experiment.overrides import parse_assignments
 BASE = {"model": "m", "tasks": ["mrpc", "sst2"]}
 
 
-def names(methods, **options):
-    return [m.name for m in load_experiment(BASE | {"methods": methods}, **options).methods]
+def names(entries, **options):
+    return [m.name for m in load_experiment(BASE | {"methods": entries}, **options).methods]
 
 
 def column(experiment, setting, method=-1):
@@ -92,3 +92,48 @@ def test_run_ids_differ_on_file_systems_that_ignore_case():
     ids = [run.id.lower() for run in load_experiment(BASE | {"methods": methods}).runs]
     assert len(set(ids)) == 4
     assert not any("/" in run_id for run_id in ids)
+
+
+def test_strategies_and_their_sweeps_are_in_the_name():
+    replay = {
+        "adapter": "lora",
+        "strategy": [{"name": "replay", "size": {"sweep": [8, 16]}}, "anchor"],
+    }
+    assert names([replay]) == [f"lora-16+replay+anchor replay.size={size}" for size in (8, 16)]
+    either = {"adapter": "full", "strategy": {"sweep": ["sequential", "ewc"]}}
+    assert names([either]) == ["full", "full+ewc"]
+    assert names([{"adapter": "peft", "config": {"peft_type": "VERA", "r": 8}}]) == ["vera"]
+    assert names(["lora"], methods=["curlora-8+replay"]) == ["curlora-8+replay"]
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ({"adapter": "lora", "strategy": ["joint", "replay"]}, "has no earlier task"),
+        ({"adapter": "lora", "strategy": ["isolated", "ewc"]}, "no task can harm another"),
+        ({"adapter": "curlora", "strategy": "orthogonal"}, "Use `adapter: lora`"),
+        ({"adapter": "frozen", "strategy": "anchor"}, "never changes the model"),
+        ({"adapter": "frozen", "strategy": "ewc"}, "unless tasks share a head"),
+        ({"adapter": "lora", "strategy": "repaly"}, 'Did you mean "replay"'),
+        ({"adapter": "lora", "strategy": {"name": "replay", "sise": 3}}, 'Did you mean "size"'),
+        ({"adapter": "lora", "strategy": "gone.py:Ours"}, "there is no file gone.py"),
+        ({"adapter": "peft"}, "needs a `peft_type`"),
+    ],
+)
+def test_a_method_with_no_meaning_is_refused(method, message):
+    with pytest.raises(InputError, match=message):
+        names([method])
+
+
+def test_orders():
+    def orders(value):
+        values = {"model": "m", "tasks": ["mrpc", "sst2", "rte"], "orders": value}
+        return load_experiment(values).orders
+
+    assert len(set(orders("all"))) == 6
+    assert len(set(orders(4))) == 4
+    assert orders(4)[0] == orders("all")[0] == ("mrpc", "sst2", "rte")
+    assert orders([["rte", "sst2", "mrpc"]]) == [("rte", "sst2", "mrpc")]
+    for wrong, message in ((7, "only 6"), ([["rte"]], "each trained task once"), ("al", "all")):
+        with pytest.raises(InputError, match=message):
+            orders(wrong)

@@ -7,18 +7,13 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
-import curlora
 from curlora.data.inputs import load_inputs
 from curlora.data.model_files import find_model
 from curlora.engine.language_model import LanguageModel
 from curlora.experiment import load_experiment
 from curlora.records.folder import RunFolder
 from curlora.runner.workbench import Workbench
-from tests.support import observations, save_tiny_model, task_rows
-
-
-def run(experiment, out, **options):
-    return curlora.run(experiment, out, progress=False, **options)
+from tests.support import observations, run, save_tiny_model, task_rows
 
 
 def count_calls(monkeypatch, method):

@@ -1,21 +1,24 @@
 """`curlora.run`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from curlora.analysis.checks import check_findings
 from curlora.analysis.results import Results
+from curlora.api.preparing import output_folder, prepare
 from curlora.api.reporting import LiveResults, write_report
-from curlora.data.inputs import data_folder, load_inputs, refuse_long_inputs
-from curlora.data.model_files import find_model
+from curlora.data.inputs import data_folder
 from curlora.errors import InputError
-from curlora.experiment import Experiment, ExperimentSource, ModelSettings, load_experiment
+from curlora.experiment import Experiment, ExperimentSource, load_experiment
 from curlora.progress import Progress
 from curlora.records.folder import RunFolder
-from curlora.records.types import Manifest
 from curlora.report.progress import terminal_progress
+
+if TYPE_CHECKING:
+    from curlora.runner.execution import Executor
 
 
 def run(
@@ -29,6 +32,11 @@ def run(
     device: str = "auto",
     overrides: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    track: Sequence[str] = (),
+    shard: str | None = None,
+    ray: str | None = None,
+    cpus_per_run: int | None = None,
+    gpus_per_run: float | None = None,
     progress: bool = True,
 ) -> Results:
     """Run an experiment, or whatever `out` still lacks of it, and return the results.
@@ -40,57 +48,59 @@ def run(
     """
     loaded = load_experiment(
         experiment, model=model, methods=methods, seeds=seeds, overrides=overrides
-    )
-    folder = output_folder(loaded, out)
+    ).sharded(shard)
+    how = Execution(device, overwrite, track, ray, cpus_per_run, gpus_per_run)
     display = terminal_progress() if progress else Progress()
-    return run_experiment(loaded, folder, data_folder(data_dir), device, overwrite, display)
+    folder = output_folder(out, loaded.name)
+    return run_experiment(loaded, folder, data_folder(data_dir), how, display)
 
 
-def output_folder(experiment: Experiment, out: str | PathLike[str] | None) -> RunFolder:
-    folder = RunFolder(Path("runs", experiment.name) if out is None else Path(out).expanduser())
-    if folder.path.is_file():
-        raise InputError(f"--out {folder.path}: is a file. Give a folder.")
-    if not folder.manifest_file.exists():
-        for name in ("experiment.yaml", "results.json", "report.html"):
-            if (folder.path / name).exists():
-                raise InputError(
-                    f"--out {folder.path}: is not a run folder, and its {name} would be replaced. "
-                    "Give a new folder."
-                )
-    return folder
+@dataclass(frozen=True)
+class Execution:
+    """How runs are carried out. None of it changes what they are."""
+
+    device: str = "auto"
+    overwrite: bool = False
+    track: Sequence[str] = ()
+    ray: str | None = None
+    cpus_per_run: int | None = None
+    gpus_per_run: float | None = None
+
+    def __post_init__(self) -> None:
+        if not self.ray and (self.cpus_per_run, self.gpus_per_run) != (None, None):
+            raise InputError("--cpus-per-run and --gpus-per-run have no effect without --ray.")
+        if self.ray and self.track:
+            raise InputError("--track does not reach Ray's workers. Leave out one of the two.")
+
+    @contextmanager
+    def executor(self) -> Iterator["Executor"]:
+        from curlora.runner.cluster.connection import connected
+        from curlora.runner.execution import Executor
+
+        if not self.ray:
+            yield Executor(self.device)
+            return
+        with connected(self.ray):
+            from curlora.runner.cluster.driver import RayExecutor
+
+            yield RayExecutor(self.device, self.cpus_per_run or 1, self.gpus_per_run or 0)
 
 
 def run_experiment(
     experiment: Experiment,
     folder: RunFolder,
     data_dir: Path | None,
-    device: str,
-    overwrite: bool,
+    how: Execution,
     progress: Progress,
 ) -> Results:
-    earlier = folder.manifest()
-    inputs = load_inputs(experiment, data_dir)
-    files = find_model(_pinned(experiment.model, earlier), experiment.document.folder)
-    refuse_long_inputs(experiment, inputs, files.max_length)
-    findings = check_findings(experiment, inputs, files.tokenizer(), files.max_length)
-    notices = [notice for task in inputs.tasks.values() for notice in task.notices]
-    for message in (*notices, *(finding.message for finding in findings)):
-        progress.say(message)
-    progress.say(f"Loading {experiment.model.name}")
+    session = prepare(experiment, folder, data_dir, progress)
+    if how.track:
+        from curlora.runner.tracking import Tracked
 
-    from curlora.runner.session import Session
-
-    Session(experiment, files, inputs, findings, folder, progress).run(
-        device, overwrite, LiveResults(folder).update
-    )
-    return write_report(folder)
-
-
-def _pinned(settings: ModelSettings, earlier: Manifest | None) -> ModelSettings:
-    """The commit that the folder's runs used, even if the Hub's branch has moved since."""
-    recorded = earlier and earlier.model
-    if not recorded or recorded.folder or recorded.name != settings.name:
-        return settings
-    if settings.revision not in (None, recorded.settings.get("revision")):
-        return settings
-    return settings.model_copy(update={"revision": recorded.revision})
+        session = replace(session, progress=Tracked(progress, how.track, folder.path))
+    with how.executor() as executor, session.running(executor, how.overwrite) as runs:
+        results = LiveResults(folder)
+        results.update(None)
+        for ended in runs:
+            results.update(ended)
+        return write_report(folder)

@@ -11,7 +11,10 @@ from typing import Annotated, NoReturn
 from typer import Exit, Option, Typer
 
 from curlora.cli.check import check
+from curlora.cli.evaluate import evaluate
+from curlora.cli.export import export
 from curlora.cli.init import init, schema
+from curlora.cli.predict import predict
 from curlora.cli.report import report
 from curlora.cli.run import run
 from curlora.cli.score import score
@@ -25,6 +28,9 @@ for command in (
     schema,
     report,
     score,
+    evaluate,
+    predict,
+    export,
 ):
     app.command()(command)
 

@@ -32,3 +32,25 @@ Assignments = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="A setting, like training.epochs=1. Repeatable."),
 ]
+
+Folder = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
+TaskName = Annotated[str | None, Option("--task", metavar="T", help="By default the last trained.")]
+OneMethod = Annotated[
+    str | None,
+    Option("--method", metavar="M", help="By default the only one besides the controls."),
+]
+OneSeed = Annotated[int | None, Option("--seed", metavar="N", help="By default the first.")]
+OneOrder = Annotated[int | None, Option("--order", metavar="N", help="The task order, from 0.")]
+StageName = Annotated[
+    str | None,
+    Option("--stage", metavar="S", help="After this task, or this many. By default the last."),
+]
+MovedModel = Annotated[
+    str | None, Option("--model", metavar="M", help="Where the base model is, if it has moved.")
+]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="The run folder. By default one under runs/.")
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace work in the folder that was done differently.")
+]

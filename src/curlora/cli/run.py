@@ -1,45 +1,70 @@
 """`curlora run`."""
 
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from curlora.cli.options import Assignments, DataDir, Device, ExperimentName, Methods, Model, Seeds
+from curlora.cli import options
+from curlora.progress import Progress
+
+if TYPE_CHECKING:
+    from curlora.records.folder import RunFolder
+
+_CLUSTER = "Several machines"
 
 
 def run(
-    experiment: ExperimentName,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="The run folder. By default runs/<experiment>.")
+    experiment: options.ExperimentName,
+    out: options.Out = None,
+    model: options.Model = None,
+    methods: options.Methods = None,
+    seeds: options.Seeds = None,
+    data_dir: options.DataDir = None,
+    device: options.Device = "auto",
+    assignments: options.Assignments = None,
+    overwrite: options.Overwrite = False,
+    track: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Also log to tensorboard, wandb, mlflow, ...")
     ] = None,
-    model: Model = None,
-    methods: Methods = None,
-    seeds: Seeds = None,
-    data_dir: DataDir = None,
-    device: Device = "auto",
-    assignments: Assignments = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace work in the folder that was done differently.")
-    ] = False,
+    shard: Annotated[
+        str | None,
+        Option(metavar="I/N", help="Only share I of N of the runs.", rich_help_panel=_CLUSTER),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="HOST:PORT, auto or local.", rich_help_panel=_CLUSTER),
+    ] = None,
+    cpus_per_run: Annotated[
+        int | None, Option(min=1, metavar="N", help="By default 1.", rich_help_panel=_CLUSTER)
+    ] = None,
+    gpus_per_run: Annotated[
+        float | None, Option(min=0, metavar="N", help="By default 0.", rich_help_panel=_CLUSTER)
+    ] = None,
 ) -> None:
     """Train the tasks in turn, and report what was learned and forgotten. Resumes if stopped."""
-    from curlora.api.running import output_folder, run_experiment
+    from curlora.api.preparing import output_folder
+    from curlora.api.running import Execution, run_experiment
     from curlora.data.inputs import data_folder
     from curlora.experiment import load_experiment
     from curlora.experiment.overrides import parse_assignments
-    from curlora.report.console import stdout
     from curlora.report.progress import terminal_progress
-    from curlora.report.terminal import print_report
 
     overrides = parse_assignments(assignments or ())
     loaded = load_experiment(
         experiment, model=model, methods=methods or (), seeds=seeds or (), overrides=overrides
-    )
-    folder, progress = output_folder(loaded, out), terminal_progress()
-    results = run_experiment(loaded, folder, data_folder(data_dir), device, overwrite, progress)
+    ).sharded(shard)
+    how = Execution(device, overwrite, track or (), ray, cpus_per_run, gpus_per_run)
+    folder, progress = output_folder(out, loaded.name), terminal_progress()
+    results = run_experiment(loaded, folder, data_folder(data_dir), how, progress)
+    asked = {planned.id for planned in loaded.runs}
+    finish(folder, all(r.status == "done" for r in results.runs if r.id in asked), progress)
+
+
+def finish(folder: "RunFolder", all_done: bool, progress: Progress) -> None:
+    from curlora.report.console import stdout
+    from curlora.report.terminal import print_report
+
     print_report(stdout(), folder.read())
     progress.say(f"The records, results.json and report.html are in {folder.path}")
-    asked = {planned.id for planned in loaded.runs}
-    if any(result.status != "done" for result in results.runs if result.id in asked):
+    if not all_done:
         raise Exit(1)

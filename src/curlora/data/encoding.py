@@ -1,7 +1,7 @@
 """The one way from a row's texts to token ids, for training, scoring and predicting alike."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -91,14 +91,25 @@ def cut_longest_first(
             f"{where}: `max_length` is {limit}, and this row needs at least "
             f"{owners.count(None) + len(sizes)} tokens. Raise it."
         )
-    allowed = {}
-    for done, (owner, size) in enumerate(sorted(sizes.items(), key=lambda item: item[1])):
-        allowed[owner] = min(size, room // (len(sizes) - done))
-        room -= allowed[owner]
-    kept = []
+    allowed, kept = fair_shares(sizes, room), []
     for token, source in zip(tokens, owners, strict=True):
         if source is None or allowed[source] > 0:
             kept.append(token)
         if source is not None:
             allowed[source] -= 1
     return kept
+
+
+def fair_shares(sizes: Mapping[int, int], room: int) -> dict[int, int]:
+    """Share `room` out equally, giving none more than its size."""
+    shares = {}
+    for done, (owner, size) in enumerate(sorted(sizes.items(), key=lambda item: item[1])):
+        shares[owner] = min(size, room // (len(sizes) - done))
+        room -= shares[owner]
+    return shares
+
+
+def common_start(*sequences: Sequence[int]) -> int:
+    """How many first tokens all the sequences share."""
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))

@@ -40,7 +40,7 @@ class ModelFiles:
             return str(self.commit)
         patterns = ("*.safetensors", "config.json", "tokenizer.json", "*.py")
         files = sorted(file for pattern in patterns for file in self.folder.glob(pattern))
-        return digest([(file.name, _file_digest(file)) for file in files])
+        return digest([(file.name, file_digest(file)) for file in files])
 
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer, if the model comes with a tokenizer.json."""
@@ -103,6 +103,6 @@ def _read_config(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -61,15 +61,14 @@ def cut_into_windows(tokenizer: Tokenizer, text: TextData, model_limit: int | No
     window = window_size(text, model_limit)
     wanted = settings.max_tokens
     tokens = np.fromiter(
-        islice(_token_stream(tokenizer, text.text), wanted and wanted + 1), dtype=np.int32
+        islice(token_stream(tokenizer, text.text), wanted and wanted + 1), dtype=np.int32
     )
     if len(tokens) < 2:
         raise InputError(
             f"perplexity: {text.name} has {len(tokens)} token(s), and one can only be scored after "
             "another. Give a longer text."
         )
-    sample = tokenizer.encode("a")
-    prefix = sample.ids[: sample.special_tokens_mask.index(0)]
+    prefix = start_tokens(tokenizer)
     partial = wanted is not None and len(tokens) > wanted
     return WindowedText(tokens[:wanted], prefix, window, settings.stride or window, partial)
 
@@ -90,7 +89,13 @@ def window_size(text: TextData, model_limit: int | None) -> int:
     return window
 
 
-def _token_stream(tokenizer: Tokenizer, text: str) -> Iterator[int]:
+def start_tokens(tokenizer: Tokenizer) -> list[int]:
+    """The special tokens, such as BOS, that the tokenizer starts a text with."""
+    sample = tokenizer.encode("a")
+    return list(sample.ids[: sample.special_tokens_mask.index(0)])
+
+
+def token_stream(tokenizer: Tokenizer, text: str) -> Iterator[int]:
     """The text's tokens, a piece at a time: a tokenizer needs hundreds of bytes for each.
 
     Pieces end with a word, and are encoded after some of the text before them, so that they get

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
@@ -24,6 +24,8 @@ class Batch:
     whole: Sequence[Row]
     part: int = 0
     parts: int = 1
+    hidden: Tensor = field(default_factory=lambda: torch.empty(0))
+    """The final hidden states that the loss of `rows` is taken on, with their graph."""
 
     @property
     def rows(self) -> Sequence[Row]:
@@ -51,6 +53,9 @@ class Batch:
 
 def stage_batches(learner: Learner, tasks: Sequence[Task]) -> list[Batch]:
     """Each task's batches for its own epochs. Several tasks are interleaved at random."""
+    tasks = [task for task in tasks if task.needs_training or learner.adapter.changes_model]
+    if not tasks:
+        return []
     streams = [_batches_of(learner, task) for task in tasks]
     steps = torch.tensor([task.training.steps(len(task.rows)) for task in tasks])
     turns = torch.arange(len(tasks)).repeat_interleave(steps)

@@ -18,7 +18,13 @@ _LOGITS_AT_ONCE = 1 << 23
 
 
 class LanguageModel:
-    def __init__(self, network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self,
+        network: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int | None = None,
+    ) -> None:
+        self.max_length = max_length
         self.network = network.eval().requires_grad_(False)
         self.tokenizer = tokenizer
         self.encoder = literal(tokenizer.backend_tokenizer)
@@ -52,7 +58,7 @@ class LanguageModel:
         """The final states of the `last` tokens (one by default) of each sequence, end to end."""
         last = last or [1] * len(sequences)
         if self.packs:
-            arguments, wanted = pack(sequences, last, self.device)
+            arguments, wanted = pack(sequences, last, self.device, not self._is_training)
             states = self._states(arguments)[0]
             return states[wanted.to(states.device)]
         states = self._states(self.padded(sequences, max(map(len, sequences)), "right"))
@@ -80,6 +86,12 @@ class LanguageModel:
     def log_probs(self, sequences: Sequence[list[int]], last: Sequence[int]) -> Tensor:
         """The log-probability of the `last` tokens of each sequence, end to end."""
         hidden = self.hidden([tokens[:-1] for tokens in sequences], last)
+        return self.log_probs_from(hidden, sequences, last)
+
+    def log_probs_from(
+        self, hidden: Tensor, sequences: Sequence[list[int]], last: Sequence[int]
+    ) -> Tensor:
+        """As `log_probs`, given the state before each of those tokens."""
         ends = [t for tokens, n in zip(sequences, last, strict=True) for t in tokens[-n:]]
         return self.in_chunks(self._log_probs, hidden, torch.tensor(ends, device=hidden.device))
 

@@ -18,19 +18,24 @@ class Adapter:
     """The part of the model that trains. In this base class there is none: the frozen control."""
 
     changes_model: ClassVar[bool] = False
+    alters_base_weights: ClassVar[bool] = False
+    """Whether the model is of no use to another run afterwards."""
+    can_be_disabled = True
 
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
         self.model, self.options, self.seed = model, options, seed
-
-    @classmethod
-    def alters_base_weights(cls, options: dict[str, Any]) -> bool:
-        """Whether the model is of no use to another run afterwards."""
-        return False
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """What trains now, by name."""
         named = self.model.network.named_parameters()
         return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+    def after_step(self) -> None:
+        """Called once the optimizer has changed `parameters()`."""
+
+    def peft_config(self) -> dict[str, Any] | None:
+        """The settings from which PEFT builds this adapter again, if it is one of PEFT's."""
+        return None
 
     def state(self) -> Tensors:
         """All that the adapter stores, trainable or not. The tensors are live, not copies."""
@@ -58,6 +63,20 @@ class Learner:
     adapter: Adapter
     seed: int
     heads: dict[str, Head] = field(default_factory=dict)
+    may_store_text: bool = True
+    """False if no row's text or tokens may reach the run folder."""
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """All that trains now, heads included, by name."""
+        return self.adapter.parameters() | self.trainable_heads()
+
+    def trainable_heads(self) -> dict[str, nn.Parameter]:
+        return {
+            f"head.{name}.{part}": weight
+            for name, head in self.heads.items()
+            for part, weight in head.named_parameters()
+            if weight.requires_grad
+        }
 
     def random(self, *purpose: str | int) -> torch.Generator:
         """A random stream that depends on the run's seed and on `purpose` alone."""

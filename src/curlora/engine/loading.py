@@ -4,16 +4,18 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from curlora.adapter.quantisation import prevent_repacking
 from curlora.data.model_files import ModelFiles, not_causal
 from curlora.engine.language_model import LanguageModel
 from curlora.errors import InputError
@@ -37,10 +39,13 @@ def choose_dtype(name: str, device: torch.device) -> str:
     return "bfloat16" if is_native else "float32"
 
 
-def load_model(files: ModelFiles, device: torch.device, dtype: str) -> LanguageModel:
+def load_model(
+    files: ModelFiles, device: torch.device, dtype: str, tokenizer: Any = None
+) -> LanguageModel:
     network = load_network(files, device, dtype)
+    prevent_repacking(network)
     _fuse_activations(network)
-    model = LanguageModel(network, load_tokenizer(files))
+    model = LanguageModel(network, tokenizer or load_tokenizer(files), files.max_length)
     if _reads_ahead(model):
         raise not_causal(files.settings.name, type(network).__name__)
     if files.settings.gradient_checkpointing:
@@ -60,14 +65,16 @@ def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrai
             )
     elif kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise not_causal(name, f"a model of type {kind}")
+    quantization = _quantization(files.settings.quantize, dtype)
     with _loading(name, "weights"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             files.location,
             dtype=getattr(torch, dtype),
-            device_map=device,
+            device_map=files.settings.device_map or device,
             use_safetensors=True,
             output_loading_info=True,
             **_source(files),
+            **quantization,
         )
     network: PreTrainedModel = loaded[0]
     if missing := sorted(loaded[1]["missing_keys"]):
@@ -88,6 +95,20 @@ def load_tokenizer(files: ModelFiles) -> Any:
             "the model, with `save_pretrained`."
         )
     return tokenizer
+
+
+def _quantization(bits: str | None, dtype: str) -> dict[str, Any]:
+    if bits is None:
+        return {}
+    if find_spec("bitsandbytes") is None:
+        raise InputError("`model.quantize` needs bitsandbytes. Run `pip install bitsandbytes`.")
+    config = BitsAndBytesConfig(
+        load_in_8bit=bits == "8bit",
+        load_in_4bit=bits == "4bit",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=getattr(torch, dtype),
+    )
+    return {"quantization_config": config}
 
 
 def _source(files: ModelFiles) -> dict[str, Any]:
@@ -124,10 +145,11 @@ def _reads_ahead(model: LanguageModel) -> bool:
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     """Keep the libraries' advice and loading bars off the screen. Errors still show."""
-    settings, hub = transformers.utils.logging, logging.getLogger("huggingface_hub")
-    verbosity, hub_level = settings.get_verbosity(), hub.level
-    settings.set_verbosity_error()
-    hub.setLevel(logging.ERROR)
+    settings = transformers.utils.logging
+    loggers = map(logging.getLogger, ("transformers", "huggingface_hub", "bitsandbytes"))
+    levels = {logger: logger.level for logger in loggers}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     # Only Transformers' own bars: the Hub's show a download that may take minutes.
     hook = settings.set_tqdm_hook(lambda make, args, kw: make(*args, **kw | {"disable": True}))
     try:
@@ -136,5 +158,5 @@ def quiet_libraries() -> Iterator[None]:
             yield
     finally:
         settings.set_tqdm_hook(hook)
-        settings.set_verbosity(verbosity)
-        hub.setLevel(hub_level)
+        for logger, level in levels.items():
+            logger.setLevel(level)

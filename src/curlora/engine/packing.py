@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+from curlora.data.encoding import common_start
 
 # Only what the tests prove equal to the model's own forward, beyond any sliding window too.
 PACKED_FAMILIES = frozenset(
@@ -44,28 +46,40 @@ class Packing:
 
 
 def pack(
-    sequences: Sequence[list[int]], last: Sequence[int], device: torch.device
+    sequences: Sequence[list[int]], last: Sequence[int], device: torch.device, share: bool
 ) -> tuple[dict[str, Any], Tensor]:
-    """The model's arguments, and the indices of the `last` tokens of each sequence."""
+    """The model's arguments, and the indices of the `last` tokens of each sequence.
+
+    With `share`, a start that a sequence has in common with the one before it is computed once,
+    as a prompt is for all its label words. Training does not share: each row has its own dropout.
+    """
     lengths = np.array([len(tokens) for tokens in sequences])
+    shared = [0, *(common_start(*pair) if share else 0 for pair in pairwise(sequences))]
     positions = np.arange(lengths.max())
     is_real = positions < lengths[:, None]
-    slots = (np.cumsum(lengths) - lengths)[:, None] + np.where(is_real, positions, 0)
-    is_wanted = is_real & (positions >= (lengths - last)[:, None])
+    is_own = is_real & (positions >= np.array(shared)[:, None])
+    slots = np.zeros(is_own.shape, dtype=np.int64)
+    slots[is_own] = np.arange(is_own.sum())
+    for row, count in enumerate(shared):
+        slots[row, :count] = slots[row - 1, :count]
+    wanted = slots[is_real & (positions >= (lengths - last)[:, None])]
+    distinct = np.unique(wanted)
 
     def tensor(values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
-    wanted = tensor(slots[is_wanted])
-    few = 2 * len(wanted) < lengths.sum()
+    own_tokens = [t for row, count in zip(sequences, shared, strict=True) for t in row[count:]]
+    few = 2 * len(distinct) < len(own_tokens)
     arguments = {
-        "input_ids": tensor([list(chain.from_iterable(sequences))]),
-        "position_ids": tensor(np.nonzero(is_real)[1])[None],
+        "input_ids": tensor([own_tokens]),
+        "position_ids": tensor(np.nonzero(is_own)[1])[None],
         # Transformers passes on a mask with four dimensions instead of building an n x n one.
         "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device),
-        "packing": Packing(tensor(slots), tensor(np.flatnonzero(is_real)), wanted if few else None),
+        "packing": Packing(
+            tensor(slots), tensor(np.flatnonzero(is_own)), tensor(distinct) if few else None
+        ),
     }
-    return arguments, wanted
+    return arguments, tensor(wanted)
 
 
 def enable_packing(network: PreTrainedModel) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ class Trainer(ABC):
     @abstractmethod
     def step(self) -> None: ...
 
+    @property
+    def checked(self) -> int:
+        """How many of the log's entries are up to date."""
+        return len(self.log)
+
     def check(self) -> None:  # noqa: B027
         """Bring the log up to date, and raise `DivergedError` if a loss in it is not finite."""
 
@@ -51,11 +57,7 @@ class GradientDescent(Trainer):
         super().__init__(learner, tasks, extra_losses)
         self._batches = stage_batches(learner, tasks)
         self.steps = len(self._batches)
-        heads = [head for _, head in sorted(learner.heads.items())]
-        groups = [
-            list(learner.adapter.parameters().values()),
-            [weight for head in heads for weight in head.parameters() if weight.requires_grad],
-        ]
+        groups = [[*learner.adapter.parameters().values()], [*learner.trainable_heads().values()]]
         self._parameters = [*groups[0], *groups[1]]
         self._optimizer = torch.optim.AdamW(
             [{"params": group} for group in groups],
@@ -76,6 +78,7 @@ class GradientDescent(Trainer):
         if training.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(self._parameters, training.max_grad_norm)
         self._optimizer.step()
+        self.learner.adapter.after_step()
         self._optimizer.zero_grad()
 
         self.tokens += sum(len(row.tokens) for row in batch.whole)
@@ -84,6 +87,10 @@ class GradientDescent(Trainer):
         self._unread.append(self.log[-1])
         if len(self.log) % _STEPS_BETWEEN_CHECKS == 0:
             self.check()
+
+    @property
+    def checked(self) -> int:
+        return len(self.log) - len(self._unread)
 
     def check(self) -> None:
         unread, self._unread = self._unread, []
@@ -103,6 +110,7 @@ class GradientDescent(Trainer):
                 if not is_out_of_memory(error) or self._parts >= len(batch.whole):
                     raise
             self._optimizer.zero_grad()
+            self.learner.model.network.zero_grad()
             self._parts *= 2
 
     def _gradient_in_parts(self, batch: Batch) -> dict[str, Tensor]:
@@ -114,10 +122,12 @@ class GradientDescent(Trainer):
             seeded(seed, learner.model.device),
         ):
             for part in batch.split(self._parts):
-                # The task's activations are freed before a strategy makes its own.
-                loss = task.losses(learner, part.rows, part.width).mean()
-                _backward({"loss": loss}, part.share, totals)
-                _backward(self.extra_losses(learner, part), part.share, totals)
+                part = replace(part, hidden=task.read(learner, part.rows, part.width))
+                terms = {"loss": task.losses(learner, part.rows, part.hidden).mean()}
+                terms |= self.extra_losses(learner, part)
+                torch.autograd.backward([t * part.share for t in terms.values() if t.requires_grad])
+                for name, term in terms.items():
+                    totals[name] += term.detach() * part.share
         return totals
 
     def state(self) -> Tensors:
@@ -132,10 +142,3 @@ class GradientDescent(Trainer):
             index, name = key.split("/")
             moments[int(index)][name] = state[key]
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
-
-
-def _backward(terms: dict[str, Tensor], share: float, totals: dict[str, Any]) -> None:
-    weighted = {name: term * share for name, term in terms.items()}
-    torch.autograd.backward([term for term in weighted.values() if term.requires_grad])
-    for name, term in weighted.items():
-        totals[name] += term.detach()

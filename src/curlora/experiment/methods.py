@@ -1,11 +1,14 @@
 """A method as an experiment file gives it: an adapter, and settings of its own."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from curlora.experiment.base import Count, Name, NotNegative, Positive, mistake
+from curlora.experiment.base import Count, Name, NotNegative, OneOrMore, Positive, mistake
+from curlora.experiment.sources import UserPath
+from curlora.experiment.strategies import AnyStrategy, StrategySettings, refuse_clashes
 from curlora.experiment.training import INPUT_SETTINGS, Training
 
 
@@ -19,8 +22,10 @@ _LOW_RANK = ("rank", "alpha", "target_modules")
 ADAPTERS = {
     "frozen": AdapterKind(unused_training=frozenset({"learning_rate"})),
     "probe": AdapterKind(unused_training=frozenset(Training.model_fields) - INPUT_SETTINGS),
-    "lora": AdapterKind((*_LOW_RANK, "init")),
-    "curlora": AdapterKind((*_LOW_RANK, "sampling", "smoothing", "replacement")),
+    "lora": AdapterKind((*_LOW_RANK, "init", "start_from")),
+    "curlora": AdapterKind((*_LOW_RANK, "sampling", "smoothing", "replacement", "start_from")),
+    "full": AdapterKind(("start_from",)),
+    "peft": AdapterKind(("config", "start_from")),
 }
 CONTROLS = ("frozen", "probe")
 """The adapters that leave the model as it is."""
@@ -31,7 +36,7 @@ class MethodEntry(Training):
 
     name: Name | None = None
     """By default the adapter and rank, then whatever else tells the method from the others."""
-    adapter: Literal["frozen", "probe", "lora", "curlora"]
+    adapter: Literal["frozen", "probe", "lora", "curlora", "full", "peft"]
     rank: Count = 16
     alpha: Positive = 1.0
     """Multiplies the update directly; it is not divided by the rank."""
@@ -45,6 +50,12 @@ class MethodEntry(Training):
     """Added to each probability before CURLoRA inverts it."""
     replacement: bool = False
     """Let CURLoRA draw an index more than once."""
+    config: dict[str, Any] = {}
+    """For `adapter: peft`: the `peft_type`, and the arguments of its configuration class."""
+    start_from: UserPath | None = None
+    """Go on from a saved PEFT adapter, or from a stage folder of another run."""
+    strategy: Annotated[list[AnyStrategy], OneOrMore] = []
+    """What is done against forgetting: one strategy, or several. By default nothing."""
     tasks: dict[str, Training] = Field(default_factory=dict)
     """Training settings for this method on one task, by the task's name."""
 
@@ -57,10 +68,20 @@ class MethodEntry(Training):
                 raise mistake(f"has no effect on `{self.adapter}`. Remove it.", key)
         if self.smoothing and self.sampling == "uniform":
             raise mistake("has no effect with `sampling: uniform`. Remove it.", "smoothing")
+        if self.adapter == "peft" and not (self.start_from or "peft_type" in self.config):
+            raise mistake("needs a `peft_type`, as in `{peft_type: VERA, r: 64}`.", "config")
+        refuse_clashes(self.adapter, self.strategy)
         return self
 
     def options(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ADAPTERS[self.adapter].settings}
+        """The adapter's settings. A saved adapter brings its own, which any given must match."""
+        keys = [key for key in ADAPTERS[self.adapter].settings if key != "start_from"]
+        return {
+            key: getattr(self, key) for key in keys if not self.start_from or key in self.given()
+        }
+
+    def strategies(self) -> tuple[StrategySettings, ...]:
+        return tuple(strategy for strategy in self.strategy if strategy.name != "sequential")
 
     def training(self) -> dict[str, Any]:
         return {key: value for key, value in self.given().items() if key in Training.model_fields}
@@ -77,11 +98,24 @@ class Method:
     options: dict[str, Any]
     training: dict[str, Training]
     swept: dict[str, Any]
+    strategies: tuple[StrategySettings, ...] = ()
+    start_from: Path | None = None
+
+    def uses(self, strategy: str) -> bool:
+        return any(each.name == strategy for each in self.strategies)
 
     def settings(self) -> dict[str, Any]:
         """Everything that has an effect, as plain values."""
         training = {task: self.training_settings(task) for task in self.training}
-        return {"adapter": self.adapter, **self.options, "training": training}
+        start = {"start_from": self.start_from.name} if self.start_from else {}
+        strategy = [each.summary() for each in self.strategies]
+        return {
+            "adapter": self.adapter,
+            **self.options,
+            **start,
+            "strategy": strategy,
+            "training": training,
+        }
 
     def training_settings(self, task: str) -> dict[str, Any]:
         training = self.training[task]

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from curlora.errors import InputError
+from curlora.experiment.compatibility import refuse_misfits
 from curlora.experiment.document import Document, open_document
-from curlora.experiment.methods import Method
+from curlora.experiment.methods import CONTROLS, Method
 from curlora.experiment.naming import name_methods, new_entry, picked_by
+from curlora.experiment.orders import task_orders
 from curlora.experiment.overrides import apply_overrides
 from curlora.experiment.perplexity import Perplexity
 from curlora.experiment.schema import ExperimentFile, ModelSettings
@@ -29,6 +32,7 @@ class Run:
     seed: int
     order: int
     tasks: tuple[str, ...]
+    position: int
 
     @property
     def id(self) -> str:
@@ -47,10 +51,24 @@ class Experiment:
     document: Document
     file: ExperimentFile
     methods: list[Method]
+    orders: list[tuple[str, ...]]
+    shard: tuple[int, int] | None = None
 
     @property
     def name(self) -> str:
-        return self.document.name
+        shard = "-shard-{}-of-{}".format(*self.shard) if self.shard else ""
+        return self.document.name + shard
+
+    def sharded(self, shard: str | None) -> "Experiment":
+        """Share `I/N` of the runs. I may count from 0 or from 1, since 0 and N are one share."""
+        if shard is None:
+            return self
+        match = re.fullmatch(r"(\d+)/(\d+)", shard)
+        if not match or not int(match[1]) <= int(match[2]) > 0:
+            raise InputError(f"--shard {shard}: write it as I/N with I at most N, like 2/8.")
+        if int(match[2]) > len(self.runs):
+            raise InputError(f"--shard {shard}: there are only {len(self.runs)} runs. Use fewer.")
+        return replace(self, shard=(int(match[1]), int(match[2])))
 
     @property
     def model(self) -> ModelSettings:
@@ -66,8 +84,20 @@ class Experiment:
 
     @property
     def runs(self) -> list[Run]:
-        tasks = tuple(task.name for task in self.tasks)
-        return [Run(method, seed, 0, tasks) for seed in self.file.seeds for method in self.methods]
+        grid = [
+            (method, seed, number, order)
+            for seed in self.file.seeds
+            for number, order in enumerate(self.orders)
+            for method in self.methods
+            if number == 0 or not method.uses("joint")  # which has no order
+        ]
+        runs = [Run(*cell, position) for position, cell in enumerate(grid)]
+        if self.shard is None:
+            return runs
+        # The controls cost little, so they are dealt out after the runs that take the time.
+        dealt = sorted(runs, key=lambda run: run.method.adapter in CONTROLS)
+        index, count = self.shard
+        return sorted(dealt[(index - 1) % count :: count], key=lambda run: run.position)
 
 
 def load_experiment(
@@ -89,8 +119,10 @@ def load_experiment(
     file, all_methods = _resolve(document)
     kept = {method.name for name in methods for method in picked_by(name, all_methods)}
     selected = [method for method in all_methods if method.name in kept or not methods]
-    refuse_large_grid(document, len(selected) * len(file.seeds))
-    return Experiment(document, file, selected)
+    trained = [task.name for task in file.tasks if not task.watch]
+    orders = task_orders(document, file.orders, trained, file.data_seed)
+    refuse_large_grid(document, len(selected) * len(file.seeds) * len(orders))
+    return Experiment(document, file, selected, orders)
 
 
 def _resolve(document: Document) -> tuple[ExperimentFile, list[Method]]:
@@ -99,6 +131,7 @@ def _resolve(document: Document) -> tuple[ExperimentFile, list[Method]]:
     file = document.validate(ExperimentFile, chosen(document.values, first))
     variants = expand(document, sweeps, [task.name for task in file.tasks])
     refuse_idle_settings(document, variants)
+    refuse_misfits(document, file, variants)
     return file, name_methods(document, variants)
 
 

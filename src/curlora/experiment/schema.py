@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from curlora.experiment.base import NotNegative, OneOrMore, Seed, Settings, as_list, mistake
+from curlora.experiment.base import Count, NotNegative, OneOrMore, Seed, Settings, as_list, mistake
 from curlora.experiment.methods import MethodEntry
 from curlora.experiment.perplexity import Perplexity
 from curlora.experiment.sources import Portion
@@ -23,6 +23,10 @@ class ModelSettings(Settings):
     """A branch, tag or commit on the Hub."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Hold the frozen weights as bitsandbytes does, for QLoRA and QCURLoRA."""
+    device_map: Literal["auto", "balanced", "sequential"] | None = None
+    """Let Accelerate spread the model over several GPUs."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     trust_remote_code: bool = False
@@ -41,10 +45,14 @@ class ExperimentFile(Settings):
         MethodEntry.model_validate(adapter) for adapter in DEFAULT_METHODS
     ]
     seeds: Annotated[list[Seed], OneOrMore, Field(min_length=1)] = [0]
+    orders: Literal["all"] | Count | Annotated[list[list[str]], Field(min_length=1)] = 1
+    """The task orders to run: all of them, a number of them, or a list."""
     data_seed: Seed = 0
     """Decides which rows a `limit` keeps, so that every run is scored on the same ones."""
     dev: Portion | None = None
     """Training rows to hold out of each task, for choosing settings: a share, or a number."""
+    select: Literal["average_score", "learning_score"] | None = None
+    """The metric, on the `dev` rows, by which the best method of each sweep is picked."""
     training: Training = Training()
     tasks: Annotated[
         list[Annotated[Task, BeforeValidator(with_builtin)]], OneOrMore, Field(min_length=1)
@@ -59,6 +67,12 @@ class ExperimentFile(Settings):
     """How often training is saved, besides at the end of each task."""
     published: Literal["gpt2-large", "mistral-7b"] | None = None
     """The paper's table to show beside the results."""
+
+    @model_validator(mode="after")
+    def _select_on_held_out_rows(self) -> Self:
+        if self.select and self.dev is None:
+            raise mistake("needs rows to choose on. Hold some out, as with `dev: 0.2`.", "select")
+        return self
 
     @model_validator(mode="after")
     def _refuse_repeats(self) -> Self:

@@ -37,7 +37,10 @@ def expand(document: Document, sweeps: dict[Key, list[Any]], tasks: list[str]) -
         distinct: dict[str, Variant] = {}
         for choice in choices(grid):
             variant = _resolve(document, index, choice, tasks)
-            distinct.setdefault(repr(variant.method.settings()), variant)
+            method = variant.method
+            distinct.setdefault(
+                repr((method.settings(), method.strategies, method.start_from)), variant
+            )
         variants += _without_idle_sweeps(list(distinct.values()))
     return variants
 
@@ -77,16 +80,33 @@ def _resolve(document: Document, index: int, choice: Choice, tasks: list[str]) -
         task: Training(**{key: value for layer in blocks.values() for key, value in layer.items()})
         for task, blocks in layers.items()
     }
-    swept = {_label(key, tasks): value for key, value in choice.items()}
-    method = Method("", "", entry.adapter, entry.options(), resolved, swept)
+    swept = {_label(key, entry, tasks): _shown(value) for key, value in choice.items()}
+    method = Method(
+        "",
+        "",
+        entry.adapter,
+        entry.options(),
+        resolved,
+        swept,
+        entry.strategies(),
+        entry.start_from,
+    )
     return Variant(index, entry, method, layers)
 
 
-def _label(key: Key, tasks: list[str]) -> str:
+def _shown(value: Any) -> Any:
+    return value.__name__ if isinstance(value, type) else value
+
+
+def _label(key: Key, entry: MethodEntry, tasks: list[str]) -> str:
     """A swept setting's shortest unambiguous name."""
     match key:
         case ("tasks", int(position), "training", setting):
             return f"{tasks[position]}.{setting}"
+        case ("methods", _, "strategy", int(position), *parts) if parts:
+            return ".".join(map(str, [entry.strategy[position].name, *parts]))
+        case ("methods", _, "strategy", str(setting), *parts):
+            return ".".join(map(str, [entry.strategy[0].name, setting, *parts]))
         case ("methods", _, "tasks", *parts) | ("methods", _, *parts) | (_, *parts):
             return ".".join(map(str, parts))
     raise AssertionError(key)

@@ -88,10 +88,14 @@ class StageFolder:
             if tables.read_table(path, key) is not None
         }
 
+    def steps_taken(self) -> int:
+        return len(tables.read_table(self.steps_file, self.plan.key) or ())
+
+    def is_evaluated(self) -> bool:
+        return all(tables.read_table(*file) is not None for file in self._planned_files())
+
     def is_complete(self) -> bool:
-        is_trained = not self.plan.tasks or self.info() is not None
-        files = self._planned_files()
-        return is_trained and all(tables.read_table(*file) is not None for file in files)
+        return (not self.plan.tasks or self.info() is not None) and self.is_evaluated()
 
     def _planned_files(self) -> list[tuple[Path, str]]:
         return [
@@ -136,14 +140,20 @@ class RunFolder:
     def run_path(self, run_id: str) -> Path:
         return self.path / "runs" / run_id
 
-    def inputs_file(self, task: str) -> Path:
-        return self.path / "inputs" / f"{file_name(task)}.parquet"
+    def inputs_file(self, task: str, role: str = "eval") -> Path:
+        return self.path / "inputs" / role / f"{file_name(task)}.parquet"
 
     def manifest(self) -> Manifest | None:
         return read_json(self.manifest_file, Manifest)
 
     def run_info(self, run_id: str) -> RunInfo | None:
         return read_json(self.run_path(run_id) / "run.json", RunInfo)
+
+    def run_infos(self, manifest: Manifest) -> list[RunInfo]:
+        infos = {run_id: self.run_info(run_id) for run_id in manifest.runs}
+        for run_id in (run_id for run_id, info in infos.items() if info is None):
+            raise tables.damaged(self.run_path(run_id), "its run.json is missing")
+        return [info for info in infos.values() if info]
 
     def write_run_info(self, info: RunInfo) -> None:
         write_json(self.run_path(info.id) / "run.json", info)
@@ -169,11 +179,7 @@ class RunFolder:
 
     def read(self) -> Records:
         manifest = self.require_manifest()
-        runs = []
-        for run_id in manifest.runs:
-            if not (info := self.run_info(run_id)):
-                raise tables.damaged(self.run_path(run_id), "its run.json is missing")
-            runs.append(self.read_run(info))
+        runs = [self.read_run(info) for info in self.run_infos(manifest)]
         inputs = {}
         for task in manifest.tasks:
             if table := tables.read_table(self.inputs_file(task.name), task.eval.digest):

@@ -1,5 +1,6 @@
 """What a run observes. Every metric, interval and picture is derived from these."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -35,6 +36,10 @@ class Windows:
 
     log_likelihood: np.ndarray
     tokens: np.ndarray
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(-self.log_likelihood.sum() / self.tokens.sum())
 
 
 @dataclass
@@ -98,8 +103,16 @@ class RunInfo(BaseModel):
     problem: str | None = None
     """Why the run diverged or failed."""
     trainable_parameters: int | None = None
+    own_scoring: bool = False
+    """Whether a user's strategy chose the weights that score each task."""
+    position: int = 0
+    """The run's place in the whole experiment, by which shards are joined."""
     initial: PlannedStage = PlannedStage(tasks=[])
     stages: list[PlannedStage] = []
+
+    @property
+    def title(self) -> str:
+        return f"{self.method}, seed {self.seed}" + (f", order {self.order}" if self.order else "")
 
 
 @dataclass
@@ -127,6 +140,8 @@ class TaskInfo(BaseModel):
     """None for a task that is only evaluated."""
     eval: SplitInfo
     dev: SplitInfo | None = None
+    train_key: str | None = None
+    """Covers the settings by which the training rows were read."""
     settings: dict[str, Any] = {}
 
 

@@ -2,7 +2,8 @@
 
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from curlora.engine.failures import DivergedError, is_out_of_memory
 from curlora.errors import InputError, StorageError
@@ -16,49 +17,60 @@ from curlora.runner.protocol import Protocol
 from curlora.runner.workbench import Workbench
 
 
-def execute_runs(
-    bench: Workbench,
-    runs: Sequence[tuple[Run, RunInfo]],
-    folder: RunFolder,
-    settings: ExperimentFile,
-    progress: Progress,
-    after_run: Callable[[RunInfo], None],
-) -> None:
-    slow_runs = sum(run.method.adapter not in CONTROLS for run, _ in runs)
-    slow_seconds = []
-    for number, (run, info) in enumerate(runs, start=1):
-        started = time.perf_counter()
-        execute_run(bench, run, info, folder, settings, progress)
-        seconds = time.perf_counter() - started
-        line = f"[{number}/{len(runs)}] {title(info)}: {info.status} in {duration(seconds)}"
-        if info.problem:
-            line += f" ({info.problem})"
-        if run.method.adapter not in CONTROLS:
-            slow_seconds.append(seconds)
-            if left := slow_runs - len(slow_seconds):
-                line += f"; about {duration(left * sum(slow_seconds) / len(slow_seconds))} to go"
-        progress.say(line)
-        after_run(info)
+@dataclass(frozen=True)
+class Work:
+    """Runs that have yet to end, and all that they need."""
+
+    bench: Workbench
+    runs: Sequence[tuple[Run, RunInfo]]
+    folder: RunFolder
+    settings: ExperimentFile
+    progress: Progress
 
 
-def execute_run(
-    bench: Workbench,
-    run: Run,
-    info: RunInfo,
-    folder: RunFolder,
-    settings: ExperimentFile,
-    progress: Progress,
-) -> None:
-    """Bring one run to its end, and record in `info` and the folder how it ended."""
+class Executor:
+    """Where runs are carried out: here, one after another."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+    def dtype(self, wanted: str) -> str:
+        """The dtype that the runs will have, if this machine is not the one to decide it."""
+        return wanted
+
+    def environment(self) -> dict[str, str]:
+        """What differs from this process, for the record."""
+        return {}
+
+    def execute(self, work: Work) -> Iterator[RunInfo]:
+        """Yields each run as it ends."""
+        slow_runs = sum(run.method.adapter not in CONTROLS for run, _ in work.runs)
+        slow_seconds = []
+        for number, (run, info) in enumerate(work.runs, start=1):
+            started = time.perf_counter()
+            for _ in advance_run(work, run, info):
+                pass
+            seconds = time.perf_counter() - started
+            line = ending(info, number, len(work.runs), seconds)
+            if run.method.adapter not in CONTROLS:
+                slow_seconds.append(seconds)
+                if left := slow_runs - len(slow_seconds):
+                    line += (
+                        f"; about {duration(left * sum(slow_seconds) / len(slow_seconds))} to go"
+                    )
+            work.progress.say(line)
+            yield info
+
+
+def advance_run(work: Work, run: Run, info: RunInfo) -> Iterator[None]:
+    """Bring one run to its end, pausing after each stage. `info` records how it ended."""
+    folder, progress = work.folder, work.progress
     error_file = folder.run_path(info.id) / "error.txt"
     error_file.unlink(missing_ok=True)
     try:
-        with bench.learner(run.method, run.seed) as learner:
-            weights = learner.adapter.parameters().values()
-            info.trainable_parameters = sum(weight.numel() for weight in weights)
-            folder.write_run_info(info)
-            stages = folder.stages(info)
-            Protocol(bench, learner, run.method, stages, settings, progress, title(info)).run()
+        with progress.run(info.id, {"seed": info.seed, **info.settings}):
+            protocol = Protocol(work.bench, run, info, folder, work.settings, progress)
+            yield from protocol.stage_by_stage()
         info.status = "done"
     except DivergedError as error:
         info.status, info.problem = "diverged", str(error)
@@ -70,8 +82,9 @@ def execute_run(
     folder.write_run_info(info)
 
 
-def title(info: RunInfo) -> str:
-    return f"{info.method}, seed {info.seed}" + (f", order {info.order}" if info.order else "")
+def ending(info: RunInfo, number: int, runs: int, seconds: float) -> str:
+    problem = f" ({info.problem})" if info.problem else ""
+    return f"[{number}/{runs}] {info.title}: {info.status} in {duration(seconds)}{problem}"
 
 
 def _reason(error: Exception) -> str:

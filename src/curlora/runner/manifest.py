@@ -2,15 +2,16 @@
 
 import os
 import platform
-from dataclasses import asdict
+from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from curlora.data.examples import Split, TaskData
-from curlora.experiment import Experiment, Task
+from curlora.data.examples import Example, Split, TaskData
+from curlora.engine.formats.own_metric import metric_name
+from curlora.experiment import Experiment
+from curlora.experiment.recorded import task_settings, training_rows_key
 from curlora.experiment.saving import as_yaml
 from curlora.records import tables
 from curlora.records.atomic import write_atomically
@@ -35,11 +36,12 @@ def describe(
         for name, text in bench.windows.items()
     ]
     return Manifest(
-        name=experiment.name,
+        name=experiment.document.name,
         note=experiment.file.note,
         published=experiment.file.published,
+        select=experiment.file.select,
         model=_model_info(bench, folder.path),
-        tasks=[_task_info(data) for data in bench.inputs.tasks.values()],
+        tasks=[_task_info(data, experiment) for data in bench.inputs.tasks.values()],
         texts=texts,
         findings=findings,
         environment=_environment(bench),
@@ -50,35 +52,34 @@ def write_inputs(experiment: Experiment, bench: Workbench, folder: RunFolder) ->
     """Keep the experiment and, unless it forbids that, the evaluation rows."""
     text = as_yaml(experiment, folder.path, bench.files.commit)
     write_atomically(folder.path / "experiment.yaml", text)
-    for name, data in bench.inputs.tasks.items():
-        if not experiment.file.store_text:
-            folder.inputs_file(name).unlink(missing_ok=True)
-            continue
-        rows = [asdict(example) for example in data.eval.examples]
-        columns = {key: [row[key] for row in rows] for key in rows[0] if key != "where"}
-        tables.write_columns(folder.inputs_file(name), columns, data.eval.digest)
+    kept = set()
+    for name, data in bench.inputs.tasks.items() if experiment.file.store_text else ():
+        for role, split in (("eval", data.eval), ("dev", data.dev)):
+            if split:
+                keys = [field.name for field in fields(Example) if field.name != "where"]
+                columns = {key: [getattr(row, key) for row in split.examples] for key in keys}
+                tables.write_columns(folder.inputs_file(name, role), columns, split.digest)
+                kept.add(folder.inputs_file(name, role))
+    for file in set(folder.path.glob("inputs/*/*.parquet")) - kept:
+        file.unlink()
 
 
-def task_settings(task: Task) -> dict[str, Any]:
-    """A task's own settings, with each file called by its name alone."""
-    settings = task.model_dump(mode="json", exclude_defaults=True, exclude={"name", "training"})
-    for source in settings.values():
-        if isinstance(source, dict) and "path" in source:
-            source["path"] = Path(source["path"]).name
-    return settings
-
-
-def _task_info(data: TaskData) -> TaskInfo:
+def _task_info(data: TaskData, experiment: Experiment) -> TaskInfo:
     def split_info(split: Split) -> SplitInfo:
         return SplitInfo(rows=len(split), classes=split.counts, digest=split.digest)
 
+    task = data.task
     return TaskInfo(
         name=data.name,
-        head=data.task.head_name,
+        format=task.format,
+        metric=metric_name(task) if task.format == "generation" else "accuracy",
+        head=task.head_name if task.format == "head" else None,
         classes=data.classes,
-        train=split_info(data.train),
+        train=None if task.watch else split_info(data.train),
+        dev=split_info(data.dev) if data.dev else None,
         eval=split_info(data.eval),
-        settings=task_settings(data.task),
+        settings=task_settings(task),
+        train_key=training_rows_key(task, experiment.file.data_seed, experiment.file.dev),
     )
 
 
@@ -86,7 +87,7 @@ def _model_info(bench: Workbench, folder: Path) -> ModelInfo:
     files = bench.files
     return ModelInfo(
         name=files.settings.name,
-        revision=files.revision(),
+        revision=bench.revision,
         dtype=bench.dtype,
         folder=files.folder and os.path.relpath(files.folder, folder),
         settings=files.settings.model_dump(exclude_defaults=True, exclude={"name"}),

@@ -1,18 +1,20 @@
-"""The protocol: measure the model, then train each task and score all that it has seen."""
+"""The protocol: measure the model, then train each task in turn and score all that it has seen."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
+from curlora.engine.formats import Task
 from curlora.engine.learner import Learner
-from curlora.engine.perplexity import score_windows
-from curlora.experiment import Method
+from curlora.errors import InputError
+from curlora.experiment import Run
 from curlora.experiment.schema import ExperimentFile
 from curlora.methods.adapters import ADAPTERS
-from curlora.methods.strategies import build_strategy
 from curlora.progress import Progress
-from curlora.records import tables
-from curlora.records.atomic import write_atomically
-from curlora.records.folder import StageFolder
+from curlora.records.folder import RunFolder
+from curlora.records.types import RunInfo
+from curlora.runner.scoring import Scorer
 from curlora.runner.snapshots import Snapshot
 from curlora.runner.stage_training import StageTraining
 from curlora.runner.workbench import Workbench
@@ -20,83 +22,94 @@ from curlora.runner.workbench import Workbench
 
 @dataclass
 class Protocol:
-    """One run. Every step that the folder already holds is skipped, which is all resuming is."""
+    """One run. What the folder already holds is skipped, and that is all that resuming is."""
 
     bench: Workbench
-    learner: Learner
-    method: Method
-    stages: list[StageFolder]
+    run: Run
+    info: RunInfo
+    folder: RunFolder
     settings: ExperimentFile
     progress: Progress
-    title: str
 
     def __post_init__(self) -> None:
-        self.tasks = self.bench.tasks(self.method)
-        self.strategy = build_strategy(self.method)
+        self._stages = self.folder.stages(self.info)
+        self._tasks = self.bench.tasks(self.run.method)
+        self._strategy = self.bench.strategy(self.run.method)
         self._in_model = 0
 
-    def run(self) -> None:
-        for number, stage in enumerate(self.stages):
-            if number > 0 and stage.info() is None:
-                self.train(number)
-            for task, key in stage.plan.scores.items():
-                if not self._is_stored(stage.predictions_file(task), key):
-                    self.score(number, task, key)
-            for text, key in stage.plan.perplexity.items():
-                if not self._is_stored(stage.windows_file(text), key):
-                    self.measure_perplexity(number, text, key)
-        if self.settings.keep_weights == "last":
-            self._drop_weights(before=len(self.stages) - 1)
+    def stage_by_stage(self) -> Iterator[None]:
+        """Pauses whenever the folder holds a whole stage more."""
+        self._evaluate_untrained_model()
+        self._tell_scores(0)
+        with self.bench.learner(self.run.method, self.run.seed) as learner:
+            self._begin(learner)
+            for number, stage in enumerate(self._stages[1:], start=1):
+                if stage.info() is None:
+                    self._train(learner, number)
+                self._scorer(learner).evaluate(stage, partial(self._weights, learner, number))
+                self._tell_scores(number)
+                if self.settings.keep_weights == "last":
+                    self._stages[number - 1].weights_file.unlink(missing_ok=True)
+                yield
 
-    def train(self, number: int) -> None:
-        self._load(number - 1)
-        stage, seconds = self.stages[number], self.settings.checkpoint_seconds
-        earlier = [name for before in self.stages[:number] for name in before.plan.tasks]
-        StageTraining(self.learner, self.strategy, stage, self.progress, self.title, seconds).run(
-            ADAPTERS[self.method.adapter].trainer,
-            [self.tasks[name] for name in stage.plan.tasks],
-            [self.tasks[name] for name in earlier],
+    def _evaluate_untrained_model(self) -> None:
+        # Runs share this evaluation, and some adapters change the model by rounding as they attach.
+        bench, method = self.bench, self.run.method
+        bare = bench.learner(method, 0) if method.start_from else bench.adapted("frozen", {}, 0)
+        with bare as learner:
+            self._scorer(learner).evaluate(self._stages[0], lambda _: nullcontext())
+
+    def _begin(self, learner: Learner) -> None:
+        learner.may_store_text = self.settings.store_text
+        weights = learner.adapter.parameters().values()
+        self.info.trainable_parameters = sum(weight.numel() for weight in weights)
+        self.folder.write_run_info(self.info)
+        self._strategy.begin(learner)
+
+    def _train(self, learner: Learner, number: int) -> None:
+        self._load(learner, number - 1)
+        stage, seconds = self._stages[number], self.settings.checkpoint_seconds
+        earlier = [name for before in self._stages[:number] for name in before.plan.tasks]
+        StageTraining(
+            learner,
+            self._strategy,
+            stage,
+            self.progress,
+            self.info.title,
+            seconds,
+            self._steps_until(number - 1),
+        ).run(
+            ADAPTERS[self.run.method.adapter].trainer,
+            [self._tasks[name] for name in stage.plan.tasks],
+            [self._tasks[name] for name in earlier],
         )
         self._in_model = number
-        if self.settings.keep_weights == "last":
-            self._drop_weights(before=number)
 
-    def score(self, number: int, name: str, key: str) -> None:
-        self._load(number)
-        task, path = self.tasks[name], self.stages[number].predictions_file(name)
-        with (
-            self.progress.activity(f"{self.title}: score {name}", len(task.data.eval)) as advance,
-            self.strategy.scoring(self.learner, task),
-        ):
-            tables.write_predictions(path, task.predict(self.learner, task.data.eval, advance), key)
-        self.bench.evaluations[key] = path
+    def _tell_scores(self, number: int) -> None:
+        found = self._stages[number].evaluation()
+        values = {f"score/{task}": rows.scores.mean() for task, rows in found.predictions.items()}
+        values |= {f"perplexity/{text}": each.perplexity for text, each in found.windows.items()}
+        self.progress.measured(self._steps_until(number), values)
 
-    def measure_perplexity(self, number: int, name: str, key: str) -> None:
-        self._load(number)
-        text, path = self.bench.windows[name], self.stages[number].windows_file(name)
-        title = f"{self.title}: perplexity of {name}"
-        with (
-            self.progress.activity(title, text.scored_tokens) as advance,
-            self.strategy.scoring(self.learner, None),
-        ):
-            tables.write_windows(path, score_windows(self.learner.model, text, advance), key)
-        self.bench.evaluations[key] = path
+    def _steps_until(self, number: int) -> int:
+        return sum(stage.steps_taken() for stage in self._stages[1 : number + 1])
 
-    def _is_stored(self, path: Path, key: str) -> bool:
-        """Whether `path` holds this evaluation, after copying it from another run that has it."""
-        if tables.read_table(path, key) is not None:
-            return True
-        twin = self.bench.evaluations.get(key)
-        if twin is None or tables.read_table(twin, key) is None:
-            return False
-        write_atomically(path, twin.read_bytes())
-        return True
+    def _scorer(self, learner: Learner) -> Scorer:
+        title, store_text = self.info.title, self.settings.store_text
+        return Scorer(self.bench, learner, self._tasks, self.progress, title, store_text)
 
-    def _load(self, number: int) -> None:
+    @contextmanager
+    def _weights(self, learner: Learner, number: int, task: Task | None) -> Iterator[None]:
+        self._load(learner, number)
+        with self._strategy.scoring(learner, task):
+            yield
+
+    def _load(self, learner: Learner, number: int) -> None:
         if self._in_model != number:
-            Snapshot.read(self.stages[number].weights_file).restore(self.learner, self.strategy)
+            if not (file := self._stages[number].weights_file).exists():
+                raise InputError(
+                    f"{file} is needed and was not kept. Delete {file.parent.parent} to train "
+                    "this run again."
+                )
+            Snapshot.read(file).restore(learner, self._strategy)
             self._in_model = number
-
-    def _drop_weights(self, before: int) -> None:
-        for stage in self.stages[:before]:
-            stage.weights_file.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from typing import Any
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.records.folder import RunFolder, StageFolder, write_json
-from curlora.records.types import Manifest, RunInfo
+from curlora.records.types import Manifest, ModelInfo, RunInfo
 
 _OUTDATED = "the tasks or texts changed after it ran; include it in the experiment to update it"
 
@@ -69,15 +69,14 @@ def _conflict(
     if not begun:
         return None
     old, new = before.model, now.model
-    if old and new and (old.revision, old.dtype) != (new.revision, new.dtype):
-        was, now_is = (f"{m.name} (revision {m.revision[:10]}, {m.dtype})" for m in (old, new))
-        return f"the model was {was} and is now {now_is}"
+    if old and new and _weights(old) != _weights(new):
+        return f"the model was {old.name} ({_weights(old)}) and is now {new.name} ({_weights(new)})"
     rows = {task.name: task.train and task.train.digest for task in now.tasks}
     for number, stage in enumerate(begun):
         for task in stage.tasks:
             if task not in rows:
                 return f"the task {task} is gone"
-            if stage.identity[f"{task}.training rows"] != rows[task]:
+            if stage.identity.get(f"{task}.training rows", rows[task]) != rows[task]:
                 return f"the training rows of {task} changed"
         if plan and (number >= len(plan.stages) or stage.key != plan.stages[number].key):
             wanted = plan.stages[min(number, len(plan.stages) - 1)]
@@ -85,7 +84,13 @@ def _conflict(
     return None
 
 
+def _weights(model: ModelInfo) -> str:
+    return f"revision {model.revision[:12]}, {model.settings.get('quantize') or model.dtype}"
+
+
 def _holds_work(stage: StageFolder) -> bool:
+    if stage.plan.title:  # trained elsewhere
+        return stage.path.exists()
     return stage.info_file.exists() or stage.checkpoint_file.exists()
 
 

@@ -1,17 +1,21 @@
 """An experiment from its checked inputs to a folder of records."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
+from curlora.data.anchors import AnchorTexts
+from curlora.data.examples import AbsentSplit
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
 from curlora.engine.loading import quiet_libraries
+from curlora.errors import InputError
 from curlora.experiment import Experiment
 from curlora.progress import Progress
 from curlora.records.folder import RunFolder
 from curlora.records.lock import locked
 from curlora.records.types import Finding, RunInfo
-from curlora.runner.execution import execute_runs
+from curlora.runner.execution import Executor, Work
 from curlora.runner.keys import Planner
 from curlora.runner.manifest import describe, write_inputs
 from curlora.runner.reconcile import reconcile
@@ -23,34 +27,64 @@ class Session:
     experiment: Experiment
     files: ModelFiles
     inputs: Inputs
+    anchors: AnchorTexts
     findings: list[Finding]
     folder: RunFolder
     progress: Progress
 
-    def run(self, device: str, overwrite: bool, publish: Callable[[RunInfo | None], None]) -> None:
-        """`publish` is called at the start and with each run that ends, to update the results."""
-        experiment, folder = self.experiment, self.folder
+    @contextmanager
+    def running(self, executor: Executor, overwrite: bool) -> Iterator[Iterator[RunInfo]]:
+        """Hold the folder, and give an iterator that carries the runs out and yields each."""
         with quiet_libraries():
-            bench = Workbench(self.files, self.inputs, device)
-            bench.validate(experiment.methods)
-            if not bench.model.packs:
-                self.progress.say(
-                    f"Batches are padded, which is slower: packing is not proven for "
-                    f"{self.files.config.get('model_type')} models."
-                )
-            manifest = describe(experiment, bench, folder, self.findings)
-            assert manifest.model
-            planner = Planner(manifest.model, self.inputs, bench.windows)
-            runs = [(run, planner.plan(run)) for run in experiment.runs]
-            with locked(folder.path):
-                reconcile(folder, manifest, [info for _, info in runs], overwrite, self.progress)
-                write_inputs(experiment, bench, folder)
-                publish(None)
-                for info in filter(None, map(folder.run_info, manifest.runs)):
-                    bench.evaluations |= folder.stages(info)[0].stored_evaluations()
+            bench = self.workbench(executor)
+            planner = Planner(bench)
+            runs = [(run, planner.plan(run)) for run in self.experiment.runs]
+            plans = [info for _, info in runs]
+            self._refuse_absent_rows(plans)
+            with self.holding(bench, executor, plans, overwrite):
                 pending = [(run, info) for run, info in runs if info.status == "unfinished"]
-                if len(pending) < len(runs):
-                    self.progress.say(
-                        f"{len(runs) - len(pending)} of {len(runs)} runs had already ended."
-                    )
-                execute_runs(bench, pending, folder, experiment.file, self.progress, publish)
+                if ended := len(runs) - len(pending):
+                    self.progress.say(f"{ended} of {len(runs)} runs had already ended.")
+                settings = self.experiment.file
+                yield executor.execute(Work(bench, pending, self.folder, settings, self.progress))
+
+    def workbench(self, executor: Executor) -> Workbench:
+        settings = self.files.settings
+        settings = settings.model_copy(update={"dtype": executor.dtype(settings.dtype)})
+        files = replace(self.files, settings=settings)
+        bench = Workbench(files, self.inputs, executor.device, self.anchors)
+        for notice in bench.validate(self.experiment.methods):
+            self.progress.say(notice)
+        if not bench.model.packs:
+            self.progress.say(
+                "Batches are padded, which is slower: packing is not proven for "
+                f"{files.config.get('model_type')} models."
+            )
+        return bench
+
+    @contextmanager
+    def holding(
+        self, bench: Workbench, executor: Executor, plans: list[RunInfo], overwrite: bool
+    ) -> Iterator[None]:
+        """Lock the folder, and fit the plans into it."""
+        folder = self.folder
+        manifest = describe(self.experiment, bench, folder, self.findings)
+        manifest.environment |= executor.environment()
+        with locked(folder.path):
+            reconcile(folder, manifest, plans, overwrite, self.progress)
+            write_inputs(self.experiment, bench, folder)
+            for info in folder.run_infos(manifest):
+                bench.evaluations |= folder.stages(info)[0].stored_evaluations()
+            yield
+
+    def _refuse_absent_rows(self, plans: list[RunInfo]) -> None:
+        tasks = self.inputs.tasks
+        absent = {name for name, data in tasks.items() if isinstance(data.train, AbsentSplit)}
+        for info in plans:
+            for stage in self.folder.stages(info):
+                for name in absent.intersection(stage.plan.tasks):
+                    if stage.info() is None:
+                        raise InputError(
+                            f"{name}: its training file is gone, and {info.title} has yet to train "
+                            "on it as asked. Put the file back, or leave that run out."
+                        )

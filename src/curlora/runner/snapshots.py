@@ -13,7 +13,7 @@ from safetensors.torch import save
 from curlora.engine.heads import Head
 from curlora.engine.learner import Learner
 from curlora.engine.tensors import Tensors, below, copied, under
-from curlora.methods.strategies import Strategy
+from curlora.methods.strategies.combined import Combined
 from curlora.records.atomic import write_atomically
 from curlora.records.tables import damaged
 
@@ -24,21 +24,31 @@ class Snapshot:
     notes: dict[str, Any]
 
     @classmethod
-    def take(cls, learner: Learner, strategy: Strategy, key: str) -> "Snapshot":
-        tensors = under("adapter", learner.adapter.state()) | under("strategy", strategy.state)
+    def take(cls, learner: Learner, strategy: Combined, key: str) -> "Snapshot":
+        tensors = under("adapter", learner.adapter.state()) | under(
+            "strategy", strategy.saved_state()
+        )
         for number, head in enumerate(learner.heads.values()):
             tensors |= under(f"head/{number}", head.state_dict())
         heads = {name: head.classes for name, head in learner.heads.items()}
-        return cls(copied(tensors), {"key": key, "heads": heads})
+        return cls(
+            copied(tensors),
+            {"key": key, "heads": heads, "peft_config": learner.adapter.peft_config()},
+        )
 
-    def restore(self, learner: Learner, strategy: Strategy) -> None:
+    def restore(self, learner: Learner, strategy: Combined) -> None:
         learner.adapter.load(below("adapter", self.tensors))
-        strategy.state.clear()
-        strategy.state.update(below("strategy", self.tensors))
+        strategy.load_state(below("strategy", self.tensors))
         training = [name for name, head in learner.heads.items() if head.weight.requires_grad]
         learner.heads.clear()
         for name, head in self.heads().items():
             learner.heads[name] = head.to(learner.model.device).requires_grad_(name in training)
+
+    def adapter(self) -> tuple[str, dict[str, Any]]:
+        """The kind of adapter that can take these weights, and its options."""
+        if config := self.notes["peft_config"]:
+            return "peft", {"config": config}
+        return "full" if below("adapter", self.tensors) else "frozen", {}
 
     def heads(self) -> dict[str, Head]:
         heads = {}

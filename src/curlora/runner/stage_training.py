@@ -10,7 +10,7 @@ from curlora.engine.tensors import below, copied, under
 from curlora.engine.training import Trainer
 from curlora.errors import InputError
 from curlora.identity import stream_seed
-from curlora.methods.strategies import Strategy
+from curlora.methods.strategies.combined import Combined
 from curlora.progress import Progress
 from curlora.records import tables
 from curlora.records.folder import StageFolder, write_json
@@ -22,11 +22,12 @@ from curlora.runner.snapshots import Snapshot
 @dataclass
 class StageTraining:
     learner: Learner
-    strategy: Strategy
+    strategy: Combined
     stage: StageFolder
     progress: Progress
     title: str
     checkpoint_seconds: float
+    earlier_steps: int
 
     def __post_init__(self) -> None:
         self._started = time.perf_counter()
@@ -63,7 +64,7 @@ class StageTraining:
 
     def _take_steps(self, trainer: Trainer) -> None:
         title = f"{self.title}: train {' + '.join(self.stage.plan.tasks)}"
-        saved = time.monotonic()
+        saved, told = time.monotonic(), len(trainer.log)
         with self.progress.activity(title, trainer.steps, len(trainer.log)) as advance:
             while len(trainer.log) < trainer.steps:
                 with deferred_interrupts() as interrupts:
@@ -72,7 +73,15 @@ class StageTraining:
                     if interrupts or time.monotonic() - saved >= self.checkpoint_seconds:
                         self._write_checkpoint(trainer)
                         saved = time.monotonic()
+                    told = self._tell_losses(trainer, told)
         trainer.check()
+        self._tell_losses(trainer, told)
+
+    def _tell_losses(self, trainer: Trainer, told: int) -> int:
+        for step, entry in enumerate(trainer.log[told : trainer.checked], start=told + 1):
+            values = {f"train/{name}": value for name, value in entry.items() if name != "task"}
+            self.progress.measured(self.earlier_steps + step, values)
+        return trainer.checked
 
     def _checkpoint(self) -> Snapshot | None:
         if not self.stage.checkpoint_file.exists():

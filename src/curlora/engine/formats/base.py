@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from tokenizers import Tokenizer
 from torch import Tensor
 
-from curlora.data.examples import Example, Split, TaskData
+from curlora.data.examples import AbsentSplit, Example, Split, TaskData
+from curlora.engine.language_model import LanguageModel
 from curlora.engine.learner import Learner
+from curlora.errors import InputError
 from curlora.experiment import Training
 from curlora.experiment.training import INPUT_SETTINGS
 from curlora.identity import digest
@@ -40,14 +41,26 @@ class Task(ABC):
     """Whether the task can only be scored once something was trained for it."""
 
     def __init__(
-        self, data: TaskData, training: Training, encoder: Tokenizer, cache: EncodingCache
+        self, data: TaskData, training: Training, model: LanguageModel, cache: EncodingCache
     ) -> None:
         self.name, self.classes = data.name, data.classes
-        self.data, self.training, self.encoder, self._cache = data, training, encoder, cache
+        self.data, self.training, self.model, self._cache = data, training, model, cache
+
+    @classmethod
+    @abstractmethod
+    def identity(cls, data: TaskData) -> dict[str, Any]:
+        """The task's own settings on which training depends."""
+
+    @classmethod
+    def scoring_identity(cls, data: TaskData) -> dict[str, Any]:
+        """The task's own settings on which scoring depends."""
+        return cls.identity(data)
 
     @cached_property
     def rows(self) -> list[Row]:
         """The training rows."""
+        if isinstance(self.data.train, AbsentSplit):
+            raise InputError(f"{self.name}: its training file is gone, and this run needs it.")
         return self.encoded(self.data.train)
 
     def encoded(self, split: Split) -> list[Row]:
@@ -58,8 +71,9 @@ class Task(ABC):
 
     def validate(self) -> None:
         """Meet now any row that cannot be encoded, and not after an hour's training."""
-        self.encoded(self.data.train)
-        self.encoded(self.data.eval)
+        for split in (self.data.train, self.data.dev, self.data.eval):
+            if split and split.examples:
+                self.encoded(split)
 
     @abstractmethod
     def encode(self, examples: Sequence[Example]) -> list[Row]: ...
@@ -75,12 +89,12 @@ class Task(ABC):
         """Do once the work that every epoch would repeat."""
 
     @abstractmethod
-    def logits(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
-        """The outputs that the loss is taken on. `width` is that of the whole, padded batch."""
+    def read(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
+        """The hidden states that the loss is taken on. `width` is the whole padded batch's."""
 
     @abstractmethod
-    def losses(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
-        """One loss for each row."""
+    def losses(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Tensor:
+        """One loss for each row, from what `read` gave."""
 
     @abstractmethod
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions: ...

@@ -1,6 +1,7 @@
-"""From each row's logits to its record."""
+"""From each row's answer to its record."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -10,20 +11,18 @@ from curlora.engine.failures import require_finite
 from curlora.records.types import Predictions
 
 
-def classified(examples: Sequence[Example], logits: Tensor, classes: list[str]) -> Predictions:
-    logits = require_finite(logits.cpu(), "the logits of the evaluation rows")
-    chosen = [classes[index] for index in logits.argmax(1).tolist()]
+def chosen(examples: Sequence[Example], answers: list[str]) -> Predictions:
     gold = [example.label for example in examples]
     return Predictions(
         examples=[example.id for example in examples],
-        predictions=chosen,
+        predictions=answers,
         gold=gold,
-        scores=np.array([a == b for a, b in zip(chosen, gold, strict=True)], dtype=float),
-        groups=groups_of(examples),
-        classes=classes,
-        probabilities=logits.softmax(1).numpy(),
+        scores=np.array([a == b for a, b in zip(answers, gold, strict=True)], dtype=float),
+        groups=None if examples[0].group is None else [str(e.group) for e in examples],
     )
 
 
-def groups_of(examples: Sequence[Example]) -> list[str] | None:
-    return None if examples[0].group is None else [str(example.group) for example in examples]
+def classified(examples: Sequence[Example], logits: Tensor, classes: list[str]) -> Predictions:
+    logits = require_finite(logits.cpu(), "the logits of the evaluation rows")
+    answers = chosen(examples, [classes[index] for index in logits.argmax(1).tolist()])
+    return replace(answers, classes=classes, probabilities=logits.softmax(1).numpy())

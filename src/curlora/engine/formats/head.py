@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from curlora.data.encoding import encode_examples
-from curlora.data.examples import Example, Split
+from curlora.data.examples import Example, Split, TaskData
 from curlora.engine.failures import halving
 from curlora.engine.formats.base import Row, Task, widest
 from curlora.engine.formats.classification import classified
@@ -22,13 +23,17 @@ from curlora.records.types import Predictions
 class HeadTask(Task):
     needs_training = True
 
+    @classmethod
+    def identity(cls, data: TaskData) -> dict[str, Any]:
+        return {"classes": data.classes, "head": data.task.head_name}
+
     @property
     def head_name(self) -> str:
         return self.data.task.head_name
 
     def encode(self, examples: Sequence[Example]) -> list[Row]:
         index = {name: number for number, name in enumerate(self.classes)}
-        encoded = encode_examples(self.encoder, examples, self.training)
+        encoded = encode_examples(self.model.encoder, examples, self.training)
         return [
             Row(row.tokens, index.get(example.label, -1))
             for example, row in zip(examples, encoded, strict=True)
@@ -49,18 +54,16 @@ class HeadTask(Task):
     def precompute(self, learner: Learner, advance: Advance) -> None:
         self.features(learner, self.rows, advance)
 
-    def logits(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
+    def read(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
         known = [row.base_features for row in rows if row.base_features is not None]
         is_exact = self._features_are_fixed(learner) and not self.training.dropout
         if is_exact and len(known) == len(rows):
-            hidden = torch.stack(known)
-        else:
-            hidden = self._read_out(learner, rows, width or widest(rows))
-        logits: Tensor = learner.heads[self.head_name](hidden)
-        return logits
+            return torch.stack(known)
+        return self._read_out(learner, rows, width or widest(rows))
 
-    def losses(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
-        logits, outputs = self.logits(learner, rows, width), learner.heads[self.head_name].classes
+    def losses(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Tensor:
+        head = learner.heads[self.head_name]
+        logits, outputs = head(hidden), head.classes
         targets = torch.tensor([outputs.index(self.classes[row.label]) for row in rows])
         return cross_entropy(logits, targets.to(logits.device, non_blocking=True), reduction="none")
 

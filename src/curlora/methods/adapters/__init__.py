@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from curlora.engine.learner import Adapter
 from curlora.engine.training import GradientDescent, Trainer
+from curlora.methods.adapters.configured import Configured
+from curlora.methods.adapters.full import Full
 from curlora.methods.adapters.low_rank import CURLoRA, LoRA
 from curlora.methods.adapters.probe import LogisticFit
 
@@ -18,4 +20,6 @@ ADAPTERS = {
     "probe": Kind(Adapter, LogisticFit),
     "lora": Kind(LoRA),
     "curlora": Kind(CURLoRA),
+    "full": Kind(Full),
+    "peft": Kind(Configured),
 }

@@ -20,7 +20,6 @@ class LoRA(PeftAdapter):
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
         self._targets = _checked_targets(model.network, options)
         super().__init__(model, options, seed)
-        self._rescale("default")
 
     def config(self) -> PeftConfig:
         rank = self.options["rank"]
@@ -31,8 +30,11 @@ class LoRA(PeftAdapter):
             fan_in_fan_out=any(isinstance(m, Conv1D) for m in self.model.network.modules()),
         )
 
+    def _delta(self, layer: Any, name: str) -> Any:
+        return layer.get_delta_weight(name)  # which its quantised layers have too
+
     @torch.no_grad()
-    def _rescale(self, name: str) -> None:
+    def _initialise(self, name: str) -> None:
         if self.options["init"] == "rank":
             for layer in self.layers.values():
                 layer.lora_A[name].weight.mul_(math.sqrt(layer.in_features / self.options["rank"]))

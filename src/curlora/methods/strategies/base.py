@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from torch import Tensor
 
@@ -18,12 +19,16 @@ class Strategy:
     restored when a run resumes.
     """
 
-    def __init__(self) -> None:
-        self.state: Tensors = {}
+    @cached_property
+    def state(self) -> Tensors:
+        return {}
 
     def stages(self, tasks: Sequence[str]) -> list[list[str]]:
         """The tasks that each stage trains."""
         return [[task] for task in tasks]
+
+    def begin(self, learner: Learner) -> None:
+        """Called with the untrained adapter, whenever a run starts or resumes."""
 
     def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
         """Called with the weights that the last stage left, and again if the stage is resumed."""

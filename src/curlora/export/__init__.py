@@ -1,0 +1,1 @@
+"""A trained stage in the forms that PEFT and Transformers load."""

@@ -1,0 +1,98 @@
+"""Write the adapter, or the model with the adapter merged into it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, get_peft_model_state_dict
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from curlora.adapter import CURLoRAConfig, export_lora
+from curlora.engine.heads import Head
+from curlora.engine.learner import Learner
+from curlora.engine.tensors import copied
+from curlora.errors import InputError
+from curlora.export.classifier import empty_classifier
+from curlora.methods.adapters.peft_adapter import PeftAdapter
+from curlora.records.types import ModelInfo
+
+
+def write_adapter(
+    learner: Learner, head: Head | None, base: ModelInfo, folder: Path, *, as_lora: bool
+) -> None:
+    adapter = learner.adapter
+    if not isinstance(adapter, PeftAdapter):
+        raise InputError("this method has no PEFT adapter. Use --format merged.")
+    head_layer = empty_classifier(learner.model.network, head)[1] if head else None
+    name = _as_one(adapter)
+    config = adapter.peft.peft_config[name]
+    is_plain = type(config) is LoraConfig and not config.use_dora and adapter.can_be_disabled
+    if as_lora and isinstance(config, CURLoRAConfig):
+        export_lora(adapter.peft, folder)
+    elif as_lora and not is_plain:
+        raise InputError("this adapter has no exact LoRA form. Use --format peft or merged.")
+    else:
+        weights = get_peft_model_state_dict(adapter.peft, None, name, save_embedding_layers=False)
+        config.save_pretrained(str(folder))
+        save_file(copied(weights), folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
+
+    settings = json.loads((folder / CONFIG_NAME).read_bytes()) | {
+        "auto_mapping": None,
+        "base_model_name_or_path": base.name,
+        "revision": None if base.folder else base.revision,
+        "inference_mode": True,
+        "task_type": "SEQ_CLS" if head else "CAUSAL_LM",
+    }
+    if head:
+        settings["modules_to_save"] = [*(settings.get("modules_to_save") or ()), head_layer]
+        weights = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+        weights[f"base_model.model.{head_layer}.weight"] = head.weight
+        save_file(copied(weights), folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
+    (folder / CONFIG_NAME).write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
+def _as_one(adapter: PeftAdapter) -> str:
+    """The name of one adapter that equals the sum of all, as `orthogonal` leaves several."""
+    names = list(adapter.peft.peft_config)
+    if len(names) == 1:
+        return names[0]
+    tuner: Any = adapter.peft.base_model
+    tuner.add_weighted_adapter(names, [1.0] * len(names), "whole", combination_type="cat")
+    return "whole"
+
+
+def write_merged(learner: Learner, head: Head | None, base: ModelInfo, folder: Path) -> None:
+    if base.settings.get("quantize"):
+        raise InputError(
+            "merging into quantised weights rounds much of the update away. Use --format peft or "
+            "lora."
+        )
+    network: Any = learner.model.network
+    classifier, head_layer = empty_classifier(network, head) if head else (None, "")
+    if isinstance(learner.adapter, PeftAdapter):
+        _untie_if_adapted(network)
+        try:
+            learner.adapter.merge()
+        except (NotImplementedError, ValueError) as error:
+            raise InputError(
+                f"PEFT cannot merge this adapter ({error}). Use --format peft."
+            ) from None
+    if head and classifier:
+        setattr(classifier, classifier.base_model_prefix, network.base_model)
+        getattr(classifier, head_layer).weight = head.weight
+        classifier.config.pad_token_id = learner.model.tokenizer.pad_token_id
+        network = classifier
+    network.save_pretrained(folder)
+
+
+def _untie_if_adapted(network: Any) -> None:
+    """An update to the input or the output embedding alone must not be merged into both."""
+    layers = (network.get_input_embeddings(), network.get_output_embeddings())
+    bases: Any = (m.get_base_layer() if isinstance(m, BaseTunerLayer) else m for m in layers)
+    first, second = bases
+    if first.weight is second.weight and (first, second) != layers:
+        second.weight = nn.Parameter(second.weight.clone(), requires_grad=False)
+        network.config.tie_word_embeddings = False

@@ -1,0 +1,46 @@
+"""Learning without Forgetting (Li and Hoiem, 2016)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from curlora.engine.batches import Batch
+from curlora.engine.formats.base import Row, Task
+from curlora.engine.formats.head import HeadTask
+from curlora.engine.learner import Learner
+from curlora.methods.strategies.base import Strategy
+from curlora.methods.strategies.divergence import kl_divergence
+
+
+@dataclass
+class Distill(Strategy):
+    """Adds weight x T^2 x the sum over earlier heads of KL(before || now), at temperature T.
+
+    What each head said of the new task's rows is noted before the stage, so no second model runs.
+    """
+
+    weight: float
+    temperature: float
+
+    def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
+        known: dict[str, set[str]] = {}
+        for task in earlier:
+            known.setdefault(task.data.task.head_name, set()).update(task.classes)
+        self._before: dict[str, dict[Row, Tensor]] = {name: {} for name in known}
+        for task in tasks if known else ():
+            assert isinstance(task, HeadTask)
+            features = task.features(learner, task.rows)
+            for name, classes in known.items():
+                logits = learner.heads[name](features).detach()[:, : len(classes)]
+                self._before[name].update(zip(task.rows, logits, strict=True))
+
+    def losses(self, learner: Learner, batch: Batch) -> dict[str, Tensor]:
+        terms = []
+        for name, noted in self._before.items():
+            before = torch.stack([noted[row] for row in batch.rows])
+            now = learner.heads[name](batch.hidden)[:, : before.shape[1]]
+            terms.append(kl_divergence(before / self.temperature, now / self.temperature).mean())
+        if not terms:
+            return {}
+        return {"distill": self.weight * self.temperature**2 * torch.stack(terms).sum()}

@@ -1,0 +1,93 @@
+"""Experience replay: every step also trains on a few remembered rows of earlier tasks."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, zip_longest
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from curlora.engine.batches import Batch
+from curlora.engine.formats.base import Row, Task, widest
+from curlora.engine.learner import Learner
+from curlora.engine.tensors import Tensors, below, under
+from curlora.experiment import file_name
+from curlora.methods.strategies.base import Strategy
+
+
+@dataclass
+class Replay(Strategy):
+    """The memory's `size` is shared equally by the tasks, and a task's part by its classes."""
+
+    weight: float
+    size: int
+    batch_size: int | None
+
+    def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
+        self._earlier = earlier
+        self.memory = [(task, row) for task in earlier for row in self._recall(task)]
+        for task in earlier:
+            task.begin_training(learner)
+
+    def losses(self, learner: Learner, batch: Batch) -> dict[str, Tensor]:
+        if not self.memory:
+            return {}
+        random = learner.random(batch.task.name, "replay", batch.step)
+        drawn = torch.randperm(len(self.memory), generator=random)
+        rows = [self.memory[index] for index in drawn[: self.batch_size or len(batch.whole)]]
+        width = widest([row for _, row in rows])
+        return {"replay": self.weight * batch.mean_over(rows, partial(_losses, learner, width))}
+
+    def after_stage(self, learner: Learner, tasks: list[Task]) -> None:
+        for task in tasks:
+            order = torch.randperm(len(task.rows), generator=learner.random(task.name, "memory"))
+            kept = _classes_in_turn(task.rows, order.tolist())[: self.size]
+            entry = {"indices": torch.tensor(kept)}
+            if learner.may_store_text:
+                entry |= _as_tensors([task.rows[index] for index in kept])
+            self.state.update(under(file_name(task.name), entry))
+        seen = [*self._earlier, *tasks]
+        for position, task in enumerate(seen):
+            share = len(range(position, self.size, len(seen)))
+            entry = below(file_name(task.name), self.state)
+            self.state.update(under(file_name(task.name), {k: entry[k][:share] for k in entry}))
+
+    def _recall(self, task: Task) -> list[Row]:
+        """From the stored tokens, so that a later task can be appended without this one's file."""
+        entry = {k: v.tolist() for k, v in below(file_name(task.name), self.state).items()}
+        if "tokens" not in entry:
+            return [task.rows[index] for index in entry["indices"]]
+        columns = (entry[key] for key in ("tokens", "lengths", "labels", "answers"))
+        return [Row(ids[:n], label, answer) for ids, n, label, answer in zip(*columns, strict=True)]
+
+
+def _classes_in_turn(rows: list[Row], order: list[int]) -> list[int]:
+    """Reorder so that any first part is as balanced as the classes allow."""
+    by_class = defaultdict(list)
+    for index in order:
+        by_class[rows[index].label].append(index)
+    return [index for index in chain(*zip_longest(*by_class.values())) if index is not None]
+
+
+def _as_tensors(rows: list[Row]) -> Tensors:
+    return {
+        "tokens": pad_sequence([torch.tensor(row.tokens) for row in rows], batch_first=True),
+        "lengths": torch.tensor([len(row.tokens) for row in rows]),
+        "labels": torch.tensor([row.label for row in rows]),
+        "answers": torch.tensor([row.answer for row in rows]),
+    }
+
+
+def _losses(learner: Learner, width: int, remembered: Sequence[tuple[Task, Row]]) -> Tensor:
+    by_task = defaultdict(list)
+    for task, row in remembered:
+        by_task[task].append(row)
+    return torch.cat(
+        [
+            task.losses(learner, rows, task.read(learner, rows, width))
+            for task, rows in by_task.items()
+        ]
+    )

@@ -1,0 +1,1 @@
+"""Spread runs over a Ray cluster whose machines need not share a disk with this one."""

@@ -1,0 +1,96 @@
+"""Hand runs to Ray, and store what comes back. Ray decides where and when each one runs."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from curlora.errors import InputError
+from curlora.experiment.strategies import PlugIn
+from curlora.records.types import RunInfo
+from curlora.runner.cluster.mirror import Watcher
+from curlora.runner.cluster.shipment import Shipment
+from curlora.runner.cluster.worker import dtype_here, run_here
+from curlora.runner.execution import Executor, Work, ending
+
+_ATTEMPTS = 4
+
+
+class RayExecutor(Executor):
+    def __init__(self, device: str, cpus: int, gpus: float) -> None:
+        super().__init__("cpu")  # here the model is only checked
+        self._worker_device = "cpu" if device == "auto" and not gpus else device
+        self._cpus = cpus
+        self._needs: dict[str, Any] = {
+            "num_cpus": cpus,
+            "num_gpus": gpus,
+            "max_retries": 0,
+            "max_calls": 0,
+        }
+        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if not any(has.get("CPU", 0) >= cpus and has.get("GPU", 0) >= gpus for has in offers):
+            raise InputError(
+                f"--ray: no machine in the cluster has {cpus} CPUs and {gpus:g} GPUs. Lower "
+                "--cpus-per-run or --gpus-per-run, or add a machine."
+            )
+
+    def dtype(self, wanted: str) -> str:
+        if wanted != "auto" or self._worker_device == "cpu":
+            return wanted
+        return str(ray.get(self._remote(dtype_here).remote(wanted, self._worker_device)))
+
+    def environment(self) -> dict[str, str]:
+        return {"device": f"{self._worker_device}, through Ray", "threads": str(self._cpus)}
+
+    def execute(self, work: Work) -> Iterator[RunInfo]:
+        bench, started = work.bench, time.perf_counter()
+        content = (bench.files, bench.inputs, bench.anchors, work.runs, work.settings)
+        shipment, task = ray.put(Shipment.of(content, _named_paths(work))), self._remote(run_here)
+
+        def submit(index: int) -> Any:
+            so_far = Watcher(work.folder.run_path(work.runs[index][1].id)).changes()
+            return task.remote(shipment, index, so_far, self._worker_device, self._cpus)
+
+        running = {submit(index): index for index in range(len(work.runs))}
+        losses: Counter[int] = Counter()
+        while running:
+            stream: Any = ray.wait(list(running), num_returns=1)[0][0]
+            index = running[stream]
+            info = work.runs[index][1]
+            try:
+                changes: Any = ray.get(next(stream))
+                changes.apply(work.folder.run_path(info.id))
+                continue
+            except StopIteration:
+                info = work.folder.run_info(info.id) or info
+            except RayError as error:
+                losses[index] += 1
+                if losses[index] < _ATTEMPTS:
+                    work.progress.say(f"{info.title}: its worker was lost, so another takes over.")
+                    running[submit(index)] = running.pop(stream)
+                    continue
+                reason = str(error).strip().splitlines()[-1]
+                info.status, info.problem = "failed", f"{_ATTEMPTS} workers gave out: {reason}"
+                work.folder.write_run_info(info)
+            del running[stream]
+            ended = len(work.runs) - len(running)
+            work.progress.say(ending(info, ended, len(work.runs), time.perf_counter() - started))
+            yield info
+
+    def _remote(self, function: Any) -> Any:
+        return ray.remote(**self._needs)(function)
+
+
+def _named_paths(work: Work) -> set[Path]:
+    methods = [run.method for run, _ in work.runs]
+    paths = {
+        work.bench.files.folder,
+        *(method.start_from for method in methods),
+        *(each.file for m in methods for each in m.strategies if isinstance(each, PlugIn)),
+        *(task.metric_function[0] for task in work.settings.tasks if task.metric_function),
+    }
+    return {path for path in paths if path}

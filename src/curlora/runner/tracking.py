@@ -1,0 +1,61 @@
+"""Send losses and scores to any of Accelerate's trackers, as well as to the run folder."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+
+from curlora.errors import InputError, suggest
+from curlora.progress import Advance, Progress
+
+
+class Tracked(Progress):
+    """Shows progress as `display` does, and opens one run in each tracker for each of ours."""
+
+    def __init__(self, display: Progress, names: Sequence[str], folder: Path) -> None:
+        for name in names:
+            if name not in LOGGER_TYPE_TO_CLASS:
+                raise InputError(
+                    f'--track: there is no "{name}". {suggest(name, LOGGER_TYPE_TO_CLASS)}'
+                )
+            if name not in map(str, get_available_trackers()):
+                raise InputError(f"--track {name}: it is not installed. Run `pip install {name}`.")
+        self._display, self._names, self._folder = display, dict.fromkeys(names), folder
+        self._trackers: list[Any] = []
+
+    def say(self, message: str) -> None:
+        self._display.say(message)
+
+    @contextmanager
+    def activity(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
+        with self._display.activity(title, total, done) as advance:
+            yield advance
+
+    @contextmanager
+    def run(self, name: str, settings: Mapping[str, Any]) -> Iterator[None]:
+        PartialState()  # trackers ask it whether this is the main process
+        self._trackers = []
+        with ExitStack() as stack:
+            for kind in (LOGGER_TYPE_TO_CLASS[tracker] for tracker in self._names):
+                needs_folder = kind.requires_logging_directory
+                tracker = kind(name, *[self._folder / "tracking"] * needs_folder)
+                tracker.start()
+                stack.callback(tracker.finish)
+                tracker.store_init_configuration(dict(_flattened(settings)))
+                self._trackers.append(tracker)
+            yield
+
+    def measured(self, step: int, values: Mapping[str, float]) -> None:
+        for tracker in self._trackers:
+            tracker.log(dict(values), step=step)
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value if isinstance(value, int | float | str) else str(value)

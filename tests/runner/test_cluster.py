@@ -1,0 +1,89 @@
+"""A real two-node Ray cluster on 127.0.0.1, with usage statistics and the dashboard off."""
+
+import socket
+import sys
+
+import pytest
+import torch
+
+import curlora
+from curlora.api.reporting import LiveResults
+from curlora.runner.cluster.connection import loopback_only
+from tests.support import observations, run
+
+# Notes where each stage trains, and kills its worker the first time that it reaches the second.
+KILLER = """
+import os, pathlib
+import curlora
+
+class Killer(curlora.Strategy):
+    def __init__(self, log):
+        self.log = pathlib.Path(log)
+
+    def before_stage(self, learner, tasks, earlier):
+        if "RAY_JOB_ID" in os.environ:
+            assert not __file__.startswith(str(self.log.parent)), "not the shipped copy"
+            with self.log.open("a") as file:
+                print(tasks[0].name, file=file)
+            if self.log.read_text().split() == ["mood", "thing"]:
+                os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.fixture
+def address():
+    with loopback_only():
+        from ray.cluster_utils import Cluster
+
+        node = {"num_cpus": 1, "node_ip_address": "127.0.0.1"}
+        head = node | {"include_dashboard": False}
+        cluster = Cluster(True, head_node_args=head, enable_token_auth=False)
+        try:
+            cluster.add_node(**node)
+            yield cluster.address
+        finally:
+            cluster.shutdown()
+
+
+@pytest.fixture
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray's clusters are for Linux")
+def test_results_equal_the_local_ones_through_a_lost_worker_and_a_restarted_driver(
+    experiment, tmp_path, address, one_thread, monkeypatch
+):
+    (tmp_path / "killer.py").write_text(KILLER)
+    killer = {"name": f"{tmp_path}/killer.py:Killer", "log": str(tmp_path / "log")}
+    experiment["methods"] = [{"adapter": "lora", "strategy": [killer, "replay"]}, "frozen"]
+    experiment["training"]["dropout"] = True
+    run(experiment, tmp_path / "local", device="cpu")
+
+    update = LiveResults.update
+
+    def stop_after_one_run(self, ended):
+        update(self, ended)
+        if ended and ended.method != "frozen":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LiveResults, "update", stop_after_one_run)
+        run(experiment, tmp_path / "spread", ray=address)
+    results = run(experiment, tmp_path / "spread", ray=address)
+
+    assert [result.status for result in results.runs] == ["done", "done"]
+    assert (tmp_path / "log").read_text().split() == ["mood", "thing", "thing"]
+    assert observations(tmp_path / "spread") == observations(tmp_path / "local")
+    with pytest.raises(curlora.InputError, match="no machine in the cluster has 1 CPUs and 2 GPUs"):
+        run(experiment, tmp_path / "other", ray=address, gpus_per_run=2)
+
+
+def test_a_dead_address_is_refused(experiment, tmp_path):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(curlora.InputError, match="nothing answers there"):
+            run(experiment, tmp_path / "out", ray=f"127.0.0.1:{reserved.getsockname()[1]}")
