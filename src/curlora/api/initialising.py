@@ -139,10 +139,10 @@ def _perplexity(data_dir: Path | None, notices: list[str]) -> str:
 
 
 def _relative(path: Path, folder: Path) -> str:
-    try:
-        return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
-    except ValueError:  # on another Windows drive
-        return path.resolve().as_posix()
+    if path.is_absolute() and not path.resolve().is_relative_to(folder.resolve()):
+        return path.as_posix()
+    # The file itself may be a link, whose target's name says nothing of its kind.
+    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
 
 
 def _one_line(text: str) -> str:

@@ -8,8 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:\.0+|,00?)?")
+_EXPONENT = re.compile(r"[+-]?\d(?:[.,]\d+)?[eE]\+0?\d")
+_FINAL_PERIOD = re.compile(r"(?<=[^\W\d])\.$")
 _TRUTH = {"true": "1", "false": "0"}
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff"))
+_INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\u2060\ufeff"))
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
 class CellError(Exception):
@@ -42,14 +45,17 @@ def name_key(name: str) -> str:
 def label_spelling(value: Any) -> str:
     """A label as it would be shown: " Sport " is "Sport", "1.0" is "1" and "TRUE" is "true"."""
     text = tidy(cell_text(value))
-    if number := _WHOLE_NUMBER.fullmatch(text):
-        return number[1]
+    number = text.translate(_FULL_WIDTH)
+    if _EXPONENT.fullmatch(number):
+        number = str(float(number.replace(",", ".")))
+    if whole := _WHOLE_NUMBER.fullmatch(number):
+        return whole[1]
     return text.lower() if text.lower() in _TRUTH else text
 
 
 def label_key(value: Any) -> str:
     """Equal for all spellings of one label."""
-    spelling = label_spelling(value).casefold()
+    spelling = _FINAL_PERIOD.sub("", label_spelling(value).translate(_FULL_WIDTH).casefold())
     return _TRUTH.get(spelling, spelling)
 
 

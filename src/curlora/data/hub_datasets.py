@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from curlora.data.hub import TIMEOUT_SECONDS, HubError, HubRefusalError, reasons
@@ -13,20 +14,28 @@ from curlora.experiment import Source
 
 def read_hub_dataset(repo: str, source: Source, role: str) -> Table:
     origin = " ".join(filter(None, (repo, source.config)))
+    notices: tuple[str, ...] = ()
     try:
         _ask_once(repo, source.revision)
+        splits = _load(repo, source)
     except HubRefusalError:
         raise
     except HubError as reason:
-        with _offline():
-            try:
-                splits = _load(repo, source)
-            except InputError:
-                raise reason from None
-    else:
-        splits = _load(repo, source)
+        if not (splits := _cached(repo, source)):
+            raise
+        notices = (f"{origin}: the latest cached copy is used, since {reason}.",)
     split = pick_split(origin, list(splits), source.split, role)
-    return dataset_table(f"{origin}, split {split}", splits[split])
+    return replace(dataset_table(f"{origin}, split {split}", splits[split]), notices=notices)
+
+
+def _cached(repo: str, source: Source) -> Any:
+    with _offline():
+        try:
+            splits = _load(repo, source)
+        except InputError:
+            return None
+    # Offline, `datasets` takes its newest copy whatever the revision. The path has its commit.
+    return splits if (source.revision or "") in str(splits.cache_files) else None
 
 
 def _ask_once(repo: str, revision: str | None) -> None:
@@ -41,7 +50,8 @@ def _load(repo: str, source: Source) -> Any:
     from datasets import load_dataset
 
     try:
-        return load_dataset(repo, source.config, revision=source.revision)
+        # With the prefix, a local folder of the same name is not taken for the data set.
+        return load_dataset(f"hf://datasets/{repo}", source.config, revision=source.revision)
     except Exception as error:  # it raises a dozen unrelated types
         reason = " ".join(str(error.__cause__ or error).split("Example of usage")[0].split())
         remedy = "Check `config` and `revision`."

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -67,6 +67,7 @@ class _Column:
 
 def guess_task(path: Path) -> Guess:
     table = read_table(path, wanted=_KNOWN_NAMES, role="train")
+    table = replace(table, repeated=())  # that matters only for the columns that get used
     guess = Guess(len(table))
     if table.hint and _starts_with_a_row(table):
         guess.options["columns"] = [f"column{n + 1}" for n in range(len(table.columns))]
@@ -102,7 +103,7 @@ def guess_task(path: Path) -> Guess:
 
 
 def _sampled(table: Table, name: str) -> _Column:
-    cells = [] if name in table.repeated else table.column(name, "text")
+    cells = table.column(name, "text")
     try:
         texts = map(cell_text, cells[:: len(cells) // _SAMPLE_ROWS + 1])
         return _Column(name, [text for text in texts if text.strip()])
@@ -125,8 +126,8 @@ def _is_label_named(column: _Column) -> bool:
 
 
 def _label_rank(column: _Column) -> tuple[bool, bool]:
-    rarely_repeats = len(set(column.values)) > len(column.values) / 3
-    return not _is_label_named(column), rarely_repeats
+    has_many = len(set(column.values)) > min(20, len(column.values) / 3)
+    return not _is_label_named(column), has_many
 
 
 def _text_columns(columns: list[_Column]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from curlora.data.cells import label_key, label_spelling, listed, shortened
+from curlora.data.cells import cell_text, label_key, label_spelling, listed, shortened
 from curlora.data.limits import MAX_CLASSES
 from curlora.data.readers.base import Table
 from curlora.errors import InputError
@@ -37,12 +37,8 @@ def declared_classes(task: Task, inherited: Sequence[str] = ()) -> list[str]:
 
 
 def read_spellings(task: Task, table: Table) -> list[str]:
-    spell = lru_cache(maxsize=MAX_CLASSES, typed=True)(label_spelling)
-    return table.read(
-        task.label,
-        "label",
-        lambda cell: label_spelling(cell) if isinstance(cell, list | dict) else spell(cell),
-    )
+    texts = table.read(task.label, "label", cell_text)
+    return list(map(lru_cache(maxsize=MAX_CLASSES)(label_spelling), texts))
 
 
 def read_labels(task: Task, table: Table, known: Sequence[str], is_training: bool) -> Labels:
@@ -69,7 +65,20 @@ def read_labels(task: Task, table: Table, known: Sequence[str], is_training: boo
         if agreed[name] != name and not numbered
     ]
     classes = {spelling: agreed[name] for spelling, name in names.items()} | {"": ""}
-    return Labels([classes[spelling] for spelling in spellings], notices)
+    by_row = [classes[spelling] for spelling in spellings]
+    if is_training:
+        notices += _lone_classes(table, by_row, {*known, *numbered.values()})
+    return Labels(by_row, notices)
+
+
+def _lone_classes(table: Table, names: list[str], expected: set[str]) -> list[str]:
+    """A typing error, or a totals row, makes a class of its own."""
+    counts = Counter(filter(None, names))
+    lone = [name for name in counts if counts[name] == 1 and name not in expected]
+    if not lone or counts.total() < 4 * len(counts):
+        return []
+    more = f" The same goes for {listed(lone[1:])}." if lone[1:] else ""
+    return [f'{table.where(names.index(lone[0]))}: is the only row of the class "{lone[0]}".{more}']
 
 
 def _agreed_spellings(commonest_first: Iterable[str], known: Sequence[str]) -> dict[str, str]:

@@ -19,8 +19,12 @@ def refuse_large_file(origin: object, size: int) -> None:
         )
 
 
-def refuse_large_table(origin: object, rows: int = 0, columns: int = 0) -> None:
-    for count, limit, unit in ((rows, MAX_ROWS, "rows"), (columns, MAX_COLUMNS, "columns")):
+def refuse_large_table(origin: object, rows: int = 0, columns: int = 0, lines: int = 0) -> None:
+    for count, limit, unit in (
+        (rows, MAX_ROWS, "rows"),
+        (lines, MAX_ROWS, "lines"),
+        (columns, MAX_COLUMNS, "columns"),
+    ):
         if count > limit:
             raise InputError(
                 f"{origin}: has more than {limit:,} {unit}, which is the limit. Keep only the "

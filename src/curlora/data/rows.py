@@ -91,6 +91,7 @@ def _read_inputs(task: Task, table: Table) -> Rows:
 
 
 def _read_answers(task: Task, rows: Rows) -> None:
+    answers: list[Strings]
     if task.messages:
         answers = [(reply,) if reply.strip() else () for reply in rows.labels]
     else:

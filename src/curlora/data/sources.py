@@ -26,6 +26,12 @@ def open_source(
     source: Source, owner: str, role: str, data_dir: Path | None, wanted: Sequence[str]
 ) -> Table:
     """`role` is what the source is to its `owner`: `train`, `eval` or `source`."""
+    return _open(source, owner, role, data_dir, wanted).with_nested(wanted)
+
+
+def _open(
+    source: Source, owner: str, role: str, data_dir: Path | None, wanted: Sequence[str]
+) -> Table:
     if source.path:
         return read_table(existing(source.path), source, wanted, role)
     if source.builtin:
@@ -48,19 +54,22 @@ def open_source(
 
 def open_unlabelled(rows_or_path: Any, columns: Sequence[str]) -> Table:
     if not isinstance(rows_or_path, str | PathLike):
-        return given_table("the rows", rows_or_path, columns)
+        return given_table("the rows", rows_or_path, columns).with_nested(columns)
     path = Path(rows_or_path).expanduser()
     if len(columns) == 1 and path.name.lower().removesuffix(".gz").endswith(".txt"):
         with opened(path) as file:
             lines = {n: line.rstrip("\n") for n, line in enumerate(file.lines(), 1) if line.strip()}
         return Table(str(path), {columns[0]: list(lines.values())}, list(lines))
-    return read_table(path, wanted=columns)
+    return read_table(path, wanted=columns).with_nested(columns)
 
 
 def existing(path: Path) -> Path:
-    if path.exists():
-        return path
-    beside = [other.name for other in path.parent.glob(f"*{path.suffix}")]
+    try:
+        if path.exists():
+            return path
+        beside = [it.name for it in path.parent.glob("*") if it.suffix == path.suffix]
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
     offer = suggest(path.name, beside)
     raise MissingFileError(
         f"{path}: there is no such file. "

@@ -10,7 +10,7 @@ from curlora.data.sampling import proportional_quotas
 
 def related_rows(texts: Iterable[tuple[str, ...]], groups: Sequence[str] | None) -> np.ndarray:
     """For each row, the first row that it is tied to by equal texts or groups, however loosely."""
-    keys = (hash(" ".join("\0".join(map(str.strip, row)).casefold().split())) for row in texts)
+    keys = (hash(" ".join(" \0 ".join(row).casefold().split())) for row in texts)
     first = _first_equal(keys)
     if groups is None:
         return first

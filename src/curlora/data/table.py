@@ -56,6 +56,8 @@ def kind_of(file: File) -> str:
         raise InputError(f"{file}: is a Git LFS pointer. Run `git lfs pull` to get the data.")
     if start.lower().startswith(("<!doctype html", "<html", "<?xml")):
         raise InputError(f"{file}: is a web page or XML. Save the rows as CSV or xlsx.")
+    if start.startswith("```"):
+        raise InputError(f"{file}: is wrapped in a Markdown fence. Remove the ``` lines.")
     if file.suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', '[{"')):
         return "JSON"
     return "delimited text"

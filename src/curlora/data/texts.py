@@ -64,7 +64,7 @@ def _documents(path: Path, settings: Perplexity) -> tuple[list[str], list[str]]:
     parts, size = [], 0
     for each in files:
         with opened(each, settings.source.encoding) as file:
-            refuse_large_file(path, size := size + file.size())
+            refuse_large_file(path, size := size + file.checked_size())
             parts.append(file.read_text())
             notices += file.decoding.notices
     return parts, notices

@@ -5,7 +5,6 @@ from typing import Any
 from curlora.errors import suggest
 from curlora.experiment.base import mistake
 from curlora.experiment.builtin import BUILTIN, BUILTIN_TASKS, BuiltinData
-from curlora.experiment.sources import PLACES
 
 _ROLES = ("train", "eval")
 
@@ -38,7 +37,7 @@ def with_builtin(entry: Any) -> Any:
 def _names_another_place(source: Any, name: str) -> bool:
     if not isinstance(source, dict):
         return source is not None
-    return source.get("builtin") != name and any(place in source for place in PLACES)
+    return source.get("builtin") != name and bool(source.keys() - {"split", "limit", "sample"})
 
 
 def _defaults(name: str, task: dict[str, Any]) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Decoding:
 
     def open(self, stream: BufferedIOBase) -> TextIOWrapper:
         """Every kind of line end is read as a newline."""
-        return TextIOWrapper(stream, self.encoding, self.errors)  # type: ignore[type-var]
+        return TextIOWrapper(stream, self.encoding, self.errors)  # type: ignore[arg-type]
 
 
 def find_decoding(
@@ -52,13 +52,13 @@ def find_decoding(
         decoding = Decoding("utf-8-sig" if encoding == "utf-8" else encoding)
         _require_readable(origin, reopen, decoding)
         return decoding
-    if b"\0" in start[:4096].rstrip(b"\0"):
+    if start.count(0) > 2 + len(start) / 1000:
         raise InputError(f"{origin}: is not a text file. Export it as UTF-8 text.")
 
     valid = stray = 0
     with reopen() as stream:
-        text = Decoding("utf-8", "surrogateescape").open(stream)
-        for chunk in iter(partial(text.read, _CHUNK), ""):
+        chunks = iter(partial(stream.read, _CHUNK), b"")
+        for chunk in codecs.iterdecode(chunks, "utf-8", "surrogateescape"):
             if not chunk.isascii():
                 stray += (invalid := len(chunk) - _survivors(chunk))
                 valid += len(chunk) - len(chunk.encode("ascii", "ignore")) - invalid

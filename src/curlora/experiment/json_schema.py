@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
@@ -21,6 +22,14 @@ class _AsWritten(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def encode_default(self, dft: Any) -> Any:
+        """Editors insert a default as it is here, so a block lists only what must be written."""
+        if isinstance(dft, list):
+            return [self.encode_default(item) for item in dft]
+        if isinstance(dft, BaseModel):
+            return dft.model_dump(mode="json", exclude_unset=True)
+        return super().encode_default(dft)
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         block, model = super().model_schema(schema), schema["cls"]
@@ -50,7 +59,9 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def _or_sweep(setting: JsonSchemaValue) -> JsonSchemaValue:
-    about = {key: setting[key] for key in ("description", "default") if key in setting}
+    about: JsonSchemaValue = {
+        key: setting[key] for key in ("description", "default") if key in setting
+    }
     value = {key: it for key, it in setting.items() if key not in about}
     values = {"type": "array", "items": value, "minItems": 1, "uniqueItems": True}
     sweep = {

@@ -60,6 +60,12 @@ def _one_character(separator: str) -> str:
     return character
 
 
+def _hub_id(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", name):
+        raise mistake("should be an id like `nyu-mll/glue`, with its owner and no address.")
+    return name
+
+
 def _known_encoding(name: str) -> str:
     try:
         "".encode(name)
@@ -116,7 +122,7 @@ class Source(Settings):
     """A file or folder, relative to the experiment file."""
     builtin: str | None = None
     """A built-in data set, read from the Hub or from `--data-dir`."""
-    hub: Annotated[str, Field(min_length=1)] | None = None
+    hub: Annotated[str, AfterValidator(_hub_id)] | None = None
     """The id of a data set on the Hugging Face Hub."""
     rows: Rows | None = None
     """From Python: a list or a data frame. It is never stored with the results."""

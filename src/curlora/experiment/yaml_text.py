@@ -1,6 +1,7 @@
 """YAML 1.2 from a file that anyone may have written, within limits."""
 
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from curlora.experiment.decoding import find_decoding
 MAX_CHARACTERS = 1_000_000
 """Of the file, and again once its aliases are expanded."""
 MAX_NESTING = 40
+# Text copied from a web page has no-break spaces, which YAML takes for part of a key.
+_PASTED_SPACES = re.compile(r"^[ \xa0-]*(?:\w+:[ \xa0]+)?", re.MULTILINE)
 
 
 class _DatesAsText(SafeConstructor):
@@ -35,7 +38,8 @@ def read_yaml_text(path: Path, origin: str) -> str:
             f"{origin}: is above {MAX_CHARACTERS:,} bytes, the limit for an experiment file. If it "
             "holds data, `curlora init` writes an experiment for it."
         )
-    return find_decoding(origin, lambda: io.BytesIO(content)).open(io.BytesIO(content)).read()
+    text = find_decoding(origin, lambda: io.BytesIO(content)).open(io.BytesIO(content)).read()
+    return _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), text)
 
 
 def parse_yaml(text: str, origin: str) -> Any:
@@ -59,6 +63,8 @@ def parse_yaml(text: str, origin: str) -> Any:
 def _remedy(problem: str) -> str:
     if "'\\t'" in problem:
         return "Indent with spaces, not tabs."
+    if "'`'" in problem:
+        return "Remove the ``` lines."
     if "escape" in problem:
         return "Put a Windows path in single quotes, or write it with /."
     if "duplicate key" in problem:

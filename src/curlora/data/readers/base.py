@@ -1,7 +1,8 @@
 """Rows as their source holds them, before they mean anything."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, TypeVar
 
 from curlora.data.cells import CellError, listed, name_key
@@ -71,12 +72,25 @@ class Table:
             raise self.error(len(values), name, str(problem)) from None
         return values
 
+    def with_nested(self, names: Sequence[str]) -> "Table":
+        """With a column for each name like `data.text` that leads into a column of mappings."""
+        cells = dict(self.cells)
+        for name in names:
+            parent, *keys = name.split(".")
+            if keys and not self.matching(name) and self.matching(parent):
+                cells[name] = [reduce(_inside, keys, it) for it in self.column(parent, name)]
+        return replace(self, cells=cells)
+
     def where(self, row: int) -> str:
         place = f"{self.unit} {self.lines[row]}" if self.lines else f"row {row + 1}"
         return f"{self.origin}, {place}"
 
     def error(self, row: int, column: str, problem: str) -> InputError:
         return InputError(f'{self.where(row)}: the column "{column}" {problem}')
+
+
+def _inside(cell: Any, key: str) -> Any:
+    return cell.get(key) if isinstance(cell, dict) else None
 
 
 def pick_split(origin: str, splits: Collection[str], wanted: str | None, role: str) -> str:

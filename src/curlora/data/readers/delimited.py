@@ -33,7 +33,7 @@ class _Dialect:
     separator: str
     quotes: bool = True
     spaced: bool = False
-    """Whether every separator is followed by a space."""
+    """Whether the file puts a space after its separators."""
 
     def parse(self, lines: Iterable[str], strict: bool = False) -> Iterator[list[str]]:
         return csv.reader(
@@ -49,12 +49,14 @@ def read_delimited(file: File, source: Source, wanted: Collection[str]) -> Table
     previous_limit = csv.field_size_limit(limits.MAX_CELL_CHARACTERS)
     try:
         dialect, skipped = _detect(file, source, wanted)
+        # Many tools write tabs and never quote. Then every line has as many as the header.
+        may_be_plain = dialect.separator == "\t" and source.quotes is None
         try:
-            return _read(file, source, wanted, dialect, skipped)
+            table = _read(file, source, wanted, dialect, skipped)
+            if not (may_be_plain and _quotes_look_typed(file) and _has_even_tabs(file, skipped)):
+                return table
         except _QuoteError as problem:
-            # Many tools write tabs and never quote. Then every line has as many as the header.
-            may_be_plain = dialect.separator == "\t" and source.quotes is None
-            if not (may_be_plain and _is_even_without_quotes(file, skipped)):
+            if not (may_be_plain and _has_even_tabs(file, skipped)):
                 raise InputError(str(problem)) from None
         table = _read(file, source, wanted, replace(dialect, quotes=False), skipped)
         notice = f"{file}: its quotes do not enclose cells, so they were read as ordinary text."
@@ -88,8 +90,8 @@ def _detect(file: File, source: Source, wanted: Collection[str]) -> tuple[_Diale
     position = 0 if source.header or source.columns else header_position(sample, wanted)
     if len(source.columns or sample[position]) == 1 and not source.separator:
         return replace(dialect, separator=_NO_SEPARATOR), skipped
-    follows = (cells[1] for cells in sample[position:] if cells[1:] and cells[1])
-    return replace(dialect, spaced=all(cell.startswith(" ") for cell in follows)), skipped
+    spaced = ["".join(cells[1:2]).startswith(" ") for cells in sample[position:]]
+    return replace(dialect, spaced=spaced[0] and any(spaced[1:])), skipped
 
 
 def _read(
@@ -160,6 +162,12 @@ def _first_cells(column: list[str]) -> list[str]:
     return start if isinstance(start, list) else start.to_pylist()
 
 
-def _is_even_without_quotes(file: File, skipped: int) -> bool:
+def _quotes_look_typed(file: File) -> bool:
+    """A cell starts with a quote, and another has one that a quoting writer would have escaped."""
+    cells = (cell for line in file.lines() if '"' in line for cell in line.split("\t"))
+    return len({cell.startswith('"') for cell in cells if '"' in cell}) == 2
+
+
+def _has_even_tabs(file: File, skipped: int) -> bool:
     tabs = (line.count("\t") for line in islice(file.lines(), skipped, None) if line.strip())
     return len(set(dropwhile(lambda count: not count, tabs))) == 1  # a title has no tabs

@@ -55,16 +55,21 @@ class File:
             for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), start=1):
                 if len(line) > limit:
                     raise limits.cell_too_long(f"{self}, line {number}")
-                yield _without_marks(line)
+                yield _without_marks(line) if line[0] == "\ufeff" or line[-1] != "\n" else line
 
-    def size(self) -> int:
-        """After decompression. Counting keeps nothing, and stops at the limit."""
-        size = self.path.stat().st_size
-        if self.is_gzipped and size <= limits.MAX_FILE_BYTES:
-            size = 0
-            with self.open() as stream:
-                while size <= limits.MAX_FILE_BYTES and (chunk := stream.read(1 << 20)):
-                    size += len(chunk)
+    def checked_size(self) -> int:
+        """The size after decompression, from one quick pass that stops at the first limit."""
+        limits.refuse_large_file(self, self.path.stat().st_size)
+        size = lines = unbroken = 0
+        with self.open() as stream:
+            for chunk in iter(partial(stream.read, 1 << 20), b""):
+                size, lines = size + len(chunk), lines + chunk.count(b"\n")
+                may_end_a_cell = any(byte in chunk for byte in b'\n\r"')
+                unbroken = 0 if may_end_a_cell else unbroken + len(chunk)
+                limits.refuse_large_file(self, size)
+                limits.refuse_large_table(self, lines=lines)
+                if unbroken > 4 * limits.MAX_CELL_CHARACTERS:  # a character has up to four bytes
+                    raise limits.cell_too_long(f"{self}, line {lines + 1}")
         return size
 
 
@@ -75,13 +80,13 @@ def _without_marks(text: str) -> str:
 
 @contextmanager
 def opened(path: Path, encoding: str | None = None) -> Iterator[File]:
-    """A file within the size limit. Whatever stops it from being read becomes an `InputError`."""
+    """A file within the limits. Whatever stops it from being read becomes an `InputError`."""
     try:
         if not path.is_file():
             problem = "is not a regular file" if path.exists() else "there is no such file"
             raise InputError(f"{path}: {problem}. Check the path.")
         file = File(path, encoding)
-        limits.refuse_large_file(path, file.size())
+        file.checked_size()
         yield file
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path}: is damaged or cut off ({error}). Copy it again.") from None

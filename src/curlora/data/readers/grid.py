@@ -48,7 +48,7 @@ def grid_table(
     unit: str = "line",
 ) -> Table:
     first_line = source.header or 0
-    rows = (row for row in records if row[0] >= first_line and "".join(row[1]).strip())
+    rows = (row for row in records if row[0] >= first_line and any(map(str.strip, row[1])))
     sample = list(islice(rows, SAMPLE_ROWS))
     if not sample:
         raise InputError(f"{origin}: there are no rows. Give a file that has some.")
@@ -104,19 +104,23 @@ class _Body:
         self.repeats: list[int] = []
 
     def columns(self, records: Iterable[Record]) -> list[Any]:
-        rows, size = self._even_rows(records), _BATCH_CELLS // self._width
-        batch = list(islice(rows, size))
+        """Lists for a small table; Arrow arrays for a large one."""
+        rows, width = self._even_rows(records), self._width
+        # One flat list, since keeping a list for each row keeps the garbage collector busy.
+        size = _BATCH_CELLS // width * width
+        cells = chain.from_iterable(rows)
+        batch = list(islice(cells, size))
         if len(batch) < size:
-            return [[row[place] for row in batch] for place in range(self._width)]
+            return [batch[place::width] for place in range(width)]
 
         import pyarrow as pa
 
-        chunks: list[list[Any]] = [[] for _ in range(self._width)]
+        chunks: list[list[Any]] = [[] for _ in range(width)]
         while batch:
             refuse_large_table(self._origin, rows=len(self.lines))
-            for column, cells in zip(chunks, zip(*batch, strict=True), strict=True):
-                column.append(pa.array(cells, pa.large_string()))
-            batch = list(islice(rows, size))
+            for place, column in enumerate(chunks):
+                column.append(pa.array(batch[place::width], pa.large_string()))
+            batch = list(islice(cells, size))
         return [pa.chunked_array(column) for column in chunks]
 
     def _even_rows(self, records: Iterable[Record]) -> Iterator[list[str]]:

@@ -83,14 +83,13 @@ def _object(
     """One object that holds the rows, in one of pandas' layouts or under a key of its own."""
     lists = {key: it for key, it in whole.items() if isinstance(it, list) and it}
     tables = [key for key, it in lists.items() if isinstance(it[0], dict) and key not in wanted]
-    if whole.keys() >= {"schema", "data"}:
-        tables = ["data"]
     if tables:
         key = pick_split(origin, tables, source.split, role)
         return rows_table(f'{origin}, "{key}"', ((None, row) for row in whole[key]), wanted)
     rows: list[Any] = [whole]
     if lists.keys() >= {"columns", "data"}:
-        return rows_table(origin, ((None, row) for row in whole["data"]), whole["columns"])
+        names = [str(name) for name in whole["columns"]]
+        return rows_table(origin, ((None, row) for row in whole["data"]), names)
     if whole and len(lists) == len(whole) and not source.split:
         return columns_table(origin, whole)
     if whole and all(isinstance(it, dict) for it in whole.values()):
@@ -112,7 +111,7 @@ def _values(origin: str, text: str, line: int, start: int = 0) -> Iterator[tuple
             line += text.count("\n", counted, error.pos)
             raise InputError(
                 f"{origin}, line {line}: this is not valid JSON ({error.msg}, character "
-                f"{error.colno}). Correct it."
+                f"{error.colno}). Look for a comment, a comma too many, or a missing quote."
             ) from None
         except _RepeatedKeyError as key:
             raise InputError(f'{origin}, line {line}: "{key}" is given twice. Keep one.') from None

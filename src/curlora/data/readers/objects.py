@@ -6,6 +6,7 @@ from typing import Any
 from curlora.data.limits import refuse_large_table
 from curlora.data.readers.arrow import arrow_table, dataset_table
 from curlora.data.readers.base import Table
+from curlora.data.readers.grid import matches
 from curlora.errors import InputError
 
 
@@ -29,12 +30,16 @@ def given_table(origin: str, data: Any, wanted: Sequence[str]) -> Table:
 def rows_table(origin: str, rows: Iterable[tuple[int | None, Any]], wanted: Sequence[str]) -> Table:
     """From each row's line, if it has one, and its mapping, list of cells or single text."""
     cells: dict[str, list[Any]] = {}
-    lines, count = [], 0
-    for count, (line, row) in enumerate(rows, start=1):
+    names, lines, count = wanted, [], 0
+    for line, row in rows:
+        if not count and names is wanted and _is_header(row, wanted):
+            names = row
+            continue
+        count += 1
         if isinstance(row, str | None):
-            row = {next(iter(wanted), "text"): row}
-        elif isinstance(row, list) and len(row) == len(wanted):
-            row = dict(zip(wanted, row, strict=True))
+            row = {next(iter(names), "text"): row}
+        elif isinstance(row, list) and len(row) == len(names):
+            row = dict(zip(names, row, strict=True))
         elif not isinstance(row, Mapping):
             place = f"line {line}" if line else f"row {count}"
             raise InputError(f'{origin}, {place}: is not a row. Write {{"column": value, ...}}.')
@@ -49,6 +54,12 @@ def rows_table(origin: str, rows: Iterable[tuple[int | None, Any]], wanted: Sequ
     # A line that holds several rows does not say which is meant.
     has_lines = len(set(lines)) == count
     return Table(origin, {str(k): v for k, v in cells.items()}, lines if has_lines else None)
+
+
+def _is_header(row: Any, wanted: Sequence[str]) -> bool:
+    if not (isinstance(row, list) and row and all(isinstance(cell, str) for cell in row)):
+        return False
+    return matches(row, wanted) >= min(2, len(wanted))
 
 
 def columns_table(origin: str, columns: Mapping[Any, Any]) -> Table:

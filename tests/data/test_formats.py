@@ -1,0 +1,159 @@
+"""The sources other than delimited text."""
+
+import gzip
+import json
+import re
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from datasets import ClassLabel, Dataset, DatasetDict
+
+import curlora
+from curlora.data.inputs import load_inputs
+from curlora.data.sources import MissingFileError
+from curlora.errors import InputError
+from curlora.experiment import load_experiment
+from tests.data.helpers import CLEAN, pairs, read_task, write, write_workbook
+from tests.support import task_rows
+
+RECORDS = [{"text": text, "label": label} for text, label in CLEAN]
+FRAME = pd.DataFrame(RECORDS)
+LINES = "\n".join(map(json.dumps, RECORDS))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(FRAME.to_json(orient=it) for it in ("records", "columns", "index", "split", "table")),
+        json.dumps(RECORDS, indent=2),
+        json.dumps([["Label", "Text"], *(row[::-1] for row in CLEAN)]),
+        json.dumps({"version": 1, "data": RECORDS}),
+        json.dumps(FRAME.to_dict("list")),
+        "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+        "\n".join(json.dumps(row, indent=1) for row in RECORDS),
+    ],
+)
+def test_json_in_every_usual_shape(tmp_path, content):
+    assert pairs(read_task(write(tmp_path / "a.json", content)).train) == CLEAN
+
+
+def test_a_field_within_a_field():
+    rows = [{"data": {"body": text}, "label": label} for text, label in CLEAN]
+    assert pairs(read_task(rows, text="data.body").train) == CLEAN
+
+
+@pytest.mark.parametrize(
+    "content", ["{}", "[]", "null", '{"schema": 1, "data": 3}', '{"columns": [[1]], "data": [[1]]}']
+)
+def test_json_that_holds_no_table(tmp_path, content):
+    with pytest.raises(InputError, match=r"a\.json: there (is no column|are no rows)"):
+        read_task(write(tmp_path / "a.json", content))
+
+
+def test_a_json_file_with_splits(tmp_path):
+    path = write(tmp_path / "a.json", json.dumps({"train": RECORDS, "test": RECORDS[:2]}))
+    with pytest.raises(InputError, match=r"train, test\. Name one with `split`"):
+        read_task(path)
+    data = read_task(path, eval={"path": path, "split": "test"})
+    assert (len(data.train), len(data.eval)) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (LINES + '\n\n{"text": "x", "lab', "line 5: this is not valid JSON"),
+        (LINES + '\n{"text": "x", "label": "a", "label": "b"}', 'line 4: "label" is given twice'),
+        (LINES + "\n7", "line 4: is not a row"),
+        (LINES + '\n{"text": ["x"], "label": "a"}', 'line 4: the column "text" holds list'),
+        (LINES + '\n{"text": "x", "label": ["a"]}', 'line 4: the column "label" holds list'),
+        (LINES + '\n{"text": "\\ud83d", "label": "positive"}', "line 4: a text holds"),
+        (LINES + "\n" + "[" * 100_000, "line 4: has too long a number or too deep a nesting"),
+        (json.dumps([*RECORDS, {"text": "x"}], indent=1), 'line 14: the column "label" is empty'),
+        (json.dumps(RECORDS)[:-1], "cut off"),
+    ],
+    ids=lambda it: it[-20:],
+)
+def test_a_mistake_in_json_has_its_line(tmp_path, content, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read_task(write(tmp_path / "a.jsonl", content))
+
+
+def test_every_kind_of_file_may_be_gzipped_or_misnamed(tmp_path):
+    pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "a.parquet")
+    write_workbook(tmp_path / "a.xlsx", Sheet1=[("text", "label"), *CLEAN])
+    write(tmp_path / "a.jsonl", LINES)
+    for path in list(tmp_path.iterdir()):
+        packed = write(tmp_path / f"{path.name}.gz", gzip.compress(path.read_bytes()))
+        renamed = write(tmp_path / f"{path.name}.csv", path.read_bytes())
+        for each in (path, packed, renamed):
+            assert pairs(read_task(each).train) == CLEAN
+
+
+@pytest.mark.parametrize("content", [b"PAR1 and no more", b"PK\x03\x04 and no more"])
+def test_a_cut_off_binary_file(tmp_path, content):
+    with pytest.raises(InputError, match=r"not a whole Parquet file|cannot be read as a workbook"):
+        read_task(write(tmp_path / "a", content))
+
+
+def test_a_workbooks_cells_are_read_as_shown(tmp_path):
+    rows = [["Tickets"], [], ["Text", "Label"], [12, True], ["007", 0.0], ["NA", 1, "a note"]]
+    data = read_task(write_workbook(tmp_path / "a.xlsx", Notes=[["Read me"]], Rows=rows))
+    assert [text for text, _ in pairs(data.train)] == ["12", "007", "NA"]
+    assert sorted(data.train.counts.values()) == [1, 2]
+    assert data.train.examples[0].where.endswith('sheet "Rows", row 4')
+
+
+def test_two_sheets_that_fit_need_a_name(tmp_path):
+    rows = [("text", "label"), *CLEAN]
+    path = write_workbook(tmp_path / "a.xlsx", May=rows, June=rows[:3])
+    with pytest.raises(InputError, match=r"May, June\. Name one with `sheet`"):
+        read_task(path)
+    assert len(read_task({"path": path, "sheet": "June"}).train) == 2
+
+
+def test_a_saved_dataset_and_its_parquet_export_name_their_classes(tmp_path):
+    numbered = Dataset.from_dict({"text": [text for text, _ in CLEAN], "label": [1, 0, 1]})
+    dataset = numbered.cast_column("label", ClassLabel(names=["negative", "positive"]))
+    DatasetDict(train=dataset, test=dataset.select([2, 1])).save_to_disk(tmp_path / "saved")
+    dataset.to_parquet(tmp_path / "a.parquet")
+    data = read_task(tmp_path / "saved", eval={"path": tmp_path / "saved", "split": "test"})
+    assert (pairs(data.train), pairs(data.eval)) == (CLEAN, [CLEAN[2], CLEAN[1]])
+    assert pairs(read_task(tmp_path / "a.parquet").train) == CLEAN
+    assert pairs(read_task(dataset.select([2, 1])).train) == [CLEAN[2], CLEAN[1]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        RECORDS,
+        CLEAN,
+        FRAME.set_axis([7, 7, 3]).astype({"label": "category"}),
+        FRAME.to_numpy(),
+        pa.Table.from_pylist(RECORDS),
+        {"rows": FRAME.to_dict("list")},
+        {"rows": FRAME, "limit": 3},
+    ],
+)
+def test_rows_from_python(rows):
+    assert pairs(read_task(rows).train) == CLEAN
+
+
+def test_a_data_frames_gap_is_an_empty_cell():
+    frame = pd.DataFrame({"text": ["a", "b", "c"], "label": [0, 1, None]})
+    with pytest.raises(InputError, match=r't\.train, row 3: the column "label" is empty'):
+        read_task(frame)
+    assert read_task(frame, skip_unlabelled=True).classes == ["0", "1"]
+
+
+def test_rows_from_python_are_never_stored(experiment, tmp_path):
+    rows = [row | {"text": f"private {row['text']}"} for row in task_rows("mood", 20)]
+    experiment |= {"methods": ["frozen"], "store_text": False}
+    experiment["tasks"] = [{"name": "t", "train": rows, "eval": {"rows": pd.DataFrame(rows)}}]
+    experiment["perplexity"] = {"source": ["private words", "and more"]}
+    out = tmp_path / "out"
+    assert curlora.run(experiment, out, progress=False).runs[0].status == "done"
+    assert not [f for f in out.rglob("*") if f.is_file() and b"private " in f.read_bytes()]
+    with pytest.raises(MissingFileError, match="given from Python"):
+        load_inputs(load_experiment(out / "experiment.yaml"), None)
