@@ -79,7 +79,7 @@ PASSAGES = {"a_eval": GROUPED, "a_train": [row | {"passage": "x"} for row in row
             {},
             {"tasks.a.training.warmup_steps": 22},
             "warmup-never-ends",
-            "12 steps and the warm-up 22, so the rate only reaches 50%",
+            "step 12 and the warm-up at 22, so the rate only reaches 50%",
         ),
         (
             {},
@@ -120,9 +120,7 @@ def test_the_published_procedure(preset, padding):
     found = check_findings(experiment, load_inputs(experiment, SHARED_DATA), None, None)
     always = {"single-class-eval", "class-never-trained", "warmup-never-ends", "partial-perplexity"}
     assert {finding.code for finding in found} == always | padding
-    steps = [
-        re.search(r"takes (\d+)", f.message)[1] for f in found if f.code == "warmup-never-ends"
-    ]
+    steps = [re.search(r"step (\d+)", f.message)[1] for f in found if f.code == "warmup-never-ends"]
     assert steps == (["345", "471"] if padding else ["375", "375", "189"])
 
 

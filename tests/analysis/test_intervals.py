@@ -143,4 +143,4 @@ def test_intervals_cover_a_known_truth(world):
 
 
 def test_equal_methods_rarely_raise_an_alarm_with_three_seeds():
-    assert World(seed_spread=0.25).false_alarms(trials=250) <= 0.07
+    assert World(seed_spread=0.25).false_alarms(trials=800) <= 0.07

@@ -103,6 +103,15 @@ def test_the_comparisons_find_what_is_there_and_no_more():
     }
 
 
+def test_without_a_control_learning_is_over_the_untrained_model():
+    found = results(two_tasks("lora", 0.9, 0.9, initial={"a": 0.6, "b": 0.9}))
+    assert verdicts(found, "learning") == {
+        ("lora", "the untrained model", None): "higher",
+        ("lora", "the untrained model", "a"): "higher",
+        ("lora", "the untrained model", "b"): "not detectable",
+    }
+
+
 def test_what_is_detectable_alone_may_not_be_among_many():
     """Eight rows lost and none gained: p is about 0.01."""
     alone = [two_tasks("m", 0.9, 0.86)]

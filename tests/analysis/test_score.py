@@ -1,6 +1,8 @@
 import csv
 import json
 import math
+import re
+from pathlib import Path
 
 import pytest
 
@@ -119,3 +121,13 @@ def test_a_mistake_in_the_table_is_placed(score, rows, message):
 def test_a_missing_file(cli, tmp_path):
     done = cli("score", tmp_path / "gone.csv")
     assert (done.code, "no such file" in done.err) == (2, True)
+
+
+def test_the_manuals_tables(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "score.md").read_text(encoding="utf-8")
+    answers, perplexity = re.findall(r"```csv\n(.*?)```", manual, re.DOTALL)
+    padded = "".join(f"{line},\n" for line in answers.splitlines()[1:])
+    (tmp_path / "table.csv").write_text(perplexity + padded)
+    [run] = curlora.score(tmp_path / "table.csv").runs
+    assert run.scores == [[1, None], [0.5, 1]]
+    assert run.metrics["perplexity_ratio"] == pytest.approx(math.exp(0.7 / 3))

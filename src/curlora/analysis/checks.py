@@ -19,6 +19,8 @@ from curlora.records.types import Finding
 
 ENOUGH_ROWS = 100
 """With fewer, an accuracy's interval can be wider than 10 points either way."""
+_ADDED_TOKENS = 8
+"""More special tokens than any tokenizer puts around a pair of texts."""
 
 
 def check_findings(
@@ -131,8 +133,8 @@ def _warmup(data: TaskData, method: Method) -> str | None:
     if "schedule" not in method.training_settings(data.name) or not 0 < steps <= warmup:
         return None
     return (
-        f"training takes {steps:,} steps and the warm-up {warmup:,}, so the rate only reaches "
-        f"{(steps - 1) / warmup:.0%} of its setting."
+        f"training ends at step {steps:,} and the warm-up at {warmup:,}, so the rate only "
+        f"reaches {(steps - 1) / warmup:.0%} of its setting."
     )
 
 
@@ -160,7 +162,10 @@ def count_truncated(
     tokenizer: Tokenizer, data: TaskData, examples: Sequence[Example], training: Training
 ) -> int:
     """How many of `examples` do not fit in `max_length`, as the task's format encodes them."""
-    return sum(row.truncated for row in encode_examples(tokenizer, examples, training))
+    # A token covers at least a byte, so most rows need not be encoded to know that they fit.
+    room, joint = training.max_length - _ADDED_TOKENS, training.pair_separator or ""
+    long = [example for example in examples if len(joint.join(example.texts).encode()) > room]
+    return sum(row.truncated for row in encode_examples(tokenizer, long, training))
 
 
 def _partial_perplexity(

@@ -11,12 +11,13 @@ from curlora.analysis import metrics
 from curlora.analysis.estimates import by_seed, estimate
 from curlora.analysis.intervals import ALPHA, BySeed, Estimate, estimate_difference, holm
 from curlora.analysis.metrics import Measure
-from curlora.analysis.readings import Reading
+from curlora.analysis.readings import Reading, minus
 from curlora.analysis.study import MethodRuns, Study
 from curlora.analysis.trajectory import Trajectory
 
 Question = Literal["learning", "retention", "perplexity", "methods"]
 
+UNTRAINED = "the untrained model"
 ALL_PAIRS_UP_TO = 16
 """With more methods than this, each is compared with the best one only."""
 
@@ -26,7 +27,7 @@ class Comparison(BaseModel):
     measure: str
     method: str
     against: str | None = None
-    """Another method; None for the method itself at an earlier stage."""
+    """Another method or `UNTRAINED`; None for the method itself at an earlier stage."""
     task: str | None = None
     """A task or a perplexity text; None for the mean over tasks."""
     estimate: Estimate
@@ -53,15 +54,20 @@ def _learning(study: Study, methods: list[MethodRuns], task: str | None) -> Iter
     def measure(run: Trajectory) -> Reading | None:
         return run.score(task, "learned") if task else metrics.score_when_learned(run)
 
+    def over_untrained(run: Trajectory) -> Reading | None:
+        return minus(measure(run), run.score(task, 0) if task else metrics.untrained_score(run))
+
     gap = _gaps(measure)
-    for method in methods:
-        for control in study.controls(method):
-            if found := gap(method, control):
+    for method in (method for method in methods if not method.is_control):
+        gains = {control.name: gap(method, control) for control in study.controls(method)}
+        # For tasks that need no head, the untrained model is a control that every run has.
+        for against, found in (gains or {UNTRAINED: estimate(method.done, over_untrained)}).items():
+            if found:
                 yield Comparison(
                     question="learning",
                     measure="score" if task else "learning_score",
                     method=method.name,
-                    against=control.name,
+                    against=against,
                     task=task,
                     estimate=found,
                 )

@@ -47,6 +47,10 @@ def score_when_learned(run: Trajectory) -> Reading | None:
     return _mean(run.score(task, "learned") for task in run.info.tasks)
 
 
+def untrained_score(run: Trajectory) -> Reading | None:
+    return _mean(run.score(task, 0) for task in run.info.tasks)
+
+
 def change_since_learned(run: Trajectory, task: str) -> Reading | None:
     """None for the last task. One that is never trained counts from the untrained model."""
     if run.stage_number("learned", task) == run.last:

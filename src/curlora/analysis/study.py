@@ -122,8 +122,6 @@ class Study:
         return self.tasks[task].metric in SHARES if task else self.scales == {"share"}
 
     def controls(self, method: MethodRuns) -> list[MethodRuns]:
-        if method.is_control:
-            return []
         return [m for m in self.leading if m.is_control and m.done and m.model == method.model]
 
     def _metric(self, method: MethodRuns, name: str) -> Estimate | None:

@@ -1,10 +1,11 @@
-"""The tables as LaTeX, for a document that loads booktabs."""
+"""The tables as LaTeX, for a document that loads booktabs and graphicx."""
 
 from curlora.report import summary
 from curlora.report.report import Report
 from curlora.report.score_tables import main_tables
 from curlora.report.tables import PLUS_MINUS, Cell, Table, printable
 
+_SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     # After a line break, a bare [ or * would be read as that command's argument.
@@ -22,7 +23,11 @@ _ESCAPES = str.maketrans(
 
 
 def as_latex(report: Report) -> str:
-    remarks = ["Needs \\usepackage{booktabs}.", *summary.picks(report), *summary.caveats(report)]
+    remarks = [
+        "Needs \\usepackage{booktabs,graphicx}.",
+        *summary.picks(report),
+        *summary.caveats(report),
+    ]
     remarks += [f"[{found.code}] {found.message}" for found in report.results.findings]
     preface = "\n".join(f"% {printable(remark)}" for remark in remarks)
     return "\n\n".join([preface, *map(_table, main_tables(report))]) + "\n"
@@ -35,13 +40,14 @@ def _table(table: Table) -> str:
             r"\begin{table}",
             r"\centering\small",
             rf"\caption{{{_escaped(f'{table.title}. {table.note}')}}}",
+            _SHRINK_TO_FIT + "{%",
             rf"\begin{{tabular}}{{{columns}}}",
             r"\toprule",
             " & ".join(map(_escaped, table.header)) + r" \\",
             r"\midrule",
             *(" & ".join(map(_cell, row)) + r" \\" for row in table.rows),
             r"\bottomrule",
-            r"\end{tabular}",
+            r"\end{tabular}}",
             r"\end{table}",
         ]
     )

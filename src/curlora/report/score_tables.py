@@ -128,6 +128,10 @@ def order_tables(report: Report) -> Iterator[Table]:
         return Cell(f"{fmean(values):.3f}", " ".join(details))
 
     key = [f"Order {n}: {' > '.join(run.info.tasks)}." for n, run in study.orders.items()]
+    has_seeds = len({run.info.seed for run in study.runs}) > 1
+    spread = (
+        "Mean and standard deviation over seeds." if has_seeds else "One seed, so no deviation."
+    )
     for name in ("average_score", "forgetting"):
         yield Table(
             f"{spoken(name).capitalize()} by task order",
@@ -136,7 +140,7 @@ def order_tables(report: Report) -> Iterator[Table]:
                 [Cell(method.name), *(cell(method, order, name) for order in (*study.orders, None))]
                 for method in study.leading
             ],
-            " ".join(["Mean and standard deviation over seeds.", *key]),
+            " ".join([spread, *key]),
         )
 
 

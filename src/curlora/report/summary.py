@@ -78,6 +78,8 @@ def caveats(report: Report) -> list[str]:
             found.append(
                 f"For {listed(single)} there is one seed, so seed variance is not included."
             )
+    if 2 in seeds.values():
+        found.append("Two seeds say little about seed variance, so confirm a verdict with a third.")
     if any(comparison.verdict == "not detectable" for comparison in report.results.comparisons):
         found.append("A difference that is not detectable may still lie anywhere in its interval.")
     return found

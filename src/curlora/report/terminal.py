@@ -17,7 +17,7 @@ from curlora.report.score_tables import main_tables
 from curlora.report.tables import PLUS_MINUS, Cell, Table, printable
 
 _GAP = 2
-_LONGEST_HEADING = 16
+_SHORT_HEADING = 10
 _EVIDENCE_LINES = 6
 
 
@@ -36,6 +36,7 @@ def show(console: Console, report: Report) -> None:
 
     for sentence in summary.picks(report):
         say(sentence)
+        console.print()
     for answer in summary.answers(report):
         say((f"{answer.method}: ", "bold"), answer.text)
         console.print()
@@ -43,7 +44,8 @@ def show(console: Console, report: Report) -> None:
     for table in main_tables(report, every_order=False):
         console.print()
         say(table.title, style="bold")
-        for columns in _blocks(table, console.width):
+        for number, columns in enumerate(_blocks(table, console.width)):
+            console.line(number > 0)
             console.print(_drawn(console, table, columns))
         if table.note:
             say(table.note, style="dim")
@@ -60,32 +62,32 @@ def show(console: Console, report: Report) -> None:
         say(report.manifest.note)
 
 
-def _blocks(table: Table, width: int) -> Iterator[list[int]]:
-    """The columns in groups that fit, each with the row labels, so that no number is cut."""
-    repeated = list(range(table.labels + (table.header[table.labels : 2] == ["majority"])))
-    room = width - sum(_width(table, column, width) + _GAP for column in repeated)
-    block: list[int] = []
-    used = 0
-    for column in range(len(repeated), len(table.header)):
-        needed = _width(table, column, width)
-        if block and used + needed > room:
-            yield repeated + block
-            block, used = [], 0
-        block.append(column)
-        used += needed + _GAP
-    yield repeated + block
+def _widths(table: Table, screen: int) -> list[int]:
+    widths = []
+    for column, heading in enumerate(table.header):
+        lines = [line for row in table.rows for line in (row[column].text, row[column].detail)]
+        words = heading.split() if cell_len(heading) > _SHORT_HEADING else [heading]
+        widths.append(max(*map(cell_len, lines), min(max(map(cell_len, words)), screen // 3)))
+    if sum(widths) + _GAP * (len(widths) - 1) > screen:
+        # A row is two lines tall for its interval anyway, so its label may wrap.
+        widths[0] = min(widths[0], screen // 4 + max(0, screen - 100) // 2)
+    return widths
 
 
-def _width(table: Table, column: int, screen: int) -> int:
-    lines = [line for row in table.rows for line in (row[column].text, row[column].detail)]
-    widest = max(map(cell_len, lines))
-    if column < table.labels:
-        return min(max(widest, cell_len(table.header[column])), screen * 2 // 5)
-    words = table.header[column].split()
-    return max(widest, min(max(map(cell_len, words), default=0), _LONGEST_HEADING))
+def _blocks(table: Table, screen: int) -> Iterator[dict[int, int]]:
+    """The columns and their widths, in groups that fit, so that no number is cut."""
+    columns = list(enumerate(_widths(table, screen)))
+    beside_all = table.labels + (table.header[1] == "majority")
+    block = dict(columns[:beside_all])
+    for column, width in columns[beside_all:]:
+        if len(block) > beside_all and sum(block.values()) + _GAP * len(block) + width > screen:
+            yield block
+            block = dict(columns[:beside_all])
+        block[column] = width
+    yield block
 
 
-def _drawn(console: Console, table: Table, columns: list[int]) -> rich.table.Table:
+def _drawn(console: Console, table: Table, columns: dict[int, int]) -> rich.table.Table:
     plus_minus = PLUS_MINUS if PLUS_MINUS.encode(console.encoding, "ignore") else "+-"
 
     def drawn(cell: Cell) -> Text:
@@ -94,11 +96,11 @@ def _drawn(console: Console, table: Table, columns: list[int]) -> rich.table.Tab
 
     rule = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
     grid = rich.table.Table(box=rule, show_edge=False, padding=(0, _GAP - 1, 0, 0), pad_edge=False)
-    for column in columns:
+    for column, width in columns.items():
         grid.add_column(
             Text(printable(table.header[column])),
             justify="left" if column < table.labels else "right",
-            width=_width(table, column, console.width),
+            width=width,
             overflow="fold",
         )
     for row in table.rows:
