@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from curlora.adapter import CURLoRAConfig
     from curlora.analysis.basics import compute_accuracy, compute_perplexity
     from curlora.api.evaluating import evaluate
+    from curlora.api.gating import gate
     from curlora.api.reporting import compare, load_results
     from curlora.api.running import run
     from curlora.api.scoring import score
@@ -23,6 +24,7 @@ __all__ = [
     "compute_perplexity",
     "evaluate",
     "export_model",
+    "gate",
     "load_results",
     "predict",
     "run",
@@ -39,6 +41,7 @@ _HOMES = {
     "compute_perplexity": "curlora.analysis.basics",
     "evaluate": "curlora.api.evaluating",
     "export_model": "curlora.api.using",
+    "gate": "curlora.api.gating",
     "load_results": "curlora.api.reporting",
     "predict": "curlora.api.using",
     "run": "curlora.api.running",

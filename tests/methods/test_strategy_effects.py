@@ -17,7 +17,7 @@ STRATEGIES = {
     "joint": "joint",
     "isolated": "isolated",
     "replay": "replay",
-    "ewc": {"name": "ewc", "weight": 1e6, "rows": 64},
+    "ewc": {"name": "ewc", "weight": 1e5, "rows": 64},
     "distill": {"name": "distill", "weight": 2},
     "anchor": {"name": "anchor", "weight": 5, "passages": 32, "length": 12},
     "orthogonal": "orthogonal",

@@ -10,6 +10,7 @@ import torch
 from curlora.data.inputs import load_inputs
 from curlora.data.model_files import find_model
 from curlora.engine.batches import Batch, stage_batches
+from curlora.engine.formats.base import Row
 from curlora.engine.heads import Head
 from curlora.experiment import load_experiment
 from curlora.methods.strategies.anchor import Anchor
@@ -100,13 +101,27 @@ def test_ewc_uses_squared_gradients_of_single_rows_and_sums_over_tasks(setting):
     head.bias.requires_grad_()
     # At p = 1/2 each row's gradient for a bias is +-1/2, so F = 1/4, though their mean is 0.
     strategy.after_stage(learner, [mood])
-    # At p = (3/4, 1/4) it is 1/4 for half of the rows and 3/4 for the rest, so F = 5/16.
+    # At p = (3/4, 1/4) it is 1/4 for the likely answer and 3/4 for the other, so F = 3/16.
     head.bias.data = torch.tensor([math.log(3), 0.0])
     strategy.after_stage(learner, [mood])
     strategy.before_stage(learner, [mood], [mood])
     head.bias.data = torch.tensor([2.0, -1.0])
-    expected = 10 / 2 * (1 / 4 * (2**2 + 1) + 5 / 16 * ((2 - math.log(3)) ** 2 + 1))
+    expected = 10 / 2 * (1 / 4 * (2**2 + 1) + 3 / 16 * ((2 - math.log(3)) ** 2 + 1))
     assert strategy.losses(learner, None)["ewc"].item() == pytest.approx(expected)
+
+
+def test_ewcs_estimate_for_many_answers_is_unbiased(setting):
+    learner, mood, _ = setting
+    learner.model.network.requires_grad_(False)
+    p = torch.tensor([0.5, 0.2, 0.1, 0.1, 0.05, 0.05])
+    head = learner.heads["mood"] = constant_head(list("abcdef"), p.log().tolist())
+    head.bias.requires_grad_()
+    mood.rows = [Row([5])] * 600
+    strategy = Ewc(weight=1.0, rows=600)
+    strategy.after_stage(learner, [mood])
+    torch.testing.assert_close(
+        strategy.state["fisher/head.mood.bias"], p * (1 - p), rtol=0.15, atol=0
+    )
 
 
 def test_distill_is_the_softened_divergence_from_the_earlier_heads_outputs(setting):

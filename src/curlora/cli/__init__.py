@@ -13,6 +13,7 @@ from typer import Exit, Option, Typer
 from curlora.cli.check import check
 from curlora.cli.evaluate import evaluate
 from curlora.cli.export import export
+from curlora.cli.gate import gate
 from curlora.cli.init import init, schema
 from curlora.cli.predict import predict
 from curlora.cli.report import report
@@ -31,6 +32,7 @@ for command in (
     evaluate,
     predict,
     export,
+    gate,
 ):
     app.command()(command)
 

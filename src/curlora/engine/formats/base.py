@@ -93,6 +93,10 @@ class Task(ABC):
         """The hidden states that the loss is taken on. `width` is the whole padded batch's."""
 
     @abstractmethod
+    def logits(self, learner: Learner, hidden: Tensor) -> Tensor:
+        """The outputs for each of the states that `read` gave."""
+
+    @abstractmethod
     def losses(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Tensor:
         """One loss for each row, from what `read` gave."""
 

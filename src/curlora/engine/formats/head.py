@@ -61,9 +61,12 @@ class HeadTask(Task):
             return torch.stack(known)
         return self._read_out(learner, rows, width or widest(rows))
 
+    def logits(self, learner: Learner, hidden: Tensor) -> Tensor:
+        logits: Tensor = learner.heads[self.head_name](hidden)
+        return logits
+
     def losses(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Tensor:
-        head = learner.heads[self.head_name]
-        logits, outputs = head(hidden), head.classes
+        logits, outputs = self.logits(learner, hidden), learner.heads[self.head_name].classes
         targets = torch.tensor([outputs.index(self.classes[row.label]) for row in rows])
         return cross_entropy(logits, targets.to(logits.device, non_blocking=True), reduction="none")
 

@@ -53,6 +53,9 @@ class PromptedTask(Task):
     def read(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
         return learner.model.hidden([row.tokens[:-1] for row in rows], [row.answer for row in rows])
 
+    def logits(self, learner: Learner, hidden: Tensor) -> Tensor:
+        return learner.model.logits(hidden)
+
     def losses(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Tensor:
         return torch.stack([-part.mean() for part in self._log_probs(learner, rows, hidden)])
 

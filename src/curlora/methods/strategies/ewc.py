@@ -11,12 +11,17 @@ from curlora.engine.learner import Learner
 from curlora.engine.tensors import Tensors, below, copied, under
 from curlora.methods.strategies.base import Strategy
 
+_EXACT_ANSWERS = 5
+
 
 @dataclass
 class Ewc(Strategy):
     """Adds weight / 2 x the sum over earlier tasks k and weights i of F_ki (w_i - w_ki)^2.
 
-    F is the mean of the squared gradients of single rows' losses: the empirical diagonal Fisher.
+    F is the diagonal Fisher information: the squared gradient of a single row's log-likelihood,
+    averaged over rows and over the model's own answers. (With the gold answers alone, it all but
+    vanishes once the training rows are fitted.)
+
     A sum of parabolas is one parabola, so the state does not grow with the tasks.
     """
 
@@ -50,19 +55,20 @@ class Ewc(Strategy):
                 self._add_parabola(name, fisher, weights[name])
 
     def _fisher(self, learner: Learner, task: Task) -> Tensors:
-        order = torch.randperm(len(task.rows), generator=learner.random(task.name, "fisher"))
+        random = learner.random(task.name, "fisher")
+        order = torch.randperm(len(task.rows), generator=random)
         rows = [task.rows[index] for index in order[: self.rows]]
         weights = learner.trainable()
         fisher: Tensors = {}
         with learner.model.training(dropout=False):
             for row in rows:
-                loss = task.losses(learner, [row], task.read(learner, [row])).sum()
-                if loss.requires_grad:
-                    loss.backward()
-                for name, weight in weights.items():
-                    if weight.grad is not None:
-                        fisher[name] = fisher.get(name, 0) + weight.grad.square() / len(rows)
-                        weight.grad = None
+                logits = task.logits(learner, task.read(learner, [row]))
+                for direction in _directions(logits, random) if logits.requires_grad else ():
+                    logits.backward(direction, retain_graph=True)
+                    for name, weight in weights.items():
+                        if weight.grad is not None:
+                            fisher[name] = fisher.get(name, 0) + weight.grad.square() / len(rows)
+                            weight.grad = None
         return copied(fisher)
 
     def _add_parabola(self, name: str, fisher: Tensor, centre: Tensor) -> None:
@@ -77,3 +83,18 @@ class Ewc(Strategy):
             | under("centre", {name: torch.lerp(old_centre, centre, share)})
             | under("floor", {name: self.state.get(f"floor/{name}", 0) + floor})
         )
+
+
+def _directions(logits: Tensor, random: torch.Generator) -> Tensor:
+    """Gradients for the logits, whose squares at the weights add up to one row's Fisher.
+
+    Answer c contributes sqrt(p_c) (e_c - p). With many possible answers, one sum of them all with
+    random signs has the same expectation.
+    """
+    p = logits.detach().softmax(-1)
+    if p.numel() <= _EXACT_ANSWERS:
+        signs = torch.eye(p.numel()).view(-1, *p.shape)
+    else:
+        signs = torch.randint(2, (1, *p.shape), generator=random) * 2.0 - 1
+    weighted = signs.to(p.device) * p.sqrt()
+    return weighted - p * weighted.sum(-1, keepdim=True)

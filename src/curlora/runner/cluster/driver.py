@@ -49,7 +49,9 @@ class RayExecutor(Executor):
     def execute(self, work: Work) -> Iterator[RunInfo]:
         bench, started = work.bench, time.perf_counter()
         content = (bench.files, bench.inputs, bench.anchors, work.runs, work.settings)
-        shipment, task = ray.put(Shipment.of(content, _named_paths(work))), self._remote(run_here)
+        shipment = ray.put(Shipment.of(content, _named_paths(work)))
+        # A worker waits for a stage to arrive here before it starts on the next.
+        task = self._remote(run_here).options(_generator_backpressure_num_objects=1)
 
         def submit(index: int) -> Any:
             so_far = Watcher(work.folder.run_path(work.runs[index][1].id)).changes()

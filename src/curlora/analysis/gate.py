@@ -1,0 +1,152 @@
+"""Limits that a release must keep. The estimate decides, and what is missing never passes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from curlora.analysis import estimates
+from curlora.analysis.intervals import Estimate
+from curlora.analysis.metrics import Measure
+from curlora.analysis.trajectory import Runs, Trajectory
+from curlora.errors import InputError, suggest
+from curlora.records.selection import stage_number
+from curlora.records.types import Manifest
+
+_ROUNDING = 1e-9  # 0.85 - 0.83 is a hair above 0.02
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    limit: str
+    passed: bool
+    estimate: Estimate | None = None
+    problem: str | None = None
+    """Why there is nothing to judge."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    method: str
+    checks: list[Check]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+@dataclass(frozen=True)
+class Side:
+    """One method's runs at one stage, by default their last."""
+
+    manifest: Manifest
+    runs: Runs
+    stage: str | int | None = None
+
+    def number(self, run: Trajectory) -> int:
+        return stage_number(run.info, self.stage)
+
+    def score(self, task: str) -> Measure:
+        return lambda run: run.score(task, self.number(run))
+
+    def log_perplexity(self, text: str) -> Measure:
+        return lambda run: run.log_perplexity(text, self.number(run))
+
+    def scored_tasks(self) -> set[str]:
+        plans = ([run.info.initial, *run.info.stages][self.number(run)] for run in self.runs)
+        return {task for plan in plans for task in plan.scores}
+
+
+@dataclass(frozen=True)
+class Gate:
+    candidate: Side
+    baseline: Side | None = None
+    """By default each task just after it was learned, and the untrained model for the rest."""
+
+    def judge(
+        self, max_drop: float | None, max_ratio: float | None, min_scores: Mapping[str, float]
+    ) -> Verdict:
+        checks = list(self._missing_runs())
+        if max_drop is not None:
+            checks += self._drops(max_drop) or [_nothing("drop", "no task was scored twice")]
+        if max_ratio is not None:
+            checks += self._ratios(max_ratio) or [_nothing("perplexity", "it was not measured")]
+        checks += [self._score(task, least) for task, least in min_scores.items()]
+        return Verdict(self.candidate.runs[0].info.method, checks)
+
+    def _missing_runs(self) -> Iterator[Check]:
+        runs = [*self.candidate.runs, *(self.baseline.runs if self.baseline else ())]
+        for run in dict.fromkeys(runs):
+            if run.info.status != "done":
+                reason = f": {run.info.problem}" if run.info.problem else ""
+                yield _nothing(run.info.title, f"the run is {run.info.status}{reason}")
+
+    def _drops(self, most: float) -> list[Check]:
+        """Task by task, since a mean would hide one that collapsed."""
+        now, checks = self.candidate, []
+        for task in (self.baseline or now).manifest.tasks:
+            if self.baseline and task.name in self.baseline.scored_tasks():
+                before, runs = (self.baseline.runs, self.baseline.score(task.name)), now.runs
+            elif not self.baseline and (runs := self._scored_before(task.name)):
+                before = (runs, self._earlier_score(task.name))
+            else:
+                continue
+            drop = _difference(*before, runs, now.score(task.name))
+            checks.append(_at_most(f"{task.name}: drop in {task.metric}", drop, most))
+        return checks
+
+    def _earlier_stage(self, run: Trajectory, task: str) -> int:
+        learned = run.learned_at.get(task, 0)
+        return learned if learned < self.candidate.number(run) else 0
+
+    def _earlier_score(self, task: str) -> Measure:
+        return lambda run: run.score(task, self._earlier_stage(run, task))
+
+    def _scored_before(self, task: str) -> Runs:
+        """A head has no score before its own stage, so the task just learned has no drop."""
+        return [
+            run
+            for run in self.candidate.runs
+            if task in [run.info.initial, *run.info.stages][self._earlier_stage(run, task)].scores
+        ]
+
+    def _ratios(self, most: float) -> list[Check]:
+        now = self.candidate
+        before = self.baseline or Side(now.manifest, now.runs, 0)
+        checks = []
+        for text in dict.fromkeys(t.name for side in (now, before) for t in side.manifest.texts):
+            sides = (now.runs, now.log_perplexity(text), before.runs, before.log_perplexity(text))
+            found = _difference(*sides)
+            checks.append(_at_most(f"{text}: perplexity ratio", found and found.exp(), most))
+        return checks
+
+    def _score(self, name: str, least: float) -> Check:
+        now, tasks = self.candidate, {task.name: task for task in self.candidate.manifest.tasks}
+        if name not in tasks:
+            raise InputError(f'--min-score: there is no task "{name}". {suggest(name, tasks)}')
+        subject, measure = f"{name}: {tasks[name].metric}", now.score(name)
+        found = estimates.estimate(now.runs, measure) if all(map(measure, now.runs)) else None
+        if found is None:
+            return _nothing(subject, _NOT_MEASURED)
+        shown = (
+            found.as_share() if tasks[name].metric in ("accuracy", "exact_match", "f1") else found
+        )
+        return Check(subject, f"at least {least:g}", found.value >= least - _ROUNDING, shown)
+
+
+_NOT_MEASURED = "it was not measured for every run at that stage"
+
+
+def _difference(runs: Runs, measure: Measure, others: Runs, theirs: Measure) -> Estimate | None:
+    if not (all(map(measure, runs)) and all(map(theirs, others))):
+        return None
+    return estimates.difference(runs, measure, others, theirs)
+
+
+def _at_most(subject: str, found: Estimate | None, most: float) -> Check:
+    if found is None:
+        return _nothing(subject, _NOT_MEASURED)
+    return Check(subject, f"at most {most:g}", found.value <= most + _ROUNDING, found)
+
+
+def _nothing(subject: str, problem: str) -> Check:
+    return Check(subject, "", passed=False, problem=problem)
