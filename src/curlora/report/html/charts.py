@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import median_low
 
 from curlora.analysis.intervals import Estimate
 
@@ -103,7 +104,8 @@ def _extent(values: list[tuple[float, tuple[float, float] | None]]) -> tuple[flo
     """Room for the values and their intervals, unless one wide interval would flatten the rest."""
     low, high = min(value for value, _ in values), max(value for value, _ in values)
     ends = [end for _, ends in values for end in ends or ()]
-    slack = max(high - low, 0.1)
+    widths = [ends[1] - ends[0] for _, ends in values if ends and ends[1] > ends[0]]
+    slack = max(high - low, median_low(widths or [0]))
     return max(min([low, *ends]), low - slack), min(max([high, *ends]), high + slack)
 
 
