@@ -118,9 +118,12 @@ def test_a_tsv_with_other_bare_quotes_keeps_those_around_a_whole_text(tmp_path):
     assert pairs(read_task(path).train) == [('"Never again"', "a"), ('he said "no"', "b")]
 
 
-def test_prose_with_a_comma_on_each_line_is_one_row(tmp_path):
+def test_prose_with_a_comma_on_each_line_is_one_row_and_is_mentioned(tmp_path):
     path = write(tmp_path / "a.csv", 'text,label\n"Hello, you\nthanks",a\nbye,b\n')
-    assert pairs(read_task(path).train) == [("Hello, you\nthanks", "a"), ("bye", "b")]
+    data = read_task(path)
+    assert pairs(data.train) == [("Hello, you\nthanks", "a"), ("bye", "b")]
+    assert "line 2: a quoted cell runs over several lines" in data.notices[0]
+    assert not read_task({"path": path, "quotes": True}).notices
 
 
 @pytest.mark.parametrize(

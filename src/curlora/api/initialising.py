@@ -103,7 +103,7 @@ def _entry(name: str, files: dict[str, Path], folder: Path, notices: list[str]) 
         source = {"path": _relative(files[role], folder), **guess.options}
         if guess.rows > _MANY_ROWS:
             source["limit"] = _LIMITS[role]
-            remarks[role] = f"a stratified sample of {guess.rows:,} rows"
+            remarks[role] = f"a sample of its {guess.rows:,} rows"
         settings[role] = source if len(source) > 1 else source["path"]
     for role, guess in guesses.items():
         kept = [key for key in guess.settings if role == "train" or key.startswith("skip_")]

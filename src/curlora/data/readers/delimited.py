@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile, islice
 
 from curlora.data import limits
@@ -20,8 +20,13 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _AS_TEXT = "If quotes are ordinary text in this file, set `quotes: false`"
 
 
-_LongRow = tuple[int, list[str], list[str]]
-"""A row of several lines: the first one's number, the row's cells, and the lines."""
+@dataclass
+class _LongRows:
+    """The rows that run over several lines."""
+
+    starts: list[int] = field(default_factory=list)
+    suspects: list[tuple[int, list[str], list[str]]] = field(default_factory=list)
+    """Those with a separator on every line: the first line's number, the cells and the lines."""
 
 
 class _QuoteError(InputError):
@@ -97,18 +102,19 @@ def _detect(file: File, source: Source, wanted: Collection[str]) -> tuple[_Diale
 def _read(
     file: File, source: Source, wanted: Collection[str], dialect: _Dialect, skipped: int
 ) -> Table:
-    enclosing: list[_LongRow] = []
-    records = _records(file, dialect, skipped, enclosing)
-    table = grid_table(str(file), records, source, wanted)
-    if source.quotes is None and enclosing:
-        _refuse_merged_rows(table, dialect.separator, enclosing)
-    return replace(table, notices=(*file.decoding.notices, *table.notices))
+    long_rows = _LongRows()
+    table = grid_table(str(file), _records(file, dialect, skipped, long_rows), source, wanted)
+    notices = [*file.decoding.notices, *table.notices]
+    if source.quotes is None and long_rows.starts:
+        _refuse_merged_rows(table, dialect.separator, long_rows)
+        notices.append(
+            f"{file}, line {long_rows.starts[0]}: a quoted cell runs over several lines (rows that "
+            f"have one: {len(long_rows.starts):,}). If that is right, `quotes: true` hides this."
+        )
+    return replace(table, notices=tuple(notices))
 
 
-def _records(
-    file: File, dialect: _Dialect, skipped: int, enclosing: list[_LongRow]
-) -> Iterator[Record]:
-    """Adds to `enclosing` the rows, with their lines, in which quotes may hide other rows."""
+def _records(file: File, dialect: _Dialect, skipped: int, long_rows: _LongRows) -> Iterator[Record]:
     pending: list[str] = []
 
     def remembered() -> Iterator[str]:
@@ -119,8 +125,10 @@ def _records(
     line, separator = skipped + 1, dialect.separator
     try:
         for cells in dialect.parse(remembered(), strict=True):
-            if len(pending) > 1 and all(separator in text for text in pending if text != "\n"):
-                enclosing.append((line, cells, pending[:]))
+            if len(pending) > 1:
+                long_rows.starts.append(line)
+                if all(separator in text for text in pending if text.strip()):
+                    long_rows.suspects.append((line, cells, pending[:]))
             yield line, cells
             line += len(pending)
             pending.clear()
@@ -136,17 +144,17 @@ def _records(
         ) from None
 
 
-def _refuse_merged_rows(table: Table, separator: str, enclosing: list[_LongRow]) -> None:
+def _refuse_merged_rows(table: Table, separator: str, long_rows: _LongRows) -> None:
     """Two stray quotes are valid CSV. They show in that each enclosed line is a whole row."""
     width = len(table.columns)
     known = [set(_first_cells(column)) - {""} for column in table.cells.values()]
-    for line, cells, texts in enclosing:
-        hidden = [text.rstrip("\n").split(separator) for text in texts if text != "\n"]
-        if any(len(row) < width for row in hidden):
+    for line, cells, texts in long_rows.suspects:
+        hidden = [text.rstrip("\n").split(separator) for text in texts if text.strip()]
+        if len(hidden) < 2 or any(len(row) < width for row in hidden):
             continue
         merged = next(place for place, cell in enumerate(cells) if "\n" in cell)
-        swallowed = [(place, hidden[0][place - width]) for place in range(merged + 1, width)]
-        swallowed += [(place, hidden[-1][place]) for place in range(merged)]
+        swallowed = [(n, row[n - width]) for row in hidden[:-1] for n in range(merged + 1, width)]
+        swallowed += [(n, row[n]) for row in hidden[1:] for n in range(min(merged, width))]
         # Prose has commas on every line too, but not a label or id after them.
         is_even = separator == "\t" and all(len(row) == width for row in hidden)
         if is_even or any(cell in known[place] for place, cell in swallowed):
