@@ -38,7 +38,8 @@ def test_an_offloaded_model_trains_and_merges_like_any_other(half_on_disk):
     assert_close(logits(model.merge_and_unload()), logits(in_memory))
 
 
-def test_an_adapter_loads_onto_an_offloaded_model(half_on_disk, tmp_path):
+def test_an_adapter_loads_onto_an_offloaded_model(half_on_disk, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # PEFT copies the offloaded weights to a relative path
     trained = adapt(tiny())
     trained.save_pretrained(tmp_path / "adapter")
     loaded = peft.PeftModel.from_pretrained(

@@ -72,6 +72,17 @@ def test_check_needs_no_torch_and_survives_windows_1252(experiment, experiment_f
     assert b"[bold]" in done.stdout
 
 
+def test_check_forecasts_tokens_and_disk(cli, experiment, experiment_file, tmp_path):
+    file = experiment_file(experiment | {"methods": ["frozen", "full"]})
+    expected = json.loads(cli("check", file, "--json").out)["forecast"]
+    cli("run", file, "--out", tmp_path / "out")
+    full = json.loads((tmp_path / "out" / "results.json").read_text())["runs"][1]
+    stored = sum(f.stat().st_size for f in (tmp_path / "out").rglob("*.safetensors"))
+    assert expected["train_tokens"] == full["cost"]["train_tokens"]
+    assert expected["parameters"] == pytest.approx(full["trainable_parameters"], rel=0.03)
+    assert expected["disk_bytes"] == pytest.approx(stored, rel=0.06)
+
+
 @needs_real_data
 def test_check_quick_on_the_real_data(cli):
     tasks = json.loads(cli("check", "quick", "--json", "--data-dir", SHARED_DATA).out)["tasks"]

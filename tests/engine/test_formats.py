@@ -13,7 +13,16 @@ from curlora.data.model_files import find_model
 from curlora.engine.formats.text_scores import exact_match, token_f1
 from curlora.experiment import load_experiment
 from curlora.runner.workbench import Workbench
-from tests.support import records, run, task_rows, tiny_network, tiny_tokenizer, write_rows
+from tests.support import (
+    SHARED_DATA,
+    needs_real_data,
+    records,
+    run,
+    task_rows,
+    tiny_network,
+    tiny_tokenizer,
+    write_rows,
+)
 
 TEMPLATE = (
     "{{ bos_token }}{{ strftime_now('%Y') }}\n{% for m in messages %}{{ m.role }}: {{ m.content }}"
@@ -256,3 +265,26 @@ def test_checkpoints_that_cannot_be_compared_are_refused(mixed, tmp_path, tiny_m
     tiny_tokenizer().train_new_from_iterator(["zebra"], 300).save_pretrained(tmp_path / "other")
     with pytest.raises(InputError, match="its vocabulary is not that of"):
         curlora.evaluate(mixed, [tmp_path / "other"], tmp_path / "out", progress=False)
+
+
+@needs_real_data
+def test_zero_shot_log_likelihoods_equal_lm_evaluation_harnesss(tmp_path):
+    # Of each label word on the first rows, from lm-eval 0.4.13: benchmarks/harness_agreement.py.
+    expected = {
+        "sst2": [[-9.1697, -9.5996], [-8.7164, -9.1907], [-8.6318, -8.536]],
+        "mrpc": [[-5.9158, -4.6827], [-6.8606, -5.5316], [-6.5568, -5.5577]],
+    }
+    rows = {"limit": 3, "sample": "first"}
+    experiment = {
+        "model": "distilbert/distilgpt2",
+        "methods": ["frozen"],
+        "training": {"strip_text": False},
+        "tasks": [{"name": task, "watch": True, "eval": rows} for task in expected],
+        "perplexity": None,
+    }
+    run(experiment, tmp_path, data_dir=SHARED_DATA, device="cpu")
+    for task, found in records(tmp_path)["frozen"].initial.predictions.items():
+        theirs = torch.tensor(expected[task])
+        gold = theirs[range(3), [found.classes.index(label) for label in found.gold]]
+        np.testing.assert_allclose(found.measures["log_likelihood"], gold, atol=1e-3)
+        np.testing.assert_allclose(found.probabilities, theirs.softmax(1), atol=1e-3)

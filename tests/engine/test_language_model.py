@@ -1,8 +1,11 @@
 """The fast path against each model's own eager forward on each example alone."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
+from curlora.engine import variable_length
 from curlora.engine.language_model import LanguageModel
 from curlora.engine.packing import PACKED_FAMILIES
 from tests.support import SHAPES, tiny_network, tiny_tokenizer
@@ -54,6 +57,44 @@ def test_padded_batches_use_the_models_own_attention(family, side, tokenizer):
     # Padding that sees only padding within its window has no defined state.
     defined = slice(None) if side == "left" or family == "gpt2" else [2]
     torch.testing.assert_close(actual[defined], expected[defined], atol=1e-4, rtol=1e-4)
+
+
+def rows_in_turn(q, k, v, bounds, *_, scale, window_size, enable_gqa):
+    """Stands in for torch's CUDA kernel, by its documented contract."""
+    outputs = []
+    for start, end in pairwise(bounds.tolist()):
+        reach = end if window_size[0] < 0 else window_size[0]
+        mask = torch.ones(end - start, end - start).tril(window_size[1]).triu(-reach).bool()
+        row = (states[start:end].transpose(0, 1) for states in (q, k, v))
+        attention = torch.nn.functional.scaled_dot_product_attention
+        outputs.append(attention(*row, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+def test_the_layout_for_variable_length_attention(family, tokenizer, monkeypatch):
+    check = variable_length.agrees.__wrapped__
+    assert not check(torch.device("cpu"), torch.float32, 4, 8, 2)  # there is no such kernel here
+    monkeypatch.setattr(variable_length, "varlen_attn", rows_in_turn)
+    assert check(torch.device("cpu"), torch.float32, 4, 8, 2)
+    monkeypatch.setattr(variable_length, "is_usable", lambda *_: True)
+    monkeypatch.setattr("curlora.engine.packing.scaled_dot_product_attention", None)
+    model, reference = LanguageModel(tiny_network(family), tokenizer), tiny_network(family)
+    expected = torch.stack([alone(reference, tokens)[-1] for tokens in SEQUENCES])
+    torch.testing.assert_close(
+        model.logits(model.hidden(SEQUENCES)), expected, atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+def test_rows_that_start_alike_score_as_each_alone(family, tokenizer):
+    start = list(range(20, 29))
+    rows = [[*start, 4, 5], [*start, 6], start, start, start[:3], [9, *start]]
+    model, reference = LanguageModel(tiny_network(family), tokenizer), tiny_network(family)
+    expected = torch.cat([alone(reference, tokens)[-2:] for tokens in rows])
+    with model.scoring():
+        actual = model.logits(model.hidden(rows, [2] * 6))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_gradient_checkpointing_replays_each_batch_with_its_own_layout(tokenizer):

@@ -11,6 +11,7 @@ from curlora.analysis.findings import finding
 from curlora.data.encoding import encode_examples, literal
 from curlora.data.examples import Example, TaskData
 from curlora.data.inputs import Inputs
+from curlora.data.prompts import prompt_text
 from curlora.data.texts import TextData
 from curlora.data.windows import cut_into_windows
 from curlora.experiment import Experiment, Method, Training
@@ -162,6 +163,10 @@ def count_truncated(
     tokenizer: Tokenizer, data: TaskData, examples: Sequence[Example], training: Training
 ) -> int:
     """How many of `examples` do not fit in `max_length`, as the task's format encodes them."""
+    if data.task.format != "head":
+        # Without a chat template's own tokens, which only Transformers can count.
+        texts = [f"{prompt_text(data.task, [*e.texts], training)} {e.label}" for e in examples]
+        return sum(len(row) > training.max_length for row in tokenizer.encode_batch(texts))
     # A token covers at least a byte, so most rows need not be encoded to know that they fit.
     room, joint = training.max_length - _ADDED_TOKENS, training.pair_separator or ""
     long = [example for example in examples if len(joint.join(example.texts).encode()) > room]

@@ -27,12 +27,16 @@ def merge(folders: dict[str, Records]) -> Records:
     clashing = _clashing_methods(folders)
     orders: dict[tuple[str, ...], int] = {}
     runs = []
+    everything = [(records, run) for records in folders.values() for run in records.runs]
+    are_shards = len({run.info.position for _, run in everything}) == len(everything)
+    for records, run in sorted(everything, key=lambda pair: pair[1].info.order * are_shards):
+        orders.setdefault(_sequence(records, run), len(orders))
     for name, records in folders.items():
         prefixed = {run.info.family for run in records.runs if run.info.method in clashing}
         for run in records.runs:
             changes: dict[str, Any] = {
-                "id": f"{name}/{run.info.id}",
-                "order": orders.setdefault(_sequence(records, run), len(orders)),
+                "id": run.info.id if are_shards and not clashing else f"{name}/{run.info.id}",
+                "order": orders[_sequence(records, run)],
             }
             if not one_model:
                 changes["settings"] = run.info.settings | {"model": _model(records.manifest)}
@@ -41,6 +45,8 @@ def merge(folders: dict[str, Records]) -> Records:
             if run.info.family and (not one_model or run.info.family in prefixed):
                 changes["family"] = f"{name}/{run.info.family}"
             runs.append(replace(run, info=run.info.model_copy(update=changes)))
+    if are_shards:
+        runs.sort(key=lambda run: run.info.position)
 
     findings = {f.message: f for manifest in manifests for f in manifest.findings}
     manifest = first.manifest.model_copy(

@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel
 
+from curlora.analysis.forecast import Forecast
 from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import Inputs
 from curlora.experiment import Experiment
@@ -43,6 +44,7 @@ class Preview(BaseModel):
     methods: list[str]
     seeds: list[int]
     runs: int
+    forecast: Forecast | None
     tasks: list[TaskPreview]
     texts: list[TextPreview]
     findings: list[Finding]
@@ -50,13 +52,19 @@ class Preview(BaseModel):
 
 
 def preview(
-    experiment: Experiment, inputs: Inputs, findings: list[Finding], notices: list[str], rows: int
+    experiment: Experiment,
+    inputs: Inputs,
+    findings: list[Finding],
+    notices: list[str],
+    rows: int,
+    forecast: Forecast | None,
 ) -> Preview:
     return Preview(
         model=experiment.model.name,
         methods=[method.name for method in experiment.methods],
         seeds=experiment.file.seeds,
         runs=len(experiment.runs),
+        forecast=forecast,
         tasks=[_task(data, rows) for data in inputs.tasks.values()],
         texts=[
             TextPreview(name=name, characters=len(text.text), digest=text.digest)

@@ -3,25 +3,35 @@
 from pathlib import Path
 
 from curlora.analysis.checks import check_findings
+from curlora.analysis.forecast import forecast
 from curlora.analysis.preview import Preview, preview
 from curlora.data.anchors import load_anchor_texts
+from curlora.data.download import download_model
 from curlora.data.inputs import load_inputs, refuse_long_inputs
 from curlora.data.model_files import ModelUnavailableError, find_model
 from curlora.experiment import Experiment
 
 
-def check_experiment(experiment: Experiment, data_dir: Path | None, rows: int = 0) -> Preview:
+def check_experiment(
+    experiment: Experiment, data_dir: Path | None, rows: int = 0, download: bool = False
+) -> Preview:
     inputs = load_inputs(experiment, data_dir)
     load_anchor_texts(experiment, inputs.texts.values(), data_dir)
-    notices = []
+    notices, expected = [], None
     try:
-        files = find_model(experiment.model, experiment.document.folder, refresh=False)
+        files = find_model(experiment.model, experiment.document.folder, refresh=download)
+        if download:
+            download_model(files)
+            notices.append("The model and data are on this machine; runs need no network.")
         tokenizer, limit = files.tokenizer(), files.max_length
+        expected = forecast(experiment, inputs, files, tokenizer) if tokenizer else None
     except ModelUnavailableError as error:
+        if download:
+            raise
         tokenizer, limit = None, None
         notices.append(str(error))
     if tokenizer is None:
         notices.append("Without the model's tokenizer.json, lengths in tokens were not checked.")
     refuse_long_inputs(experiment, inputs, limit)
     findings = check_findings(experiment, inputs, tokenizer, limit)
-    return preview(experiment, inputs, findings, notices, rows)
+    return preview(experiment, inputs, findings, notices, rows, expected)

@@ -11,6 +11,9 @@ def check(
     experiment: ExperimentName,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     rows: Annotated[int, Option(min=0, metavar="N", help="Show each split's first rows.")] = 0,
+    download: Annotated[
+        bool, Option("--download", help="Also fetch the weights, for machines that are offline.")
+    ] = False,
     model: Model = None,
     methods: Methods = None,
     seeds: Seeds = None,
@@ -31,7 +34,7 @@ def check(
     loaded = load_experiment(
         experiment, model=model, methods=methods or (), seeds=seeds or (), overrides=overrides
     )
-    preview = check_experiment(loaded, data_folder(data_dir), rows)
+    preview = check_experiment(loaded, data_folder(data_dir), rows, download)
     if as_json:
         print(json.dumps(preview.model_dump(mode="json"), indent=1))
     else:

@@ -44,7 +44,7 @@ def load_model(
 ) -> LanguageModel:
     network = load_network(files, device, dtype)
     prevent_repacking(network)
-    _fuse_activations(network)
+    fuse_activations(network)
     model = LanguageModel(network, tokenizer or load_tokenizer(files), files.max_length)
     if _reads_ahead(model):
         raise not_causal(files.settings.name, type(network).__name__)
@@ -124,7 +124,7 @@ def _loading(name: str, part: str) -> Iterator[None]:
         raise InputError(f"model {name}: its {part} cannot be loaded. {reason}") from None
 
 
-def _fuse_activations(network: nn.Module) -> None:
+def fuse_activations(network: nn.Module) -> None:
     """GPT-2 spells its GELU out in eight operations; torch has the same formula as one."""
     for parent in list(network.modules()):
         for name, child in parent.named_children():

@@ -14,6 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from curlora.data.encoding import common_start
+from curlora.engine import variable_length
 
 # Only what the tests prove equal to the model's own forward, beyond any sliding window too.
 PACKED_FAMILIES = frozenset(
@@ -41,6 +42,8 @@ class Packing:
     """(rows, width): the token in each slot. Padding repeats a token that nothing attends to."""
     real: Tensor
     """(n,): each token's slot, in the flattened batch."""
+    bounds: Tensor | None
+    """(rows + 1,): where each row starts, and n. None if rows share tokens."""
     wanted: Tensor | None
     """The tokens whose final state is read, if not most of them."""
 
@@ -76,7 +79,10 @@ def pack(
         # Transformers passes on a mask with four dimensions instead of building an n x n one.
         "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device),
         "packing": Packing(
-            tensor(slots), tensor(np.flatnonzero(is_own)), tensor(distinct) if few else None
+            slots=tensor(slots),
+            real=tensor(np.flatnonzero(is_own)),
+            bounds=None if any(shared) else tensor([0, *np.cumsum(lengths)]).int(),
+            wanted=tensor(distinct) if few else None,
         ),
     }
     return arguments, tensor(wanted)
@@ -109,6 +115,9 @@ def _attention(
     if packing is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     rows, width = packing.slots.shape
+    scale, window, dropout = map(options.get, ("scaling", "sliding_window", "dropout"))
+    if packing.bounds is not None and not dropout and variable_length.is_usable(query, key):
+        return variable_length.attend(query, key, value, packing.bounds, width, scale, window), None
 
     def padded(states: Tensor) -> Tensor:
         if rows == 1:
@@ -117,15 +126,15 @@ def _attention(
         return by_token.view(rows, width, *by_token.shape[1:]).transpose(1, 2)
 
     # Padding comes after every real token, so the causal mask hides it.
-    mask = _window_mask(width, options.get("sliding_window"), query.device)
+    mask = _window_mask(width, window, query.device)
     output = scaled_dot_product_attention(
         padded(query),
         padded(key),
         padded(value),
         attn_mask=mask,
-        dropout_p=options.get("dropout", 0.0),
+        dropout_p=dropout or 0.0,
         is_causal=mask is None,
-        scale=options.get("scaling"),
+        scale=scale,
         enable_gqa=query.shape[1] != key.shape[1],
     ).transpose(1, 2)
     return output if rows == 1 else output.flatten(0, 1).index_select(0, packing.real)[None], None

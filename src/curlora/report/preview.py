@@ -2,6 +2,7 @@
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 
 from curlora.analysis.preview import Preview, RowPreview, SplitPreview
@@ -33,7 +34,15 @@ def print_preview(console: Console, preview: Preview) -> None:
     console.print(f"Model: {preview.model}")
     console.print(f"Methods: {', '.join(preview.methods)}")
     console.print(f"Seeds: {', '.join(map(str, preview.seeds))}")
-    console.print(f"Runs: {preview.runs:,}\n")
+    console.print(f"Runs: {preview.runs:,}")
+    if expected := preview.forecast:
+        memory = " or ".join(
+            f"{decimal(n, precision=0)} in {d}" for d, n in expected.memory_bytes.items()
+        )
+        console.print(f"Training: about {expected.train_tokens:,} tokens in all")
+        console.print(f"Memory: very roughly {memory}")
+        console.print(f"Disk: about {decimal(expected.disk_bytes)} of weights")
+    console.print()
     for notice in preview.notices:
         console.print(notice, soft_wrap=True)
     for finding in preview.findings:

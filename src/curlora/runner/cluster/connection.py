@@ -22,13 +22,15 @@ _CONNECT_SECONDS = 10
 def loopback_only() -> Iterator[None]:
     """An environment in which the Ray processes that start speak to nothing but this machine.
 
-    Even with its usage statistics off, Ray asks the cloud providers' metadata services where it is
-    running, unless it finds a cluster configuration in the home folder. So it gets another home.
+    Even with its usage statistics off, Ray reports that they are off, and asks the cloud providers'
+    metadata services where it is running unless the home folder has a cluster configuration. So it
+    gets an address that is none, and another home.
     """
     with TemporaryDirectory(prefix="curlora-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         settings = {
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere:",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use 127.0.0.1
             "HF_HOME": constants.HF_HOME,
             "PYTHONUSERBASE": site.getuserbase(),

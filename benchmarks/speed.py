@@ -1,0 +1,154 @@
+"""Training, scoring and perplexity against their peers, in turns, on the benchmark's real data."""
+
+import argparse
+import itertools
+import statistics
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import peers
+import torch
+import transformers
+
+from curlora.data.examples import Split
+from curlora.data.inputs import load_inputs
+from curlora.data.model_files import find_model
+from curlora.engine.formats.head import HeadTask
+from curlora.engine.perplexity import score_windows
+from curlora.experiment import load_experiment
+from curlora.runner.workbench import Workbench
+
+
+def matrix_product_flops():
+    """The best that this machine does in float32, over a few shapes."""
+    best = 0
+    for rows, inner, columns in [(2048, 2048, 2048), (1700, 768, 3072), (850, 3072, 768)] * 8:
+        first, second = torch.randn(rows, inner), torch.randn(inner, columns)
+        out = first @ second
+        started = peers.clock()
+        torch.mm(first, second, out=out)
+        best = max(best, 2 * rows * inner * columns / (peers.clock() - started))
+    return best
+
+
+def useful_flops(model, rows):
+    """Of the frozen weights' products that a step really needs: none for padding or unread tokens.
+
+    Each is done forward, and backward for its input's gradient, which the first needs not.
+    """
+    body = model.network.base_model
+    blocks = body.h if hasattr(body, "h") else body.layers
+    sizes = {name: w.numel() for name, w in blocks[0].named_parameters() if w.ndim == 2}
+    block = sum(sizes.values())
+    qkv = sum(n for name, n in sizes.items() if name.split(".")[-2][0] in "qkv" or "c_attn" in name)
+    tokens = sum(len(row.tokens) for row in rows)
+    return 2 * (tokens * (2 * (len(blocks) - 1) * block + qkv) + len(rows) * 2 * (block - qkv))
+
+
+def compare_training(bench, tasks, classifier, tokenizer, batches, rounds):
+    seconds, weight, flops = defaultdict(list), {}, 0
+    for task in tasks.values():
+        epoch_tokens = sum(len(row.tokens) for row in task.rows)
+        weight[task.name] = epoch_tokens * task.training.epochs
+        flops += useful_flops(bench.model, task.rows) * task.training.epochs
+    for turn, task in itertools.product(range(rounds), tasks.values()):
+        picks = {g: peers.typical_batches(task.rows, 32, batches, grouped=g) for g in (False, True)}
+        for name in ("curlora", "Trainer", "lora", "length-grouped Trainer")[:: (-1) ** turn]:
+            picked = picks["grouped" in name]
+            rows = [task.rows[index] for index in picked]
+            if "Trainer" in name:
+                taken = peers.train_with_trainer(classifier, tokenizer, rows, 32)
+            else:
+                examples = [task.data.train.examples[index] for index in picked]
+                taken = peers.train_ours(bench.model, name, task.data, task.training, examples)
+            seconds[name, task.name].append(taken / sum(len(row.tokens) for row in rows))
+
+    total = defaultdict(float)
+    for (name, task), each in seconds.items():
+        total[name] += weight[task] * statistics.median(each)
+    for name in total:
+        rates = ", ".join(f"{t} {1 / statistics.median(seconds[name, t]):.0f}" for t in tasks)
+        print(f"training, {name}: {sum(weight.values()) / total[name]:.0f} tokens/s ({rates})")
+    for ours, peer in itertools.product(("curlora", "lora"), ("Trainer", "length-grouped Trainer")):
+        print(f"  {ours} against the {peer}: {total[peer] / total[ours]:.2f}x")
+    achieved, best = flops / total["curlora"], matrix_product_flops()
+    print(f"  useful FLOP/s: {achieved / best:.0%} ({achieved / 1e9:.0f} of {best / 1e9:.0f} G)")
+
+
+def compare_scoring(bench, method, tasks, classifier, tokenizer, rounds):
+    seconds = defaultdict(float)
+    with bench.learner(method, 0) as learner:
+        for _, task in itertools.product(range(rounds), tasks.values()):
+            # An eighth of each evaluation set, so that the tasks weigh as they do in a run.
+            split = Split(task.data.eval.examples[::8])
+            task.begin_training(learner)
+            seconds["padded"] += peers.score_padded(classifier, tokenizer, task.encoded(split))
+            started = peers.clock()
+            HeadTask.predict(task, learner, split)
+            seconds["ours"] += peers.clock() - started
+    print(f"scoring against a padded loop: {seconds['padded'] / seconds['ours']:.2f}x")
+
+
+def extra_memory(work):
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        work()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns())
+    return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+
+
+def compare_perplexity(bench, network, rounds):
+    text = bench.windows["wikitext2"]
+    work = {
+        "ours": lambda: score_windows(bench.model, text).perplexity,
+        "guide": lambda: peers.guide_perplexity(network, text.tokens, text.window),
+    }
+    memory, seconds, values = (
+        {name: extra_memory(work[name]) for name in work},
+        defaultdict(float),
+        {},
+    )
+    for _, name in itertools.product(range(rounds), work):
+        started = peers.clock()
+        values[name] = work[name]()
+        seconds[name] += peers.clock() - started
+    print(
+        f"perplexity against the guide: {seconds['guide'] / seconds['ours']:.2f}x the speed, "
+        f"{memory['ours'] / memory['guide']:.2f}x the extra memory "
+        f"({values['ours']:.4f} and {values['guide']:.4f})"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_dir", type=Path)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--batches", type=int, default=3, help="of each task, in each round")
+    parser.add_argument("--rounds", type=int, default=2)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    name, rounds = arguments.model, arguments.rounds
+    overrides = {"perplexity.max_tokens": 2048}
+    experiment = load_experiment("standard", model=name, methods=["curlora"], overrides=overrides)
+    inputs = load_inputs(experiment, arguments.data_dir)
+    bench = Workbench(find_model(experiment.model, Path()), inputs, "cpu")
+    [method] = experiment.methods
+    tasks = bench.tasks(method)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    kind = transformers.AutoModelForSequenceClassification
+    network = kind.from_pretrained(name, num_labels=3, dtype=torch.float32)
+    classifier = peers.lora_classifier(network, tokenizer)
+    print(f"{name}, {torch.get_num_threads()} threads")
+    compare_scoring(bench, method, tasks, classifier, tokenizer, 1)  # first, as a warm-up too
+    compare_training(bench, tasks, classifier, tokenizer, arguments.batches, rounds)
+    network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    compare_perplexity(bench, network, rounds)
+
+
+if __name__ == "__main__":
+    main()
