@@ -27,9 +27,14 @@ def test_every_packed_family_is_tested():
     assert SHAPES.keys() >= PACKED_FAMILIES
 
 
+@pytest.mark.parametrize("device", ["cpu", "as on a GPU"])
 @pytest.mark.parametrize("family", SHAPES)
 @pytest.mark.parametrize("last", [[1, 1, 1, 1, 1], [3, 1, 12, 2, 9]], ids=["read-out", "most"])
-def test_logits_and_gradients_equal_each_example_alone(family, last, tokenizer):
+def test_logits_and_gradients_equal_each_example_alone(
+    family, last, device, tokenizer, monkeypatch
+):
+    if device == "as on a GPU":
+        monkeypatch.setattr("curlora.engine.packing._CALLS_ARE_CHEAP", ())
     reference = tiny_network(family, attention="eager")
     model = LanguageModel(tiny_network(family), tokenizer)
     model.network.requires_grad_()
@@ -77,6 +82,7 @@ def test_the_layout_for_variable_length_attention(family, tokenizer, monkeypatch
     assert not check(torch.device("cpu"), torch.float32, 4, 8, 2)  # there is no such kernel here
     monkeypatch.setattr(variable_length, "varlen_attn", rows_in_turn)
     assert check(torch.device("cpu"), torch.float32, 4, 8, 2)
+    monkeypatch.setattr("curlora.engine.packing._CALLS_ARE_CHEAP", ())
     monkeypatch.setattr(variable_length, "is_usable", lambda *_: True)
     monkeypatch.setattr("curlora.engine.packing.scaled_dot_product_attention", None)
     model, reference = LanguageModel(tiny_network(family), tokenizer), tiny_network(family)

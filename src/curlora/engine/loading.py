@@ -17,6 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from curlora.adapter.quantisation import prevent_repacking
 from curlora.data.model_files import ModelFiles, not_causal
+from curlora.engine.allocator import keep_freed_memory
 from curlora.engine.language_model import LanguageModel
 from curlora.errors import InputError
 
@@ -43,6 +44,8 @@ def load_model(
     files: ModelFiles, device: torch.device, dtype: str, tokenizer: Any = None
 ) -> LanguageModel:
     network = load_network(files, device, dtype)
+    if device.type == "cpu":
+        keep_freed_memory()
     prevent_repacking(network)
     fuse_activations(network)
     model = LanguageModel(network, tokenizer or load_tokenizer(files), files.max_length)

@@ -1,4 +1,4 @@
-"""A batch as one row with no padding. Only attention, which needs rows apart, sees it padded."""
+"""A batch as one row with no padding. Only attention takes its rows apart again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ PACKED_FAMILIES = frozenset(
         "phi3",
     }
 )
+_CALLS_ARE_CHEAP = ("cpu",)  # so that each row can have its own call of attention
 _IMPLEMENTATION = "curlora_packed"
 
 
@@ -42,8 +43,10 @@ class Packing:
     """(rows, width): the token in each slot. Padding repeats a token that nothing attends to."""
     real: Tensor
     """(n,): each token's slot, in the flattened batch."""
-    bounds: Tensor | None
-    """(rows + 1,): where each row starts, and n. None if rows share tokens."""
+    lengths: list[int] | None
+    """Of the rows, unless they share tokens."""
+    bounds: Tensor
+    """Then also (rows + 1,): where each row starts, and n."""
     wanted: Tensor | None
     """The tokens whose final state is read, if not most of them."""
 
@@ -81,7 +84,8 @@ def pack(
         "packing": Packing(
             slots=tensor(slots),
             real=tensor(np.flatnonzero(is_own)),
-            bounds=None if any(shared) else tensor([0, *np.cumsum(lengths)]).int(),
+            lengths=None if any(shared) else lengths.tolist(),
+            bounds=tensor([0, *np.cumsum(lengths)]).int(),
             wanted=tensor(distinct) if few else None,
         ),
     }
@@ -114,30 +118,37 @@ def _attention(
     """Takes (1, heads, n, size) and returns (1, n, heads, size), as Transformers expects."""
     if packing is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    rows, width = packing.slots.shape
     scale, window, dropout = map(options.get, ("scaling", "sliding_window", "dropout"))
-    if packing.bounds is not None and not dropout and variable_length.is_usable(query, key):
+    rows, width = packing.slots.shape
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        mask = _window_mask(query.shape[2], window, query.device)
+        is_grouped = query.shape[1] != key.shape[1]
+        output = scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            mask,
+            dropout or 0.0,
+            mask is None,
+            scale=scale,
+            enable_gqa=is_grouped,
+        )
+        return output.transpose(1, 2)
+
+    if rows == 1:
+        return attend(query, key, value), None
+    by_token = [states[0].transpose(0, 1) for states in (query, key, value)]
+    if packing.lengths and query.device.type in _CALLS_ARE_CHEAP:
+        each_row = zip(*(states.split(packing.lengths) for states in by_token), strict=True)
+        return torch.cat(
+            [attend(*(s.transpose(0, 1)[None] for s in row)) for row in each_row], 1
+        ), None
+    if packing.lengths and not dropout and variable_length.is_usable(query, key):
         return variable_length.attend(query, key, value, packing.bounds, width, scale, window), None
-
-    def padded(states: Tensor) -> Tensor:
-        if rows == 1:
-            return states
-        by_token = states[0].transpose(0, 1).index_select(0, packing.slots.flatten())
-        return by_token.view(rows, width, *by_token.shape[1:]).transpose(1, 2)
-
     # Padding comes after every real token, so the causal mask hides it.
-    mask = _window_mask(width, window, query.device)
-    output = scaled_dot_product_attention(
-        padded(query),
-        padded(key),
-        padded(value),
-        attn_mask=mask,
-        dropout_p=dropout or 0.0,
-        is_causal=mask is None,
-        scale=scale,
-        enable_gqa=query.shape[1] != key.shape[1],
-    ).transpose(1, 2)
-    return output if rows == 1 else output.flatten(0, 1).index_select(0, packing.real)[None], None
+    output = attend(*(states[packing.slots].transpose(1, 2) for states in by_token))
+    return output.flatten(0, 1).index_select(0, packing.real)[None], None
 
 
 def _window_mask(width: int, window: int | None, device: torch.device) -> Tensor | None:
