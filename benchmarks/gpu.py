@@ -16,9 +16,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from curlora.data.examples import Example, Split, TaskData
 from curlora.engine import variable_length
+from curlora.engine.activations import fuse_activations
 from curlora.engine.formats.head import HeadTask
 from curlora.engine.language_model import LanguageModel
-from curlora.engine.loading import choose_device, choose_dtype, fuse_activations
+from curlora.engine.loading import choose_device, choose_dtype
 from curlora.experiment import Task, Training
 
 SMALL = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 1001}

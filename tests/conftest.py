@@ -1,9 +1,13 @@
 import json
+import os
 from typing import NamedTuple
 
 import pytest
 
 from tests.support import save_tiny_model, write_prose, write_task
+
+# Tiny models gain nothing from threads, and the test processes would fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)

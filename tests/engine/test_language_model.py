@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from curlora.engine import variable_length
 from curlora.engine.language_model import LanguageModel
@@ -130,12 +131,33 @@ def test_dropout_is_on_only_when_asked_for(family, tokenizer):
         assert not torch.allclose(model.hidden(SEQUENCES), plain)
 
 
-def test_logits_are_never_formed_for_a_whole_window(tokenizer, monkeypatch):
+class LargestTensor(TorchDispatchMode):
+    numbers = 0
+
+    def __torch_dispatch__(self, operation, _, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        if isinstance(result, torch.Tensor):
+            self.numbers = max(self.numbers, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("family", ["gpt2", "phi", "gemma2"], ids=["plain", "bias", "capped"])
+@pytest.mark.parametrize("training", [False, True])
+def test_logits_are_never_formed_for_a_whole_window(tokenizer, monkeypatch, family, training):
     monkeypatch.setattr("curlora.engine.language_model._LOGITS_AT_ONCE", 40 * 512)
-    model, tokens, sizes = LanguageModel(tiny_network(), tokenizer), list(range(2, 202)), []
-    model.network.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.shape[-2]))
-    with model.scoring():
-        actual = model.log_probs([tokens], [199])
-    assert max(sizes) == 40
-    expected = alone(tiny_network(), tokens).log_softmax(-1)[range(199), tokens[1:]]
+    network, tokens = tiny_network(family), list(range(511, 111, -2))
+    if family == "phi":
+        network.lm_head.bias.data = torch.linspace(-1, 1, 512)
+    expected = alone(network, tokens).log_softmax(-1)[range(199), tokens[1:]]
+    [gradient] = torch.autograd.grad(expected.sum(), network.get_input_embeddings().weight)
+    model = LanguageModel(network, tokenizer)
+    embeddings = network.get_input_embeddings().weight.requires_grad_()
+    with model.training(dropout=False) if training else model.scoring():
+        hidden = model.hidden([tokens[:-1]], [199])
+        with LargestTensor() as largest:
+            actual = model.log_probs_from(hidden, [tokens], [199])
+    assert largest.numbers <= 40 * 512
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    if training:
+        actual.sum().backward()
+        torch.testing.assert_close(embeddings.grad, gradient, atol=1e-3, rtol=1e-3)

@@ -3,8 +3,10 @@ import json
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.activations import NewGELUActivation
 
 from curlora.data.model_files import find_model
+from curlora.engine.activations import fuse_activations
 from curlora.engine.loading import choose_device, choose_dtype, load_model
 from curlora.errors import InputError
 from curlora.experiment import ModelSettings
@@ -23,6 +25,16 @@ def test_the_fused_activation_changes_no_logit(tiny_model):
     expected = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([tokens])).logits[0]
     actual = model.logits(model.hidden([tokens], [20]))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_fused_activation_has_the_same_values_and_slopes():
+    fused = torch.nn.Sequential(NewGELUActivation())
+    fuse_activations(fused)
+    x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e4, 1e4])]).requires_grad_()
+    actual, expected = fused(x), NewGELUActivation()(x.double()).float()
+    assert not isinstance(fused[0], NewGELUActivation)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x)[0] for y in (actual, expected)))
 
 
 def test_a_bfloat16_checkpoint_loads_as_float32_on_a_cpu(tmp_path):

@@ -1,12 +1,12 @@
 """A causal language model as two functions: tokens to hidden states, and those to logits."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -93,15 +93,15 @@ class LanguageModel:
     ) -> Tensor:
         """As `log_probs`, given the state before each of those tokens."""
         ends = [t for tokens, n in zip(sequences, last, strict=True) for t in tokens[-n:]]
-        return self.in_chunks(self._log_probs, hidden, torch.tensor(ends, device=hidden.device))
-
-    def in_chunks(self, function: Callable[..., Tensor], *by_token: Tensor) -> Tensor:
-        """Apply a function that forms logits to a few tokens at a time, in bounded memory."""
+        targets, layer = torch.tensor(ends, device=hidden.device), self._output_layer
+        is_at_hand = type(layer) is nn.Linear and layer.weight.device == hidden.device
+        if is_at_hand and self._has_plain_logits and not torch.is_grad_enabled():
+            return _log_probs_by_slices(cast(nn.Linear, layer), hidden, targets)
         size = max(32, _LOGITS_AT_ONCE // self.vocabulary)
-        chunks = list(zip(*(tensor.split(size) for tensor in by_token), strict=True))
+        chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
         if len(chunks) > 1 and torch.is_grad_enabled():
-            return torch.cat([checkpoint(function, *c, use_reentrant=False) for c in chunks])
-        return torch.cat([function(*chunk) for chunk in chunks])
+            return torch.cat([checkpoint(self._log_probs, *c, use_reentrant=False) for c in chunks])
+        return torch.cat([self._log_probs(*chunk) for chunk in chunks])
 
     def _log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self.logits(hidden)
@@ -146,3 +146,17 @@ class LanguageModel:
         finally:
             self._is_training = before
             self.network.train(before)
+
+
+def _log_probs_by_slices(layer: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
+    """A slice of the vocabulary at a time, for all tokens: the weight is read only once."""
+    size = max(1, _LOGITS_AT_ONCE // 4 // len(hidden))  # small enough to stay in the cache
+    totals, chosen = [], hidden.new_zeros(len(hidden), dtype=torch.float32)
+    for start in range(0, layer.out_features, size):
+        bias = None if layer.bias is None else layer.bias[start : start + size]
+        logits = linear(hidden, layer.weight[start : start + size], bias).float()
+        columns = (targets - start).clamp(0, logits.shape[1] - 1)
+        picked = logits.gather(1, columns[:, None])[:, 0]
+        chosen = torch.where(columns + start == targets, picked, chosen)
+        totals.append(logits.logsumexp(1))
+    return chosen - torch.stack(totals).logsumexp(0)

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
-from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
-from transformers.activations import NewGELUActivation
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from curlora.adapter.quantisation import prevent_repacking
 from curlora.data.model_files import ModelFiles, not_causal
+from curlora.engine.activations import fuse_activations
 from curlora.engine.allocator import keep_freed_memory
 from curlora.engine.language_model import LanguageModel
 from curlora.errors import InputError
@@ -125,14 +124,6 @@ def _loading(name: str, part: str) -> Iterator[None]:
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"model {name}: its {part} cannot be loaded. {reason}") from None
-
-
-def fuse_activations(network: nn.Module) -> None:
-    """GPT-2 spells its GELU out in eight operations; torch has the same formula as one."""
-    for parent in list(network.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, NewGELUActivation):
-                setattr(parent, name, nn.GELU(approximate="tanh"))
 
 
 def _reads_ahead(model: LanguageModel) -> bool:
