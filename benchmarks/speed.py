@@ -2,7 +2,7 @@
 
 import argparse
 import itertools
-import statistics
+import math
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -32,6 +32,10 @@ def matrix_product_flops():
     return best
 
 
+def count_tokens(rows):
+    return sum(len(row.tokens) for row in rows)
+
+
 def useful_flops(model, rows):
     """Of the frozen weights' products that a step really needs: none for padding or unread tokens.
 
@@ -42,33 +46,35 @@ def useful_flops(model, rows):
     sizes = {name: w.numel() for name, w in blocks[0].named_parameters() if w.ndim == 2}
     block = sum(sizes.values())
     qkv = sum(n for name, n in sizes.items() if name.split(".")[-2][0] in "qkv" or "c_attn" in name)
-    tokens = sum(len(row.tokens) for row in rows)
+    tokens = count_tokens(rows)
     return 2 * (tokens * (2 * (len(blocks) - 1) * block + qkv) + len(rows) * 2 * (block - qkv))
 
 
 def compare_training(bench, tasks, classifier, tokenizer, batches, rounds):
-    seconds, weight, flops = defaultdict(list), {}, 0
-    for task in tasks.values():
-        epoch_tokens = sum(len(row.tokens) for row in task.rows)
-        weight[task.name] = epoch_tokens * task.training.epochs
-        flops += useful_flops(bench.model, task.rows) * task.training.epochs
-    for turn, task in itertools.product(range(rounds), tasks.values()):
-        picks = {g: peers.typical_batches(task.rows, 32, batches, grouped=g) for g in (False, True)}
-        for name in ("curlora", "Trainer", "lora", "length-grouped Trainer")[:: (-1) ** turn]:
-            picked = picks["grouped" in name]
+    systems = ("curlora", "Trainer", "lora", "length-grouped Trainer")
+    fastest, tokens = defaultdict(lambda: math.inf), {}
+    for turn, task, batch in itertools.product(range(rounds), tasks.values(), range(batches)):
+        for name in systems[:: (-1) ** turn]:
+            picked = peers.typical_batches(task.rows, 32, batches, grouped="grouped" in name)
+            picked, key = picked[32 * batch : 32 * (batch + 1)], (name, task.name, batch)
             rows = [task.rows[index] for index in picked]
             if "Trainer" in name:
                 taken = peers.train_with_trainer(classifier, tokenizer, rows, 32)
             else:
                 examples = [task.data.train.examples[index] for index in picked]
                 taken = peers.train_ours(bench.model, name, task.data, task.training, examples)
-            seconds[name, task.name].append(taken / sum(len(row.tokens) for row in rows))
+            # Other load only ever adds time, so the fastest round is the truest.
+            fastest[key], tokens[key] = min(fastest[key], taken), count_tokens(rows)
 
-    total = defaultdict(float)
-    for (name, task), each in seconds.items():
-        total[name] += weight[task] * statistics.median(each)
-    for name in total:
-        rates = ", ".join(f"{t} {1 / statistics.median(seconds[name, t]):.0f}" for t in tasks)
+    def rate(name, task):
+        keys = [(name, task, batch) for batch in range(batches)]
+        return sum(tokens[key] for key in keys) / sum(fastest[key] for key in keys)
+
+    weight = {name: count_tokens(task.rows) * task.training.epochs for name, task in tasks.items()}
+    flops = sum(useful_flops(bench.model, t.rows) * t.training.epochs for t in tasks.values())
+    total = {name: sum(weight[task] / rate(name, task) for task in tasks) for name in systems}
+    for name in systems:
+        rates = ", ".join(f"{task} {rate(name, task):.0f}" for task in tasks)
         print(f"training, {name}: {sum(weight.values()) / total[name]:.0f} tokens/s ({rates})")
     for ours, peer in itertools.product(("curlora", "lora"), ("Trainer", "length-grouped Trainer")):
         print(f"  {ours} against the {peer}: {total[peer] / total[ours]:.2f}x")
@@ -103,15 +109,12 @@ def compare_perplexity(bench, network, rounds):
         "ours": lambda: score_windows(bench.model, text).perplexity,
         "guide": lambda: peers.guide_perplexity(network, text.tokens, text.window),
     }
-    memory, seconds, values = (
-        {name: extra_memory(work[name]) for name in work},
-        defaultdict(float),
-        {},
-    )
+    memory = {name: extra_memory(work[name]) for name in work}
+    seconds, values = dict.fromkeys(work, math.inf), {}
     for _, name in itertools.product(range(rounds), work):
         started = peers.clock()
         values[name] = work[name]()
-        seconds[name] += peers.clock() - started
+        seconds[name] = min(seconds[name], peers.clock() - started)
     print(
         f"perplexity against the guide: {seconds['guide'] / seconds['ours']:.2f}x the speed, "
         f"{memory['ours'] / memory['guide']:.2f}x the extra memory "
@@ -124,7 +127,7 @@ def main():
     parser.add_argument("data_dir", type=Path)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--batches", type=int, default=3, help="of each task, in each round")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torchmetrics.functional.text import squad
 from transformers import AutoModelForCausalLM, GenerationConfig
 
@@ -168,6 +169,9 @@ def test_the_passage_is_cut_and_never_the_question_or_answer(loaded):
     ("settings", "message"),
     [
         ({"decoding": {"num_beam": 2}}, 'Did you mean "num_beams"'),
+        ({"decoding": {"temperature": 0.7}}, "do_sample"),
+        ({"decoding": {"num_beams": "two"}}, "`decoding` cannot be used"),
+        ({"max_new_tokens": 256}, "Lower `max_new_tokens`"),
         ({"stop": "happy"}, "could never give it"),
     ],
 )
@@ -255,6 +259,19 @@ def test_checkpoints_from_elsewhere_score_as_the_run_that_made_them(mixed, tmp_p
         curlora.evaluate(mixed, series[::-1], tmp_path / "out", progress=False)
     [one] = curlora.evaluate(mixed, series[1:], tmp_path / "one", progress=False).runs
     assert (one.scores, one.metrics["forgetting"]) == (own.scores[1:], None)
+
+
+def test_an_adapter_on_the_output_layer_is_evaluated(mixed, tmp_path, tiny_model):
+    config = LoraConfig(target_modules=["lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), config).eval()
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    mixed["tasks"] = mixed["tasks"][-1:]
+    mixed["training"]["epochs"] = {"sweep": [1, 2]}
+    mixed["perplexity"]["max_tokens"] = 30
+    [found] = curlora.evaluate(mixed, [tmp_path / "adapter"], tmp_path / "out", progress=False).runs
+    ids = torch.tensor([tiny_tokenizer().encode((tmp_path / "prose.txt").read_text())[:30]])
+    expected = adapted(ids, labels=ids).loss.exp().item()
+    assert found.perplexity.after_task == [pytest.approx(expected, rel=1e-4)]
 
 
 def test_checkpoints_that_cannot_be_compared_are_refused(mixed, tmp_path, tiny_model):

@@ -4,11 +4,12 @@ from itertools import pairwise
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from curlora.engine import variable_length
 from curlora.engine.language_model import LanguageModel
-from curlora.engine.packing import PACKED_FAMILIES
+from curlora.engine.packing import PACKED_FAMILIES, pack
 from tests.support import SHAPES, tiny_network, tiny_tokenizer
 
 # Some are longer than the sliding window of 5, and token 0 is both EOS and the padding.
@@ -63,6 +64,12 @@ def test_padded_batches_use_the_models_own_attention(family, side, tokenizer):
     # Padding that sees only padding within its window has no defined state.
     defined = slice(None) if side == "left" or family == "gpt2" else [2]
     torch.testing.assert_close(actual[defined], expected[defined], atol=1e-4, rtol=1e-4)
+
+
+def test_accelerate_can_move_a_packed_batch():
+    arguments, _ = pack(SEQUENCES, [1] * 5, torch.device("cpu"), share=False)
+    moved = send_to_device(arguments, torch.device("meta"))["packing"]
+    assert all(t.is_meta for t in (moved.slots, moved.real, moved.bounds, moved.wanted))
 
 
 def rows_in_turn(q, k, v, bounds, *_, scale, window_size, enable_gqa):

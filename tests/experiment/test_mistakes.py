@@ -30,6 +30,8 @@ START = "model: m\ntasks: [mrpc]\n"
         (START + "methods: [lora, lora]", 'a second method called "lora-16"'),
         (START + "training: {schedule: constant, warmup_steps: 5}", "the schedule is `constant`"),
         (START + "training: {padding_side: left}", "never sees padding"),
+        ("model: m\ntasks: [{name: sst2, watch: true, training: {epochs: 1}}]", "only watched"),
+        ("model: m\ntasks: [{name: squad, training: {head_bias: true}}]", "squad has no head"),
         (START + "seeds: [1, 1]", "twice"),
         (START + "seeds: {sweep: [1, 2]}", "only a method's settings and training settings"),
         (START + "perplexity: {window: 8, stride: 9}", "would skip tokens"),

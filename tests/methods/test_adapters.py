@@ -119,10 +119,8 @@ def test_the_papers_lora_initialisation(experiment, tmp_path):
         assert 0.95 * bound < largest <= bound
 
 
-@pytest.mark.parametrize(
-    "setting", [{"gradient_checkpointing": True}, {"device_map": "auto"}], ids=str
-)
-def test_memory_settings_change_no_result(experiment, tmp_path, setting):
+def test_gradient_checkpointing_changes_no_result(experiment, tmp_path):
+    setting = {"gradient_checkpointing": True}
     experiment["methods"] = [{"adapter": "curlora", "strategy": ["replay", ANCHOR]}, "full"]
     experiment["training"]["dropout"] = True
     plain = run(experiment, tmp_path / "plain")

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -267,3 +268,114 @@ def test_shards_join_into_the_whole(experiment, out, tmp_path, shards):
         )
 
     assert without_timings(curlora.compare(*folders)) == without_timings(whole)
+
+
+def test_a_folder_of_the_users_own_inputs_is_not_taken_over(experiment, tmp_path):
+    (tmp_path / "inputs" / "eval").mkdir(parents=True)
+    with pytest.raises(InputError, match="its inputs would be replaced"):
+        run(experiment, tmp_path)
+
+
+def test_seeds_of_one_method_never_differ_in_anything_else(experiment, out):
+    run(experiment, out, methods=["lora"])
+    with pytest.raises(InputError, match=r"`mood\.epochs` was 2 and is now 1"):
+        run(experiment, out, methods=["lora"], seeds=[1], overrides={"training.epochs": 1})
+    experiment["tasks"].reverse()
+    with pytest.raises(InputError, match="`tasks` was"):
+        run(experiment, out, methods=["lora"], seeds=[1])
+    with pytest.raises(InputError, match="in another order"):
+        run(experiment, out, methods=["frozen"])
+
+
+def test_overwriting_keeps_what_still_holds_of_other_methods(experiment, out, trained_stages):
+    run(experiment, out, methods=["lora", "curlora"])
+    change = {"tasks.thing.train.limit": 12}
+    _, other = run(experiment, out, methods=["lora"], overrides=change, overwrite=True).runs
+    assert (other.status, other.scores[1]) == ("unfinished", [None, None])
+    trained_stages.clear()
+    run(experiment, out, methods=["curlora"], overrides=change)
+    assert trained_stages == ["curlora-4-seed0/stage-2"]
+
+
+@pytest.fixture
+def replies(tmp_path):
+    rows = [{"text": row["text"], "answer": "secret"} for row in task_rows("size", 4)]
+    file = write_rows(tmp_path / "replies.jsonl", rows)
+    return {"name": "reply", "format": "generation", "watch": True, "eval": file}
+
+
+def test_a_method_that_is_left_out_keeps_no_score_of_another_metric(experiment, out, replies):
+    experiment["tasks"].append(replies)
+    run(experiment, out, methods=["frozen"], overrides={"tasks.reply.metric": "log_likelihood"})
+    shutil.copytree(out, out.with_name("old"))
+    frozen, _ = run(
+        experiment, out, methods=["lora"], overrides={"tasks.reply.max_new_tokens": 1}
+    ).runs
+    assert (frozen.status, frozen.scores[1][2]) == ("unfinished", None)
+    with pytest.raises(InputError, match="scored by log_likelihood there"):
+        curlora.gate(out, max_drop=1, against=out.with_name("old"))
+
+
+def test_text_is_not_left_behind_or_quoted_by_an_error(experiment, out, replies):
+    run(experiment, out, methods=["frozen"])
+    experiment["store_text"] = False
+    with pytest.raises(InputError, match="`store_text` is now false"):
+        run(experiment, out, methods=["frozen"])
+    experiment["tasks"].append(replies | {"metric": lambda _, answers: float(answers[0])})
+    [result] = run(experiment, out, methods=["frozen"], overwrite=True).runs
+    assert "raised ValueError at line" in result.problem
+    assert not any(b"secret" in file.read_bytes() for file in out.rglob("*") if file.is_file())
+
+
+def test_appending_goes_on_without_the_weights_that_were_not_kept(experiment, out, tmp_path):
+    experiment |= {"methods": ["lora"], "keep_weights": "last"}
+    run(experiment, out)
+    experiment["tasks"].append(write_task(tmp_path, "size") | {"format": "label_words"})
+    [result] = run(experiment, out).runs
+    assert result.status == "done"
+    assert [row[2] is None for row in result.scores] == [True, False, False]
+
+
+def test_deleted_weights_are_trained_again(experiment, out):
+    run(experiment, out, methods=["lora"])
+    before = observations(out)
+    (out / "runs/lora-4-seed0/stage-2/weights.safetensors").unlink()
+    run(experiment, out, methods=["lora"])
+    assert observations(out) == before
+
+
+def test_runs_that_only_watch_add_up_too(experiment, out, replies):
+    experiment["tasks"] = [replies | {"metric": "log_likelihood"}]
+    run(experiment, out, methods=["frozen"])
+    run(experiment, out, methods=["frozen"], seeds=np.arange(1, 3))
+    assert len(run(experiment, out, methods=["lora"]).runs) == 4
+
+
+def test_a_changed_word_or_chat_template_is_a_change(experiment, out, tmp_path):
+    experiment |= {"model": save_tiny_model(tmp_path / "model"), "methods": ["lora"]}
+    experiment["tasks"][0] |= {"format": "label_words", "classes": ["bad", "good"]}
+    run(experiment, out)
+    with pytest.raises(InputError, match=r"`mood\.words` was"):
+        run(experiment, out, overrides={"tasks.mood.classes": ["BAD", "GOOD"]})
+    (tmp_path / "model" / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(InputError, match="the model was"):
+        run(experiment, out)
+
+
+def test_an_overlap_is_still_reported_once_the_training_file_is_gone(experiment, out):
+    mood = experiment["tasks"][0]
+    shutil.copy(mood["train"], mood["eval"])
+    run(experiment, out, methods=["frozen"])
+    Path(mood["train"]).unlink()
+    renamed = run(experiment | {"methods": [{"name": "control", "adapter": "frozen"}]}, out)
+    assert ("train-eval-overlap", "mood") in {(f.code, f.task) for f in renamed.findings}
+
+
+def test_the_gate_sees_a_watched_head_and_a_missing_shard(experiment, out, tmp_path):
+    held = {"name": "held", "head": "mood", "watch": True, "eval": experiment["tasks"][0]["eval"]}
+    experiment["tasks"].append(held)
+    run(experiment, out, methods=["lora"], seeds=[0, 1], shard="1/2")
+    verdict = curlora.gate(out, max_drop=1, seed=0)
+    assert verdict.passed
+    assert [check.subject.split(":")[0] for check in verdict.checks] == ["mood", "held"]
+    assert not curlora.gate(out, max_drop=1).passed

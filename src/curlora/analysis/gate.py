@@ -41,6 +41,7 @@ class Side:
     manifest: Manifest
     runs: Runs
     stage: str | int | None = None
+    is_one_seed: bool = False
 
     def number(self, run: Trajectory) -> int:
         return stage_number(run.info, self.stage)
@@ -74,6 +75,10 @@ class Gate:
         return Verdict(self.candidate.runs[0].info.method, checks)
 
     def _missing_runs(self) -> Iterator[Check]:
+        for side in filter(None, (self.candidate, self.baseline)):
+            if side.manifest.shard and not side.is_one_seed:
+                problem = "holds only a share of the runs. Judge one of them with --seed"
+                yield _nothing(f"shard {side.manifest.shard}", problem)
         runs = [*self.candidate.runs, *(self.baseline.runs if self.baseline else ())]
         for run in dict.fromkeys(runs):
             if run.info.status != "done":
@@ -83,7 +88,13 @@ class Gate:
     def _drops(self, most: float) -> list[Check]:
         """Task by task, since a mean would hide one that collapsed."""
         now, checks = self.candidate, []
+        metrics = {task.name: task.metric for task in now.manifest.tasks}
         for task in (self.baseline or now).manifest.tasks:
+            if metrics.get(task.name, task.metric) != task.metric:
+                raise InputError(
+                    f"--against: {task.name} is scored by {task.metric} there, and by "
+                    f"{metrics[task.name]} here. Score both in the same way."
+                )
             if self.baseline and task.name in self.baseline.scored_tasks():
                 before, runs = (self.baseline.runs, self.baseline.score(task.name)), now.runs
             elif not self.baseline and (runs := self._scored_before(task.name)):
@@ -95,8 +106,12 @@ class Gate:
         return checks
 
     def _earlier_stage(self, run: Trajectory, task: str) -> int:
-        learned = run.learned_at.get(task, 0)
-        return learned if learned < self.candidate.number(run) else 0
+        """The stage that learned the task, if that is past; else the first that scored it."""
+        now = self.candidate.number(run)
+        if run.learned_at.get(task, now) < now:
+            return run.learned_at[task]
+        plans = [run.info.initial, *run.info.stages][:now]
+        return next((number for number, plan in enumerate(plans) if task in plan.scores), 0)
 
     def _earlier_score(self, task: str) -> Measure:
         return lambda run: run.score(task, self._earlier_stage(run, task))

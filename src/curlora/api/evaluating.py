@@ -12,6 +12,7 @@ from curlora.api.reporting import write_report
 from curlora.data.inputs import Inputs, data_folder
 from curlora.errors import InputError
 from curlora.experiment import Experiment, ExperimentSource, load_experiment
+from curlora.experiment.training import INPUT_SETTINGS
 from curlora.progress import Progress
 from curlora.records.folder import RunFolder
 from curlora.report.progress import terminal_progress
@@ -58,6 +59,17 @@ def open_evaluation(
                 "needs a trained head, which these checkpoints lack. Set `format: label_words`, "
                 "or give their predictions to `curlora score`.",
             )
+    shown = {
+        tuple(
+            each.model_dump_json(include=set(INPUT_SETTINGS)) for each in method.training.values()
+        )
+        for method in experiment.methods
+    }
+    if len(shown) > 1:
+        raise experiment.document.error(
+            ("training",), "a sweep changes what the checkpoints are shown. Give one value."
+        )
+    experiment = replace(experiment, methods=experiment.methods[:1])
     return experiment, output_folder(out, f"{experiment.name}-checkpoints")
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 
@@ -50,7 +51,8 @@ def _side(
 ) -> Side:
     manifest = folder.require_manifest()
     infos = runs_of(folder.run_infos(manifest), method, seed, order)
-    return Side(manifest, [Trajectory(manifest, folder.read_run(info)) for info in infos], stage)
+    runs = [Trajectory(manifest, folder.read_run(info)) for info in infos]
+    return Side(manifest, runs, stage, is_one_seed=seed is not None)
 
 
 def _baseline(candidate: Side, against: str | int | PathLike[str]) -> Side:
@@ -67,4 +69,4 @@ def _baseline(candidate: Side, against: str | int | PathLike[str]) -> Side:
             f'--against: "{name}" is neither a run folder nor a stage. A stage is a number from 0 '
             f"to {len(info.stages)}, or the name of the task that it trained."
         ) from None
-    return Side(candidate.manifest, candidate.runs, name)
+    return replace(candidate, stage=name)

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 from curlora.analysis.checks import check_findings
 from curlora.api.recall import Recall
 from curlora.data.anchors import load_anchor_texts
-from curlora.data.inputs import load_inputs, refuse_long_inputs
+from curlora.data.examples import AbsentSplit
+from curlora.data.inputs import Inputs, load_inputs, refuse_long_inputs
 from curlora.data.model_files import find_model
 from curlora.errors import InputError
 from curlora.experiment import Experiment, ModelSettings
 from curlora.progress import Progress
 from curlora.records.folder import RunFolder
-from curlora.records.types import Manifest
+from curlora.records.types import Finding, Manifest
 
 if TYPE_CHECKING:
     from curlora.runner.session import Session
@@ -24,7 +25,7 @@ def output_folder(out: str | PathLike[str] | None, name: str) -> RunFolder:
     if folder.path.is_file():
         raise InputError(f"--out {folder.path}: is a file. Give a folder.")
     if not folder.manifest_file.exists():
-        for file in ("experiment.yaml", "results.json", "report.html"):
+        for file in ("experiment.yaml", "results.json", "report.html", "inputs"):
             if (folder.path / file).exists():
                 raise InputError(
                     f"--out {folder.path}: is not a run folder, and its {file} would be replaced. "
@@ -42,6 +43,7 @@ def prepare(
     files = find_model(_pinned(experiment.model, earlier), experiment.document.folder)
     refuse_long_inputs(experiment, inputs, files.max_length)
     findings = check_findings(experiment, inputs, files.tokenizer(), files.max_length)
+    findings += _remembered_findings(inputs, earlier, findings)
     for message in (*inputs.notices, *(finding.message for finding in findings)):
         progress.say(message)
     progress.say(f"Loading {experiment.model.name}")
@@ -49,6 +51,20 @@ def prepare(
     from curlora.runner.session import Session
 
     return Session(experiment, files, inputs, anchors, findings, folder, progress)
+
+
+def _remembered_findings(
+    inputs: Inputs, earlier: Manifest | None, found: list[Finding]
+) -> list[Finding]:
+    """What was seen in training rows that can no longer be read."""
+    if not (earlier and any(isinstance(d.train, AbsentSplit) for d in inputs.tasks.values())):
+        return []
+    rows = {name: data.eval.digest for name, data in inputs.tasks.items()}
+    unchanged = {task.name for task in earlier.tasks if rows.get(task.name) == task.eval.digest}
+    codes = ("train-eval-overlap", "inputs-truncated")
+    return [
+        f for f in earlier.findings if f.code in codes and f.task in unchanged and f not in found
+    ]
 
 
 def _pinned(settings: ModelSettings, earlier: Manifest | None) -> ModelSettings:

@@ -38,7 +38,7 @@ class ModelFiles:
         """The Hub commit, or a digest of a local model's weights, configuration and tokenizer."""
         if self.folder is None:
             return str(self.commit)
-        patterns = ("*.safetensors", "config.json", "tokenizer.json", "*.py")
+        patterns = ("*.safetensors", "config.json", "*token*.json", "chat_template.*", "*.py")
         files = sorted(file for pattern in patterns for file in self.folder.glob(pattern))
         return digest([(file.name, file_digest(file)) for file in files])
 

@@ -24,7 +24,7 @@ class _TanhGelu(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not (x.is_cpu and x.dtype == torch.float32):
             return gelu(x, approximate="tanh")
-        output: Tensor = _BySigmoid.apply(x)
+        output: Tensor = _BySigmoid.apply(x)  # type: ignore[no-untyped-call]
         return output
 
 

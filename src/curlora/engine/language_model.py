@@ -135,7 +135,8 @@ class LanguageModel:
     def _probe_logits(self) -> bool:
         loud = torch.linspace(-100, 100, self.width, device=self.device)[None]
         loud = loud.to(self.network.dtype)
-        return torch.equal(self._own_logits(loud).float(), self._output_layer(loud).float())
+        own, plain = self._own_logits(loud), self._output_layer(loud)
+        return torch.equal(own.float().cpu(), plain.float().cpu())
 
     @contextmanager
     def _mode(self, *, training: bool) -> Iterator[None]:

@@ -72,7 +72,7 @@ def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrai
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             files.location,
             dtype=getattr(torch, dtype),
-            device_map=files.settings.device_map or device,
+            device_map=device if device.type == "cpu" else files.settings.device_map or device,
             use_safetensors=True,
             output_loading_info=True,
             **_source(files),

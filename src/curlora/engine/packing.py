@@ -1,7 +1,7 @@
 """A batch as one row with no padding. Only attention takes its rows apart again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -49,6 +49,14 @@ class Packing:
     """Then also (rows + 1,): where each row starts, and n."""
     wanted: Tensor | None
     """The tokens whose final state is read, if not most of them."""
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Packing":
+        """Accelerate calls this for each block of a model that spans several GPUs."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        moved: dict[str, Any] = {
+            n: t.to(device, non_blocking=non_blocking) for n, t in tensors.items()
+        }
+        return replace(self, **moved)
 
 
 def pack(

@@ -146,6 +146,10 @@ def plain(value: Any, depth: int = 0) -> Any:
         raise InputError(f"the experiment is nested more than {MAX_NESTING} deep. Flatten it.")
     if isinstance(value, Mapping):
         return {key: plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
+    if type(value).__module__ == "numpy" and value.shape == ():
+        return value.item()
     if isinstance(value, list | tuple | range):
         return [plain(item, depth + 1) for item in value]
     return fspath(value) if isinstance(value, PathLike) else value

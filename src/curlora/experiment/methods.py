@@ -1,6 +1,6 @@
 """A method as an experiment file gives it: an adapter, and settings of its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -100,6 +100,8 @@ class Method:
     swept: dict[str, Any]
     strategies: tuple[StrategySettings, ...] = ()
     start_from: Path | None = None
+    idle: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each task, the training settings that its format does not use, and why."""
 
     def uses(self, strategy: str) -> bool:
         return any(each.name == strategy for each in self.strategies)
@@ -119,7 +121,9 @@ class Method:
 
     def training_settings(self, task: str) -> dict[str, Any]:
         training = self.training[task]
-        unused = ADAPTERS[self.adapter].unused_training.union(training.idle_settings())
+        unused = ADAPTERS[self.adapter].unused_training.union(
+            training.idle_settings(), self.idle.get(task, ())
+        )
         return training.model_dump(exclude=set(unused))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from curlora.errors import InputError
 from curlora.experiment.compatibility import refuse_misfits
-from curlora.experiment.document import Document, open_document
+from curlora.experiment.document import Document, open_document, plain
 from curlora.experiment.methods import CONTROLS, Method
 from curlora.experiment.naming import name_methods, new_entry, picked_by
 from curlora.experiment.orders import task_orders
@@ -111,8 +111,8 @@ def load_experiment(
     document = open_document(source)
     if model is not None:
         _replace_model(document, fspath(model))
-    if seeds:
-        document.values["seeds"] = list(seeds)
+    if len(seeds):
+        document.values["seeds"] = plain(list(seeds))
         document.overridden["seeds",] = "--seed"
     apply_overrides(document, overrides or {})
     _add_missing_methods(document, methods)
@@ -129,7 +129,7 @@ def _resolve(document: Document) -> tuple[ExperimentFile, list[Method]]:
     sweeps = find_sweeps(document)
     first = {key: values[0] for key, values in sweeps.items()}
     file = document.validate(ExperimentFile, chosen(document.values, first))
-    variants = expand(document, sweeps, [task.name for task in file.tasks])
+    variants = expand(document, sweeps, file.tasks)
     refuse_idle_settings(document, variants)
     refuse_misfits(document, file, variants)
     return file, name_methods(document, variants)

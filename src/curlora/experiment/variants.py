@@ -9,7 +9,8 @@ from curlora.errors import suggest
 from curlora.experiment.document import Document, Key, child
 from curlora.experiment.methods import ADAPTERS, Method, MethodEntry
 from curlora.experiment.sweeps import Choice, choices, chosen
-from curlora.experiment.training import Training
+from curlora.experiment.tasks import Task
+from curlora.experiment.training import INPUT_SETTINGS, Training
 
 MAX_RUNS = 10_000
 
@@ -25,7 +26,7 @@ class Variant:
     """For each task, the blocks of training settings by their keys, weakest first."""
 
 
-def expand(document: Document, sweeps: dict[Key, list[Any]], tasks: list[str]) -> list[Variant]:
+def expand(document: Document, sweeps: dict[Key, list[Any]], tasks: list[Task]) -> list[Variant]:
     grids = [
         {key: values for key, values in sweeps.items() if key[0] != "methods" or key[1] == index}
         for index in range(len(document.values["methods"]))
@@ -52,7 +53,9 @@ def refuse_large_grid(document: Document, runs: int) -> None:
         )
 
 
-def _resolve(document: Document, index: int, choice: Choice, tasks: list[str]) -> Variant:
+def _resolve(document: Document, index: int, choice: Choice, listed: list[Task]) -> Variant:
+    tasks = [task.name for task in listed]
+
     def block(*key: str | int) -> Any:
         value = document.values
         for part in key:
@@ -90,8 +93,23 @@ def _resolve(document: Document, index: int, choice: Choice, tasks: list[str]) -
         swept,
         entry.strategies(),
         entry.start_from,
+        {task.name: _idle_on(task) for task in listed},
     )
     return Variant(index, entry, method, layers)
+
+
+def _idle_on(task: Task) -> dict[str, str]:
+    """The training settings that this task leaves without effect, each with the reason."""
+    idle = {}
+    if task.format != "head":
+        of_heads = (key for key in Training.model_fields if key.startswith("head_"))
+        idle = dict.fromkeys([*of_heads, "readout", "padding_side"], f"{task.name} has no head")
+    if task.prompt or task.messages:
+        idle["pair_separator"] = f"{task.name} joins its texts in its prompt"
+    if task.watch:
+        learning = Training.model_fields.keys() - INPUT_SETTINGS
+        idle |= dict.fromkeys(learning, f"{task.name} is only watched")
+    return idle
 
 
 def _shown(value: Any) -> Any:
@@ -138,6 +156,8 @@ def refuse_idle_settings(document: Document, variants: list[Variant]) -> None:
                     key = (*at, setting)
                     if setting in idle:
                         reasons[key] = idle[setting]
+                    elif setting in variant.method.idle[task] and at != ("training",):
+                        reasons[key] = variant.method.idle[task][setting]
                     elif getattr(training, setting) != value and at[0] == "methods":
                         reasons[key] = "every task sets its own"
                     elif setting in unused and at[0] == "methods":
@@ -151,6 +171,6 @@ def refuse_idle_settings(document: Document, variants: list[Variant]) -> None:
 
 def _idled_by_command_line(document: Document, key: Key) -> bool:
     """`--set` may switch off what the file sets, and has no way to remove it."""
-    switches = ("schedule", "warmup_steps", "readout", "head_init")
+    switches = ("schedule", "warmup_steps", "readout", "head_init", "watch", "format", "prompt")
     overridden = document.overridden
     return key not in overridden and any(other[-1] in switches for other in overridden)

@@ -21,6 +21,8 @@ def write_export(
 ) -> None:
     base = stage.manifest.model
     assert base
+    if base.folder:  # its name may be relative to the experiment file
+        base = base.model_copy(update={"name": str(Path(stage.model_files({}).location).resolve())})
     # In float32, since merging into half precision would round a small update away.
     with stage.load(task, "cpu", dtype="float32") as (learner, _), storing(out):
         own_head = learner.heads[str(task.head)] if task.format == "head" else None

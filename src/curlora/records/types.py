@@ -142,6 +142,8 @@ class TaskInfo(BaseModel):
     dev: SplitInfo | None = None
     train_key: str | None = None
     """Covers the settings by which the training rows were read."""
+    scoring_key: str | None = None
+    """Covers the evaluation rows and how they are scored."""
     settings: dict[str, Any] = {}
 
 
@@ -176,6 +178,9 @@ class Manifest(BaseModel):
     name: str
     note: str | None = None
     published: str | None = None
+    store_text: bool = True
+    shard: str | None = None
+    """Set if the folder holds only a share of the experiment's runs."""
     select: str | None = None
     """The metric, on held-out training rows, that picks the best method of each sweep."""
     model: ModelInfo | None = None

@@ -77,8 +77,10 @@ def advance_run(work: Work, run: Run, info: RunInfo) -> Iterator[None]:
     except StorageError:
         raise
     except Exception as error:
-        info.status, info.problem = "failed", _reason(error)
-        write_atomically(error_file, traceback.format_exc())
+        info.status, info.problem = "failed", _reason(error, work.settings.store_text)
+        frames = traceback.format_tb(error.__traceback__)
+        words = traceback.format_exception_only(error) if work.settings.store_text else []
+        write_atomically(error_file, "".join([*frames, *words]))
     folder.write_run_info(info)
 
 
@@ -87,7 +89,7 @@ def ending(info: RunInfo, number: int, runs: int, seconds: float) -> str:
     return f"[{number}/{runs}] {info.title}: {info.status} in {duration(seconds)}{problem}"
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: Exception, may_quote: bool) -> str:
     if isinstance(error, InputError):
         return str(error)
     if is_out_of_memory(error):
@@ -95,5 +97,5 @@ def _reason(error: Exception) -> str:
             "out of memory, even one row at a time. Set `model.gradient_checkpointing: true`, or "
             "lower `max_length` or the perplexity window"
         )
-    message = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {message}; the run's error.txt has the details"
+    message = ": " + str(error).strip().partition("\n")[0] if may_quote else ""
+    return f"{type(error).__name__}{message}; the run's error.txt has the details"

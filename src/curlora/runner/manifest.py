@@ -9,10 +9,12 @@ from pathlib import Path
 import torch
 
 from curlora.data.examples import Example, Split, TaskData
+from curlora.engine.formats import FORMATS
 from curlora.engine.formats.own_metric import metric_name
 from curlora.experiment import Experiment
 from curlora.experiment.recorded import task_settings, training_rows_key
 from curlora.experiment.saving import as_yaml
+from curlora.identity import digest
 from curlora.records import tables
 from curlora.records.atomic import write_atomically
 from curlora.records.folder import RunFolder
@@ -40,6 +42,8 @@ def describe(
         note=experiment.file.note,
         published=experiment.file.published,
         select=experiment.file.select,
+        store_text=experiment.file.store_text,
+        shard=experiment.shard and "{}/{}".format(*experiment.shard),
         model=_model_info(bench, folder.path),
         tasks=[_task_info(data, experiment) for data in bench.inputs.tasks.values()],
         texts=texts,
@@ -60,8 +64,9 @@ def write_inputs(experiment: Experiment, bench: Workbench, folder: RunFolder) ->
                 columns = {key: [getattr(row, key) for row in split.examples] for key in keys}
                 tables.write_columns(folder.inputs_file(name, role), columns, split.digest)
                 kept.add(folder.inputs_file(name, role))
-    for file in set(folder.path.glob("inputs/*/*.parquet")) - kept:
-        file.unlink()
+    for role in ("eval", "dev"):
+        for file in set(folder.inputs_file("any", role).parent.glob("*.parquet")) - kept:
+            file.unlink()
 
 
 def _task_info(data: TaskData, experiment: Experiment) -> TaskInfo:
@@ -79,6 +84,11 @@ def _task_info(data: TaskData, experiment: Experiment) -> TaskInfo:
         dev=split_info(data.dev) if data.dev else None,
         eval=split_info(data.eval),
         settings=task_settings(task),
+        scoring_key=digest(
+            data.eval.digest,
+            data.dev and data.dev.digest,
+            FORMATS[task.format].scoring_identity(data),
+        ),
         train_key=training_rows_key(task, experiment.file.data_seed, experiment.file.dev),
     )
 

@@ -45,7 +45,7 @@ class Scorer:
                 key,
                 partial(self._score, weights, task, task.data.eval),
             )
-            if task.data.dev:
+            if task.data.dev and name in stage.plan.dev:
                 work = partial(self._score, weights, task, task.data.dev)
                 yield stage.dev_file(name), stage.plan.dev[name], work
         for name, key in stage.plan.perplexity.items():

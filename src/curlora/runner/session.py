@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from curlora.data.anchors import AnchorTexts
 from curlora.data.examples import AbsentSplit
@@ -10,7 +11,7 @@ from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
 from curlora.engine.loading import quiet_libraries
 from curlora.errors import InputError
-from curlora.experiment import Experiment
+from curlora.experiment import Experiment, Run
 from curlora.progress import Progress
 from curlora.records.folder import RunFolder
 from curlora.records.lock import locked
@@ -18,7 +19,7 @@ from curlora.records.types import Finding, RunInfo
 from curlora.runner.execution import Executor, Work
 from curlora.runner.keys import Planner
 from curlora.runner.manifest import describe, write_inputs
-from curlora.runner.reconcile import reconcile
+from curlora.runner.reconcile import Reconciler, Replan
 from curlora.runner.workbench import Workbench
 
 
@@ -41,7 +42,7 @@ class Session:
             runs = [(run, planner.plan(run)) for run in self.experiment.runs]
             plans = [info for _, info in runs]
             self._refuse_absent_rows(plans)
-            with self.holding(bench, executor, plans, overwrite):
+            with self.holding(bench, executor, plans, overwrite, partial(self._replan, planner)):
                 pending = [(run, info) for run, info in runs if info.status == "unfinished"]
                 if ended := len(runs) - len(pending):
                     self.progress.say(f"{ended} of {len(runs)} runs had already ended.")
@@ -64,26 +65,46 @@ class Session:
 
     @contextmanager
     def holding(
-        self, bench: Workbench, executor: Executor, plans: list[RunInfo], overwrite: bool
+        self,
+        bench: Workbench,
+        executor: Executor,
+        plans: list[RunInfo],
+        overwrite: bool,
+        replan: Replan = lambda _: None,
     ) -> Iterator[None]:
         """Lock the folder, and fit the plans into it."""
         folder = self.folder
         manifest = describe(self.experiment, bench, folder, self.findings)
         manifest.environment |= executor.environment()
         with locked(folder.path):
-            reconcile(folder, manifest, plans, overwrite, self.progress)
+            Reconciler(folder, manifest, overwrite, self.progress).fit(plans, replan)
             write_inputs(self.experiment, bench, folder)
             for info in folder.run_infos(manifest):
                 bench.evaluations |= folder.stages(info)[0].stored_evaluations()
             yield
 
+    def _replan(self, planner: Planner, stored: RunInfo) -> RunInfo | None:
+        """Runs of one name are pooled, so other seeds of a method must have its settings too."""
+        orders = self.experiment.orders
+        for method in self.experiment.methods:
+            if method.name == stored.method:
+                tasks = orders[stored.order] if stored.order < len(orders) else stored.tasks
+                if set(tasks) == set(orders[0]):
+                    run = Run(method, stored.seed, stored.order, tuple(tasks), stored.position)
+                    return planner.plan(run)
+        return None
+
     def _refuse_absent_rows(self, plans: list[RunInfo]) -> None:
         tasks = self.inputs.tasks
         absent = {name for name, data in tasks.items() if isinstance(data.train, AbsentSplit)}
+        if not absent:
+            return
+        stored = self.folder.run_infos(self.folder.require_manifest())
+        trained = {s.plan.key for info in stored for s in self.folder.stages(info) if s.info()}
         for info in plans:
-            for stage in self.folder.stages(info):
-                for name in absent.intersection(stage.plan.tasks):
-                    if stage.info() is None:
+            for stage in info.stages:
+                for name in absent.intersection(stage.tasks):
+                    if stage.key not in trained:
                         raise InputError(
                             f"{name}: its training file is gone, and {info.title} has yet to train "
                             "on it as asked. Put the file back, or leave that run out."

@@ -37,7 +37,9 @@ class TrainedStage:
         stage = self.folder.stages(self.run)[self.number]
         if self.run.settings.get("adapter") == "checkpoints":
             raise InputError(f"{self.folder.path}: its checkpoints were trained elsewhere.")
-        if self.number == 0 and "start_from" not in self.run.settings:
+        if self.number == 0 and "start_from" in self.run.settings:
+            raise InputError("Stage 0 is the run's `start_from`. Use that, or a later --stage.")
+        if self.number == 0:
             return Snapshot({}, {"heads": {}, "peft_config": None})
         if stage.info() is None:
             raise InputError(
@@ -76,7 +78,7 @@ class TrainedStage:
         """The weights that scored this task. `model` replaces the recorded model settings."""
         weights = self._weights_for(info)
         with quiet_libraries():
-            bench = Workbench(self._model_files(model), Inputs({}, {}), device)
+            bench = Workbench(self.model_files(model), Inputs({}, {}), device)
             assert self.manifest.model
             if bench.revision != self.manifest.model.revision:
                 raise InputError(
@@ -110,7 +112,7 @@ class TrainedStage:
         tensors = under("adapter", own) | under("head", below("head", tensors))
         return Snapshot(tensors, notes if own else notes | {"peft_config": None})
 
-    def _model_files(self, changes: dict[str, str]) -> ModelFiles:
+    def model_files(self, changes: dict[str, str]) -> ModelFiles:
         recorded = self.manifest.model
         assert recorded
         name, revision = self.model or recorded.name, None

@@ -1,5 +1,6 @@
 """Free answers: the model writes, and what it wrote is compared with the row's answers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -45,6 +46,12 @@ class GenerationTask(PromptedTask):
         for key in self.data.task.decoding.keys() - known:
             raise InputError(f"{self.name}: `decoding` cannot set `{key}`. {suggest(key, known)}")
         load_metric(self.data.task)
+        self._try_decoding()
+        if self._generates and self.data.task.max_new_tokens >= (self.model.max_length or math.inf):
+            raise InputError(
+                f"{self.name}: the model reads at most {self.model.max_length} tokens, prompt "
+                "included. Lower `max_new_tokens`."
+            )
         for example in self.data.eval.examples if self._generates else ():
             self._prompt_tokens(example)
             answers = [answer.strip() for answer in example.answers]
@@ -53,6 +60,17 @@ class GenerationTask(PromptedTask):
                     f"{example.where}: the answer holds one of the stop strings {self._stops}, so "
                     "the model could never give it. Set `stop` to something that no answer holds."
                 )
+
+    def _try_decoding(self) -> None:
+        decoding: dict[str, Any] = self.data.task.decoding
+        try:
+            if decoding:
+                GenerationConfig(**{"do_sample": False} | decoding).validate(strict=True)
+                with seeded(0, self.model.device):
+                    generate(self.model, [[self.model.pad_token]], 1, (), **decoding)
+        except (ValueError, TypeError) as error:
+            reason = " ".join(str(error).split())[:300]
+            raise InputError(f"{self.name}: `decoding` cannot be used. {reason}") from None
 
     @property
     def _generates(self) -> bool:

@@ -18,6 +18,12 @@ from curlora.records.types import Predictions
 
 class LabelWordsTask(PromptedTask):
     @classmethod
+    def identity(cls, data: TaskData) -> dict[str, Any]:
+        # The rows' digest is blind to a class's spelling, and here that is what the model says.
+        words = data.task.words or {name: name for name in data.classes}
+        return super().identity(data) | {"words": words}
+
+    @classmethod
     def scoring_identity(cls, data: TaskData) -> dict[str, Any]:
         return cls.identity(data) | {"classes": data.classes, "normalize": data.task.normalize}
 

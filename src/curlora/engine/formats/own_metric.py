@@ -1,6 +1,7 @@
 """A user's own score for generated answers: `function(prediction, answers) -> float`."""
 
 import math
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,11 @@ def load_metric(task: Task) -> Metric | None:
         try:
             score = float(function(prediction, list(example.answers)))
         except Exception as error:
-            raise InputError(f"{start} raised {error!r}. Correct it, and run again.") from None
+            # Not the error's own words, which may quote the row and are stored with the run.
+            line = traceback.extract_tb(error.__traceback__)[:2][-1].lineno
+            raise InputError(
+                f"{start} raised {type(error).__name__} at line {line}. Correct it, and run again."
+            ) from None
         if not math.isfinite(score):
             raise InputError(f"{start} gave {score}. Make it give a finite number.")
         return score

@@ -92,6 +92,7 @@ class PeftAdapter(Adapter, ABC):
         while len(self.peft.peft_config) < len({key.partition("/")[0] for key in state}):
             self.grow()
         shapes = {key: tensor.shape for key, tensor in self.state().items()}
+        state = {k: v for k, v in state.items() if k in shapes or not self._is_base_weight(k, v)}
         for key in shapes.keys() | state.keys():
             if key not in state or state[key].shape != shapes.get(key):
                 raise InputError(
@@ -100,6 +101,18 @@ class PeftAdapter(Adapter, ABC):
                 )
         for name in self.peft.peft_config:
             set_peft_model_state_dict(self.peft, below(name, state), adapter_name=name)
+
+    def _is_base_weight(self, key: str, tensor: torch.Tensor) -> bool:
+        """PEFT saves copies of the embeddings with an adapter that targets one of them."""
+        own = self.peft.state_dict().get(key.partition("/")[2])
+        if own is None:
+            return False
+        if own.shape != tensor.shape or not torch.allclose(own, tensor.to(own), rtol=0.01):
+            raise InputError(
+                f"the saved adapter also replaces {key.partition('/')[2]}. Merge it into its "
+                "model, and give that."
+            )
+        return True
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
