@@ -23,7 +23,7 @@ class Lines(Progress):
         self._console = console
 
     def say(self, message: str) -> None:
-        self._console.print(message, soft_wrap=True)
+        self._console.print(message, soft_wrap=not self._console.is_terminal)
 
     @contextmanager
     def activity(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
