@@ -3,7 +3,7 @@ note: >-
   benchmark, run `curlora run quick`.
 model: distilbert/distilgpt2
 methods: [frozen, probe, lora, curlora]
-training: {epochs: 2, batch_size: 8, learning_rate: 1e-3}
+training: {epochs: 3, batch_size: 8, learning_rate: 1e-3}
 tasks:
   - name: replies
     train: demo/replies-train.jsonl
