@@ -10,6 +10,12 @@ from tests.support import save_tiny_model, write_prose, write_task
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that the test processes finish together."""
+    slow = ("test_published_code", "test_cluster", "test_interruptions", "test_perplexity")
+    items.sort(key=lambda item: item.path.stem not in slow)
+
+
 @pytest.fixture(autouse=True)
 def _no_data_folder_from_the_environment(monkeypatch):
     monkeypatch.delenv("CURLORA_DATA_DIR", raising=False)

@@ -8,7 +8,16 @@ from pathlib import Path
 
 # Children are forked from a server that has imported torch once, and has run nothing.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["curlora.runner.session", "curlora.api.running", __name__])
+CONTEXT.set_forkserver_preload(
+    [
+        "curlora.api.running",
+        "curlora.cli",
+        "curlora.runner.session",
+        "pytest",
+        "transformers.models.gpt2.modeling_gpt2",
+        __name__,
+    ]
+)
 
 
 def run_until(moment, number, arguments):
