@@ -20,6 +20,11 @@ def load(folder):
     return load_model(files, CPU, choose_dtype("auto", CPU))
 
 
+def test_no_kernel_is_fetched_from_the_hub(tiny_model):
+    assert AutoModelForCausalLM.from_pretrained(tiny_model).use_kernels
+    assert not load(tiny_model).network.use_kernels
+
+
 def test_the_fused_activation_changes_no_logit(tiny_model):
     model, tokens = load(tiny_model), list(range(5, 25))
     expected = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([tokens])).logits[0]

@@ -74,6 +74,7 @@ def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrai
             dtype=getattr(torch, dtype),
             device_map=device if device.type == "cpu" else files.settings.device_map or device,
             use_safetensors=True,
+            use_kernels=False,  # or else, on a GPU, code is fetched from the Hub and run
             output_loading_info=True,
             **_source(files),
             **quantization,
