@@ -1,16 +1,18 @@
 """Experiments with a known truth, to count how often the intervals and verdicts are wrong."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.special import ndtr
 
-from curlora.analysis import estimates
+from curlora.analysis import metrics
 from curlora.analysis.comparisons import compare
+from curlora.analysis.estimates import estimate
 from curlora.analysis.study import Study
-from curlora.analysis.trajectory import runs_of
+from curlora.analysis.trajectory import trajectories
 from curlora.records.types import Windows
-from tests.analysis.synthetic import answers, make_records, make_run
+from tests.analysis.synthetic import answers, make_records, make_run, score
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,11 @@ class World:
         random, hits = np.random.default_rng(seed), []
         before, after = self.true_score(self.skill), self.true_score(self.skill - 0.2)
         for _ in range(trials):
-            runs = runs_of(make_records(self._forgetful_runs(random)))
+            runs = trajectories(make_records(self._forgetful_runs(random)))
             truths = [
-                (estimates.score(runs, "a", "learned"), before),
-                (estimates.score_difference(runs, "a", "final", runs, "learned"), after - before),
-                (estimates.perplexity_ratio(runs, "prose", "final", runs, 0), np.exp(0.3)),
+                (estimate(runs, score("a", "learned")), before),
+                (estimate(runs, partial(metrics.change_since_learned, task="a")), after - before),
+                (estimate(runs, partial(metrics.log_perplexity_ratio, text="prose")), 0.3),
             ]
             hits.append([found.low <= truth <= found.high for found, truth in truths])
         return np.mean(hits, axis=0)

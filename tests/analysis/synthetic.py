@@ -202,3 +202,8 @@ def everything():
     records = make_records(runs, select="average_score")
     records.inputs = {name: {str(n): f"Row {n} of {name}." for n in range(400)} for name in names}
     return records
+
+
+def score(task, stage="final"):
+    """A measure, for `estimate` and `difference`."""
+    return lambda run: run.score(task, stage)

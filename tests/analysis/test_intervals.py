@@ -7,10 +7,10 @@ from curlora import InputError
 from curlora.analysis import estimates
 from curlora.analysis.intervals import estimate_mean, holm
 from curlora.analysis.readings import ScoredRows
-from curlora.analysis.trajectory import runs_of
+from curlora.analysis.trajectory import trajectories
 from curlora.records.types import Predictions, Windows
 from tests.analysis.simulation import World
-from tests.analysis.synthetic import answers, make_records, make_run, two_tasks, windows
+from tests.analysis.synthetic import answers, make_records, make_run, score, two_tasks, windows
 
 RANDOM = np.random.default_rng
 
@@ -21,7 +21,7 @@ def graded(scores, groups=None):
 
 
 def runs(*records):
-    return runs_of(make_records(records))
+    return trajectories(make_records(records))
 
 
 def ends(found):
@@ -31,7 +31,7 @@ def ends(found):
 def test_one_seed_is_scipys_paired_t_test():
     before, after = RANDOM(0).normal(size=(2, 30))
     both = runs(two_tasks("m", graded(before), graded(after)))
-    found = estimates.score_difference(both, "a", "final", both, "learned")
+    found = estimates.difference(both, score("a", "final"), both, score("a", "learned"))
     expected = stats.ttest_rel(after, before)
     assert tuple(expected.confidence_interval()) == ends(found)
     assert found.p_value == pytest.approx(expected.pvalue)
@@ -42,7 +42,7 @@ def test_without_noise_from_examples_it_is_a_t_interval_over_seeds():
     means = [0.2, 0.5, 0.6]
     seeds = runs(*(make_run("m", [{"a": graded([x] * 9)}], seed=n) for n, x in enumerate(means)))
     assert tuple(stats.ttest_1samp(means, 0).confidence_interval()) == ends(
-        estimates.score(seeds, "a")
+        estimates.estimate(seeds, score("a"))
     )
 
 
@@ -53,33 +53,33 @@ def test_different_seeds_on_the_two_sides_are_welchs_test():
         for first, means in sides.items()
     )
     expected = stats.ttest_ind(*sides.values(), equal_var=False).confidence_interval()
-    assert tuple(expected) == ends(estimates.score_difference(ours, "a", 1, theirs, 1))
+    assert tuple(expected) == ends(estimates.difference(ours, score("a", 1), theirs, score("a", 1)))
 
 
 def test_an_accuracy_is_close_to_wilsons_interval():
-    found = estimates.score(runs(make_run("m", [{"a": np.arange(872) < 600}])), "a")
+    found = estimates.estimate(runs(make_run("m", [{"a": np.arange(872) < 600}])), score("a"))
     wilson = stats.binomtest(600, 872).proportion_ci(method="wilson")
     assert (found.low, found.high) == pytest.approx(tuple(wilson), abs=0.002)
 
 
 def test_no_wrong_row_is_not_certainty():
-    found = estimates.score(runs(make_run("m", [{"a": 1.0}])), "a")
+    found = estimates.estimate(runs(make_run("m", [{"a": 1.0}])), score("a"))
     assert found.low == pytest.approx(stats.binomtest(200, 200).proportion_ci().low, abs=0.005)
 
 
 def test_copies_within_a_group_add_nothing():
     scores = RANDOM(0).normal(size=20)
     copies = graded(scores.repeat(5), [str(row // 5) for row in range(100)])
-    found = estimates.score(runs(make_run("m", [{"a": copies}])), "a")
+    found = estimates.estimate(runs(make_run("m", [{"a": copies}])), score("a"))
     assert tuple(stats.ttest_1samp(scores, 0).confidence_interval()) == ends(found)
 
 
 def test_orders_that_share_a_seed_are_one_seed():
-    def run(seed, order, score):
-        return make_run("m", [{"a": graded([score] * 9)}], seed=seed, order=order)
+    def run(seed, order, value):
+        return make_run("m", [{"a": graded([value] * 9)}], seed=seed, order=order)
 
-    found = estimates.score(
-        runs(run(0, 0, 0.1), run(0, 1, 0.3), run(1, 0, 0.5), run(1, 1, 0.7)), "a"
+    found = estimates.estimate(
+        runs(run(0, 0, 0.1), run(0, 1, 0.3), run(1, 0, 0.5), run(1, 1, 0.7)), score("a")
     )
     assert found.seeds == 2
     assert tuple(stats.ttest_1samp([0.2, 0.6], 0).confidence_interval()) == ends(found)
@@ -99,7 +99,7 @@ def test_other_examples_are_never_paired():
     renamed.examples[0] = "another"
     ours, theirs = runs(two_tasks("m")), runs(two_tasks("m", kept=renamed))
     with pytest.raises(InputError, match="a: the runs were scored on different examples"):
-        estimates.score_difference(ours, "a", "final", theirs, "final")
+        estimates.difference(ours, score("a", "final"), theirs, score("a", "final"))
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")

@@ -27,41 +27,13 @@ def estimate(runs: Runs, measure: Measure) -> Estimate | None:
 
 
 def difference(
-    runs: Runs, measure: Measure, baseline: Runs, baseline_measure: Measure | None = None
+    runs: Runs, measure: Measure, baseline: Runs, baseline_measure: Measure
 ) -> Estimate | None:
-    first, second = by_seed(runs, measure), by_seed(baseline, baseline_measure or measure)
+    first, second = by_seed(runs, measure), by_seed(baseline, baseline_measure)
     return estimate_difference(first, second) if first and second else None
-
-
-def score(runs: Runs, task: str, stage: When = "final") -> Estimate | None:
-    return estimate(runs, lambda run: run.score(task, stage))
-
-
-def score_difference(
-    runs: Runs, task: str, stage: When, baseline: Runs, baseline_stage: When
-) -> Estimate | None:
-    """The score of `runs` minus that of `baseline`, which may be the same runs at another stage."""
-    return difference(
-        runs,
-        lambda run: run.score(task, stage),
-        baseline,
-        lambda run: run.score(task, baseline_stage),
-    )
 
 
 def perplexity(runs: Runs, text: str, stage: When = "final") -> Estimate | None:
     """Over seeds, this is the geometric mean."""
     found = estimate(runs, lambda run: run.log_perplexity(text, stage))
-    return found and found.exp()
-
-
-def perplexity_ratio(
-    runs: Runs, text: str, stage: When, baseline: Runs, baseline_stage: When
-) -> Estimate | None:
-    found = difference(
-        runs,
-        lambda run: run.log_perplexity(text, stage),
-        baseline,
-        lambda run: run.log_perplexity(text, baseline_stage),
-    )
     return found and found.exp()

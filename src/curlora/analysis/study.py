@@ -10,7 +10,7 @@ from curlora.analysis.intervals import Estimate
 from curlora.analysis.metrics import DEFINITIONS, run_metrics
 from curlora.analysis.readings import Reading
 from curlora.analysis.selection import Pick, pick_best
-from curlora.analysis.trajectory import Trajectory, runs_of
+from curlora.analysis.trajectory import Trajectory, trajectories
 from curlora.records.types import Records, TaskInfo
 
 SHARES = ("accuracy", "exact_match", "f1")
@@ -63,7 +63,7 @@ class Study:
     def __init__(self, records: Records) -> None:
         self.records, self.manifest = records, records.manifest
         self.tasks = {task.name: task for task in self.manifest.tasks}
-        self.runs = runs_of(records)
+        self.runs = trajectories(records)
         grouped = defaultdict(list)
         for run in self.runs:
             grouped[run.info.method].append(run)

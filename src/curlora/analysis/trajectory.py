@@ -70,10 +70,6 @@ class Trajectory:
 Runs = Sequence[Trajectory]
 
 
-def runs_of(records: Records, method: str | None = None) -> list[Trajectory]:
-    """A folder's runs, or one method's, whatever their status."""
-    return [
-        Trajectory(records.manifest, run)
-        for run in records.runs
-        if method in (None, run.info.method)
-    ]
+def trajectories(records: Records) -> list[Trajectory]:
+    """A folder's runs, whatever their status."""
+    return [Trajectory(records.manifest, run) for run in records.runs]

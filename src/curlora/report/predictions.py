@@ -5,7 +5,7 @@ import io
 import json
 import sys
 
-from curlora.report.spreadsheet import _FORMULA_STARTS
+from curlora.report.spreadsheet import inert
 
 
 def print_predictions(rows: list[tuple[str, dict[str, float]]], form: str) -> None:
@@ -22,5 +22,5 @@ def print_predictions(rows: list[tuple[str, dict[str, float]]], form: str) -> No
     for number, (prediction, chances) in enumerate(rows, start=1):
         shown = [chances[name] for name in [prediction] * len(chosen) + classes]
         # Generated text could be a formula to a spreadsheet. A class is the user's own word.
-        quote = "'" * (not chances and prediction.startswith(_FORMULA_STARTS))
-        writer.writerow([number, quote + prediction, *(f"{chance:.6f}" for chance in shown)])
+        answer = prediction if chances else inert(prediction)
+        writer.writerow([number, answer, *(f"{chance:.6f}" for chance in shown)])

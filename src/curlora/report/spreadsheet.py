@@ -18,7 +18,7 @@ def as_csv(report: Report) -> str:
     writer.writerow((*_HEADER, "runs_done", "runs"))
     for method in report.results.methods:
         runs = (method.runs.get("done", 0), sum(method.runs.values()))
-        writer.writerows(map(_inert, (method.method, *row, *runs)) for row in _rows(method))
+        writer.writerows(map(_cell, (method.method, *row, *runs)) for row in _rows(method))
     return output.getvalue()
 
 
@@ -31,9 +31,10 @@ def _rows(method: MethodResult) -> Iterator[tuple[object, ...]]:
             yield None, None, None, None, name, *metric.model_dump().values()
 
 
-def _inert(value: object) -> object:
+def _cell(value: object) -> object:
+    return inert(printable(value).strip()) if isinstance(value, str) else value
+
+
+def inert(text: str) -> str:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value).strip()
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
