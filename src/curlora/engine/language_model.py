@@ -151,7 +151,8 @@ class LanguageModel:
 
 def _log_probs_by_slices(layer: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
     """A slice of the vocabulary at a time, for all tokens: the weight is read only once."""
-    size = max(1, _LOGITS_AT_ONCE // 4 // len(hidden))  # small enough to stay in the cache
+    # Small enough to stay in the cache, and a power of two: a CPU multiplies aligned rows faster.
+    size = max(1, _LOGITS_AT_ONCE // 4 >> (len(hidden) - 1).bit_length())
     totals, chosen = [], hidden.new_zeros(len(hidden), dtype=torch.float32)
     for start in range(0, layer.out_features, size):
         bias = None if layer.bias is None else layer.bias[start : start + size]
