@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-cuda lint setup
 
 demo: setup
 	$(BIN)/curlora run demo
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+test-cuda: .venv/.dev
+	$(BIN)/python -m pytest --cuda tests/cuda
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

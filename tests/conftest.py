@@ -10,6 +10,19 @@ from tests.support import save_tiny_model, write_prose, write_task
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="use the GPU, for tests/cuda")
+
+
+def pytest_configure(config):
+    if not config.getoption("cuda"):  # the other tests expect a CPU's float32
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "cuda" and not config.getoption("cuda")) or None
+
+
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that the test processes finish together."""
     slow = ("test_published_code", "test_cluster", "test_interruptions", "test_perplexity")
