@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
+from curlora.analysis.intervals import Estimate
 from curlora.experiment import load_experiment
 from curlora.records.types import Stage
 from curlora.report.html import as_html
@@ -17,6 +18,7 @@ from curlora.report.markdown import as_markdown
 from curlora.report.report import Report
 from curlora.report.score_tables import published_tables
 from curlora.report.spreadsheet import as_csv
+from curlora.report.tables import Cell, magnitude_cell
 from curlora.report.terminal import show
 from tests.analysis.synthetic import answers, make_records, make_run, two_tasks
 
@@ -199,3 +201,14 @@ def test_the_published_table_is_marked_when_the_set_up_differs():
     [other] = published_tables(Report(records))
     assert "NOT THE SAME" in other.title
     assert re.search(r"the model \(tiny.*mrpc's rows or labels and `epochs`\.", other.note)
+
+
+@pytest.mark.parametrize(
+    ("value", "low", "high", "shown"),
+    [
+        (1.1143, 1.1108, 1.1178, ("1.11", "1.11-1.12")),
+        (1.008, 1.0052, 1.0109, ("1.008", "1.005-1.011")),
+    ],
+)
+def test_a_ratio_is_rounded_as_its_interval_is(value, low, high, shown):
+    assert magnitude_cell(Estimate(value=value, low=low, high=high, seeds=1)) == Cell(*shown)

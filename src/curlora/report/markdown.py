@@ -18,7 +18,7 @@ def as_markdown(report: Report) -> str:
         _escaped(report.manifest.note or ""),
     ]
     for table in main_tables(report):
-        blocks += [f"## {_escaped(table.title)}", _table(table), _escaped(table.note)]
+        blocks += [f"## {_escaped(table.title)}", markdown_table(table), _escaped(table.note)]
     if groups := grouped(report.results.findings):
         blocks.append("## Findings")
     for group in groups:
@@ -27,7 +27,7 @@ def as_markdown(report: Report) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _table(table: Table) -> str:
+def markdown_table(table: Table) -> str:
     def shown(cell: Cell) -> str:
         return _escaped(f"{cell.text} ({cell.detail})" if cell.detail else cell.text)
 

@@ -45,7 +45,8 @@ def magnitude_cell(found: Estimate | None) -> Cell:
         return MISSING
     if found.low is None or found.high is None or found.low == found.high:
         return Cell(magnitude(found.value))
-    digits = 3 if found.high < 1.2 else 2 if found.high < 10 else 1
+    # Never more digits than the value has, or it could seem to lie outside its interval.
+    digits = 3 if abs(found.value - 1) < 0.1 else 2 if found.high < 10 else 1
     low, high = (f"{x:.{digits}f}" if x < 1e4 else f"{x:.1e}" for x in (found.low, found.high))
     return Cell(magnitude(found.value), f"{low}-{high}")
 

@@ -1,0 +1,72 @@
+"""A study's tables, from its results.json alone."""
+
+from collections import defaultdict
+
+from curlora.analysis.intervals import Estimate
+from curlora.analysis.results import Results
+from curlora.report.tables import MISSING, Cell, Table, magnitude_cell, metric_cell, score_cell
+
+
+def metrics(results: Results) -> Table:
+    gains = {
+        (each.method, each.against): each.estimate
+        for each in results.comparisons
+        if (each.question, each.measure) == ("learning", "learning_score")
+    }
+    controls = list(dict.fromkeys(control for _, control in gains))
+    rows = [
+        [
+            Cell(each.method),
+            score_cell(each.metrics["learning_score"]),
+            *(score_cell(gains.get((each.method, name)), is_change=True) for name in controls),
+            *(metric_cell(name, each.metrics[name]) for name in ("forgetting", "perplexity_ratio")),
+        ]
+        for each in results.methods
+    ]
+    gain_titles = [f"gain over {name}" for name in controls]
+    return Table("", ["", "learning score", *gain_titles, "forgetting", "perplexity ratio"], rows)
+
+
+def scores(results: Results) -> Table:
+    """Each task after each stage, then the perplexity, as the paper lays them out."""
+    cells: dict[str, dict[str, Cell]] = defaultdict(dict)
+    for method in results.methods:
+        for seen in method.scores:
+            found = next(iter(seen.measures.values()))
+            cells[f"{seen.task} after {seen.after}"][method.method] = score_cell(found)
+    for method in results.methods:
+        for label, seen in (
+            ("initial", method.perplexities[0]),
+            ("final", method.perplexities[-1]),
+        ):
+            found = _without_interval(seen.measures["perplexity"])
+            cells[f"{label} perplexity"][method.method] = magnitude_cell(found)
+    names = [method.method for method in results.methods]
+    rows = [[Cell(label), *(row.get(n, MISSING) for n in names)] for label, row in cells.items()]
+    return Table("", ["", *names], rows)
+
+
+def initial_perplexity(results: Results) -> Table:
+    seen = results.methods[0].perplexities[0]
+    value = seen.measures["perplexity"].value
+    return Table("", ["text", "perplexity"], [[Cell(seen.task), Cell(f"{value:.4f}")]])
+
+
+def findings(results: Results) -> Table:
+    places: dict[str, dict[str | None, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
+    for finding in results.findings:
+        places[finding.code][finding.method][finding.task or "the experiment"] = None
+    rows = [
+        [Cell(code), Cell("; ".join(_place(*pair) for pair in by_method.items()))]
+        for code, by_method in places.items()
+    ]
+    return Table("", ["finding", "where"], rows, labels=2)
+
+
+def _place(method: str | None, tasks: dict[str, None]) -> str:
+    return f"{method} on {', '.join(tasks)}" if method else ", ".join(tasks)
+
+
+def _without_interval(found: Estimate) -> Estimate:
+    """The ratio's interval is paired, and a level's is not, so only the former is of use."""
+    return found.model_copy(update={"low": None, "high": None})

@@ -1,0 +1,30 @@
+"""The committed studies, their experiment files and the page made from them stay in step."""
+
+import pytest
+
+from curlora.experiment import load_experiment
+from studies.summarise import STUDIES, generated_files, results_of
+
+NAMES = sorted(file.parent.name for file in STUDIES.glob("*/results.json"))
+
+
+def test_the_page_and_its_pictures_are_up_to_date():
+    for path, text in generated_files().items():
+        assert path.read_text(encoding="utf-8") == text, "Run `python -m studies.summarise`."
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_results_are_those_of_the_experiment_file(name):
+    planned = load_experiment(STUDIES / name / "experiment.yaml").runs
+    found = {run.id: run for run in results_of(name).runs}
+    assert found.keys() == {run.id for run in planned}
+    for run in planned:
+        assert found[run.id].status in ("done", "diverged")
+        # Settings that are added later default to the old behaviour.
+        assert contains(run.method.settings(), found[run.id].settings)
+
+
+def contains(larger, smaller):
+    if not isinstance(smaller, dict):
+        return larger == smaller
+    return all(contains(larger[key], value) for key, value in smaller.items())
