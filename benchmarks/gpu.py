@@ -6,6 +6,7 @@ All weights and tokens are random, so nothing is downloaded. `--small` tries the
 import argparse
 import copy
 import gc
+import itertools
 import random
 import warnings
 
@@ -24,11 +25,12 @@ from curlora.experiment import Task, Training
 
 SMALL = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 1001}
 SMALL_MISTRAL = SMALL | {"num_key_value_heads": 2, "intermediate_size": 512, "sliding_window": 16}
-# The configuration and batch size of each paper preset.
+# The configuration, batch size and steps for each task of each paper preset.
 SHAPES = {
-    "gpt2": ({"n_embd": 1280, "n_layer": 36, "n_head": 20}, 32),
-    "mistral": ({"vocab_size": 32768, "sliding_window": None}, 8),
+    "gpt2": ({"n_embd": 1280, "n_layer": 36, "n_head": 20}, 32, (345, 471, 80)),
+    "mistral": ({"vocab_size": 32768, "sliding_window": None}, 8, (375, 375, 189)),
 }
+PEER_STEPS = 12
 # The mean and deviation of a row's tokens in MRPC, SST-2 and Sentiment140, roughly.
 LENGTHS = [(51, 14), (12, 10), (22, 11)]
 
@@ -74,42 +76,57 @@ def check_against_cpu(family, settings, device, dtype, tokenizer):
         raise SystemExit(f"That is above {limit}.")
 
 
-def time_shape(family, settings, batch_size, steps, device, dtype, tokenizer):
+def time_ours(family, settings, training, tasks, device, dtype, tokenizer):
+    """Seconds for every step of the tasks, with the time that recording CUDA graphs takes."""
     network = build(transformers.AutoModelForCausalLM, family, settings, device, dtype)
     fuse_activations(network)
-    model, training = LanguageModel(network, tokenizer), Training(batch_size=batch_size)
-    tasks = [random_task(50 * batch_size, *length) for length in LENGTHS]
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        peers.train_ours(
-            model, "lora", tasks[0], training, tasks[0].train.examples[: 8 * batch_size]
-        )
-        print(f"{family}: peak memory {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+    model, first = LanguageModel(network, tokenizer), tasks[0]
+    peers.train_ours(model, "lora", first, training, first.train.examples[:4])  # loads the kernels
+    seconds = {
+        adapter: sum(peers.train_ours(model, adapter, t, training, t.train.examples) for t in tasks)
+        for adapter in ("curlora", "lora")
+    }
+    return seconds, [HeadTask(data, training, model, {}).rows for data in tasks]
 
+
+def time_peers(family, settings, batch_size, tasks, device, dtype, tokenizer):
+    """The same, scaled up from the faster of two rounds on each task's typical batches."""
     kind = transformers.AutoModelForSequenceClassification
     classifier = peers.lora_classifier(build(kind, family, settings, device, dtype), tokenizer)
-    for _ in range(2):  # the first round warms up
-        seconds = {"ours": 0, "Trainer": 0, "length-grouped Trainer": 0}
-        for data in tasks:
-            rows = HeadTask(data, training, model, {}).rows
-            for name in seconds:
-                picked = peers.typical_batches(rows, batch_size, steps, grouped="grouped" in name)
-                if name == "ours":
-                    examples = [data.train.examples[index] for index in picked]
-                    seconds[name] += peers.train_ours(model, "curlora", data, training, examples)
-                else:
-                    some = [rows[index] for index in picked]
-                    seconds[name] += peers.train_with_trainer(
-                        classifier, tokenizer, some, batch_size
-                    )
-    for name in list(seconds)[1:]:
-        print(f"{family}: {seconds[name] / seconds['ours']:.2f}x the speed of the {name}")
+    seconds = {"Trainer": 0, "length-grouped Trainer": 0}
+    for name, rows in itertools.product(seconds, tasks):
+        count = min(PEER_STEPS, len(rows) // batch_size)
+        picked = peers.typical_batches(rows, batch_size, count, grouped="grouped" in name)
+        some = [rows[index] for index in picked]
+        rounds = [peers.train_with_trainer(classifier, tokenizer, some, batch_size) for _ in "12"]
+        seconds[name] += min(rounds) * len(rows) / len(some)
+    return seconds
+
+
+def compare(family, settings, batch_size, steps, device, dtype, tokenizer):
+    tasks = [random_task(n * batch_size, *size) for n, size in zip(steps, LENGTHS, strict=True)]
+    where = (device, dtype, tokenizer)
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    ours, rows = time_ours(family, settings, Training(batch_size=batch_size), tasks, *where)
+    if device.type == "cuda":
+        print(f"{family}: at most {torch.cuda.max_memory_reserved() / 1e9:.1f} GB reserved")
+    gc.collect()
+    theirs = time_peers(family, settings, batch_size, rows, *where)
+    for name, seconds in (ours | theirs).items():
+        print(f"{family}, {name}: {1000 * seconds / sum(steps):.1f} ms a step")
+    for name, peer in itertools.product(ours, theirs):
+        print(f"{family}, {name} against the {peer}: {theirs[peer] / ours[name]:.2f}x")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
-    small = parser.parse_args().small
+    parser.add_argument("--only", choices=SHAPES)
+    arguments = parser.parse_args()
+    small = arguments.small
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     device, tokenizer = choose_device("auto" if small else "cuda"), word_tokenizer()
@@ -117,13 +134,12 @@ def main():
     if device.type == "cuda":
         print(torch.cuda.get_device_name(device))
         print("variable-length attention:", variable_length.agrees(device, dtype, 32, 128, 8))
-    for family, tiny in (("gpt2", SMALL), ("mistral", SMALL_MISTRAL)):
+    for family in [arguments.only] if arguments.only else SHAPES:
+        tiny = SMALL if family == "gpt2" else SMALL_MISTRAL
         for precision in dict.fromkeys((torch.float32, dtype)):
             check_against_cpu(family, tiny, device, precision, tokenizer)
-        settings, batch_size = SHAPES[family]
-        steps = 2 if small else 20
-        time_shape(family, tiny if small else settings, batch_size, steps, device, dtype, tokenizer)
-        gc.collect()
+        shape = (tiny, 8, (2, 2, 2)) if small else SHAPES[family]
+        compare(family, *shape, device, dtype, tokenizer)
 
 
 if __name__ == "__main__":

@@ -45,5 +45,5 @@ def test_logits_and_gradients_equal_each_example_alone(family, dtype, monkeypatc
         assert relative_error(ours, expected) < max(1e-4, 2 * relative_error(theirs, expected))
 
     has_kernel = dtype != torch.float32 and torch.cuda.get_device_capability() >= (8, 0)
-    layers = sum(len(bounds) == len(SEQUENCES) + 1 for bounds in calls)
+    layers = sum(len(rows.bounds) == len(SEQUENCES) + 1 for rows in calls)
     assert layers == (2 if has_kernel and family in PACKED_FAMILIES else 0)

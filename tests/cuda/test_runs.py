@@ -126,7 +126,7 @@ def test_ways_to_fit_a_large_model(gentle, tmp_path, adapter, model, tolerance):
 
 @pytest.mark.parametrize("dropout", [False, True])
 @pytest.mark.parametrize("name", ["curlora", "full", "ewc", "replay", "anchor", "orthogonal"])
-def test_a_stopped_run_resumes_exactly(experiment, tmp_path, monkeypatch, name, dropout):
+def test_a_stopped_run_resumes_exactly(experiment, tmp_path, monkeypatch, replays, name, dropout):
     experiment |= {"methods": [METHODS[name]], "checkpoint_seconds": 0}
     experiment["training"]["dropout"] = dropout
     run(experiment, tmp_path / "whole", device="cuda")
@@ -143,10 +143,11 @@ def test_a_stopped_run_resumes_exactly(experiment, tmp_path, monkeypatch, name, 
         run(experiment, tmp_path / "stopped", device="cuda")
     run(experiment, tmp_path / "stopped", device="cuda")
     assert len(steps) == 12 + 1
+    assert len(replays) == (0 if dropout or name == "full" else 2 * 2 * 12)
     assert observations(tmp_path / "stopped") == observations(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("name", ["curlora", "orthogonal", "full", "probe"])
+@pytest.mark.parametrize("name", ["curlora", "orthogonal", "full", "frozen"])
 def test_what_a_gpu_trained_can_be_used_anywhere(gentle, tmp_path, name):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 

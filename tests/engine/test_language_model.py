@@ -8,6 +8,7 @@ from accelerate.utils import send_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from curlora.engine import variable_length
+from curlora.engine.cuda_graphs import FilledBatch, model_arguments
 from curlora.engine.language_model import LanguageModel
 from curlora.engine.packing import PACKED_FAMILIES, pack
 from tests.support import SHAPES, tiny_network, tiny_tokenizer
@@ -98,6 +99,30 @@ def test_the_layout_for_variable_length_attention(family, tokenizer, monkeypatch
     torch.testing.assert_close(
         model.logits(model.hidden(SEQUENCES)), expected, atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+def test_the_filler_of_a_cuda_graph_changes_no_row(family, tokenizer, monkeypatch):
+    monkeypatch.setattr(variable_length, "varlen_attn", rows_in_turn)
+    model, reference = LanguageModel(tiny_network(family), tokenizer), tiny_network(family)
+    last = [3, 1, 12, 2, 9]
+    batch = FilledBatch.of(SEQUENCES, last)
+    states = model.states(model_arguments(batch.shape, batch.values))[0, batch.wanted]
+    expected = torch.cat([alone(reference, s)[-n:] for s, n in zip(SEQUENCES, last, strict=True)])
+    torch.testing.assert_close(model.logits(states), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "shape"),
+    [
+        ([3, 1], (64, 128, 3)),
+        ([60, 4], (128, 128, 3)),  # the filler row is never empty
+        ([129] * 8, (1152, 256, 9)),
+        ([64] * 32, (2304, 256, 33)),  # here it is the longest
+    ],
+)
+def test_batches_are_rounded_up_to_few_shapes(lengths, shape):
+    assert FilledBatch.of([[5] * n for n in lengths], [1] * len(lengths)).shape == shape
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])

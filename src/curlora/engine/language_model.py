@@ -1,6 +1,6 @@
 """A causal language model as two functions: tokens to hidden states, and those to logits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
@@ -13,6 +13,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from curlora.data.encoding import literal
 from curlora.engine.dropout import Dropout
 from curlora.engine.packing import enable_packing, pack
+
+Shortcut = Callable[[Sequence[list[int]], Sequence[int]], Tensor | None]
 
 _LOGITS_AT_ONCE = 1 << 23
 
@@ -31,6 +33,7 @@ class LanguageModel:
         self.packs = enable_packing(network)
         self._dropout = Dropout(network)
         self._is_training = False
+        self._shortcut: Shortcut | None = None
         self.vocabulary, self.width = self._output_layer.get_parameter("weight").shape
         self._has_plain_logits = self._probe_logits()
 
@@ -54,20 +57,31 @@ class LanguageModel:
         with self._mode(training=False), torch.no_grad():
             yield
 
+    @contextmanager
+    def taking(self, shortcut: Shortcut | None) -> Iterator[None]:
+        """Offer the work of `hidden` to `shortcut` first."""
+        self._shortcut = shortcut
+        try:
+            yield
+        finally:
+            self._shortcut = None
+
     def hidden(self, sequences: Sequence[list[int]], last: Sequence[int] | None = None) -> Tensor:
         """The final states of the `last` tokens (one by default) of each sequence, end to end."""
         last = last or [1] * len(sequences)
+        if self._shortcut and (states := self._shortcut(sequences, last)) is not None:
+            return states
         if self.packs:
             arguments, wanted = pack(sequences, last, self.device, not self._is_training)
-            states = self._states(arguments)[0]
+            states = self.states(arguments)[0]
             return states[wanted.to(states.device)]
-        states = self._states(self.padded(sequences, max(map(len, sequences)), "right"))
+        states = self.states(self.padded(sequences, max(map(len, sequences)), "right"))
         ends = zip(states, map(len, sequences), last, strict=True)
         return torch.cat([row[end - count : end] for row, end, count in ends])
 
     def hidden_at_padded_end(self, sequences: Sequence[list[int]], width: int, side: str) -> Tensor:
         """The state at the last position of a padded batch, be that a token or padding."""
-        return self._states(self.padded(sequences, width, side))[:, -1]
+        return self.states(self.padded(sequences, width, side))[:, -1]
 
     def padded(self, sequences: Sequence[list[int]], width: int, side: str) -> dict[str, Tensor]:
         ids = torch.full((len(sequences), width), self.pad_token)
@@ -112,8 +126,8 @@ class LanguageModel:
         layer: nn.Module = self.network.get_output_embeddings()
         return layer
 
-    def _states(self, arguments: dict[str, Any]) -> Tensor:
-        """Run the model, and take what its output layer was about to be given."""
+    def states(self, arguments: dict[str, Any], weights: dict[str, Tensor] | None = None) -> Tensor:
+        """Run the model, with any `weights` for its own, and take its output layer's input."""
         taken = []
 
         def take(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -121,7 +135,11 @@ class LanguageModel:
             return inputs[0][:, :0]
 
         with self._output_layer.register_forward_pre_hook(take):
-            self.network(**arguments, use_cache=False)
+            arguments = arguments | {"use_cache": False}
+            if weights:
+                torch.func.functional_call(self.network, weights, (), arguments)
+            else:
+                self.network(**arguments)
         return taken[0]
 
     def _own_logits(self, hidden: Tensor) -> Tensor:

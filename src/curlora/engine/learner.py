@@ -21,6 +21,8 @@ class Adapter:
     alters_base_weights: ClassVar[bool] = False
     """Whether the model is of no use to another run afterwards."""
     can_be_disabled = True
+    can_be_recorded: ClassVar[bool] = False
+    """Whether its layers always run the same kernels, with no randomness, as a CUDA graph needs."""
 
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
         self.model, self.options, self.seed = model, options, seed

@@ -120,13 +120,15 @@ def _attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    packing: Packing | None = None,
+    packing: Packing | variable_length.Rows | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, n, size) and returns (1, n, heads, size), as Transformers expects."""
     if packing is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale, window, dropout = map(options.get, ("scaling", "sliding_window", "dropout"))
+    if isinstance(packing, variable_length.Rows):
+        return variable_length.attend(query, key, value, packing, scale, window), None
     rows, width = packing.slots.shape
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -153,7 +155,8 @@ def _attention(
             [attend(*(s.transpose(0, 1)[None] for s in row)) for row in each_row], 1
         ), None
     if packing.lengths and not dropout and variable_length.is_usable(query, key):
-        return variable_length.attend(query, key, value, packing.bounds, width, scale, window), None
+        layout = variable_length.Rows(packing.bounds, width)
+        return variable_length.attend(query, key, value, layout, scale, window), None
     # Padding comes after every real token, so the causal mask hides it.
     output = attend(*(states[packing.slots].transpose(1, 2) for states in by_token))
     return output.flatten(0, 1).index_select(0, packing.real)[None], None
@@ -181,7 +184,8 @@ class _WantedTokensOnly:
                 layer.register_forward_hook(self._put_back)
 
     def _remember(self, _: nn.Module, __: Any, arguments: dict[str, Any]) -> None:
-        self.packing = arguments.get("packing")
+        packing = arguments.get("packing")
+        self.packing = packing if isinstance(packing, Packing) else None
 
     def _select(self, _: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
         if self.packing is None or self.packing.wanted is None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from curlora.engine.batches import Batch, rate_factor, stage_batches
+from curlora.engine.cuda_graphs import CudaGraphs
 from curlora.engine.failures import DivergedError, is_out_of_memory
 from curlora.engine.formats import Task
 from curlora.engine.learner import Learner, seeded
@@ -64,6 +65,7 @@ class GradientDescent(Trainer):
             fused=learner.model.device.type in ("cpu", "cuda"),
         )
         self._parts = 1
+        self._graphs = _graphs_for(learner, tasks)
         self._unread: list[dict[str, Any]] = []
 
     def step(self) -> None:
@@ -87,6 +89,8 @@ class GradientDescent(Trainer):
         self._unread.append(self.log[-1])
         if len(self.log) % _STEPS_BETWEEN_CHECKS == 0:
             self.check()
+        if len(self.log) == self.steps:
+            self._graphs = None  # what follows the stage may need their memory
 
     @property
     def checked(self) -> int:
@@ -107,11 +111,15 @@ class GradientDescent(Trainer):
             try:
                 return self._gradient_in_parts(batch)
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or self._parts >= len(batch.whole):
+                can_shrink = self._graphs or self._parts < len(batch.whole)
+                if not (is_out_of_memory(error) and can_shrink):
                     raise
             self._optimizer.zero_grad()
             self.learner.model.network.zero_grad()
-            self._parts *= 2
+            if self._graphs:
+                self._graphs = None  # they hold on to memory of their own
+            else:
+                self._parts *= 2
 
     def _gradient_in_parts(self, batch: Batch) -> dict[str, Tensor]:
         learner, task = self.learner, batch.task
@@ -122,7 +130,8 @@ class GradientDescent(Trainer):
             seeded(seed, learner.model.device),
         ):
             for part in batch.split(self._parts):
-                part = replace(part, hidden=task.read(learner, part.rows, part.width))
+                with learner.model.taking(self._graphs.hidden if self._graphs else None):
+                    part = replace(part, hidden=task.read(learner, part.rows, part.width))
                 terms = {"loss": task.losses(learner, part.rows, part.hidden).mean()}
                 terms |= self.extra_losses(learner, part)
                 torch.autograd.backward([t * part.share for t in terms.values() if t.requires_grad])
@@ -133,12 +142,22 @@ class GradientDescent(Trainer):
     def state(self) -> Tensors:
         moments = self._optimizer.state_dict()["state"]
         state = {f"{i}/{name}": value for i in moments for name, value in moments[i].items()}
-        return state | {"parts": torch.tensor(self._parts)}
+        has_graphs = torch.tensor(self._graphs is not None)
+        return state | {"parts": torch.tensor(self._parts), "graphs": has_graphs}
 
     def load(self, state: Tensors) -> None:
         self._parts = int(state["parts"])
+        if not state.get("graphs"):
+            self._graphs = None
         moments: dict[int, Tensors] = defaultdict(dict)
-        for key in state.keys() - {"parts"}:
+        for key in state.keys() - {"parts", "graphs"}:
             index, name = key.split("/")
             moments[int(index)][name] = state[key]
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+
+
+def _graphs_for(learner: Learner, tasks: Sequence[Task]) -> CudaGraphs | None:
+    is_fixed = learner.adapter.can_be_recorded and not any(t.training.dropout for t in tasks)
+    if is_fixed and CudaGraphs.suit(learner.model):
+        return CudaGraphs(learner.model, {**learner.adapter.parameters()})
+    return None

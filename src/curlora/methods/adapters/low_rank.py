@@ -17,6 +17,8 @@ from curlora.methods.adapters.peft_adapter import PeftAdapter
 
 
 class LoRA(PeftAdapter):
+    can_be_recorded = True
+
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
         self._targets = _checked_targets(model.network, options)
         super().__init__(model, options, seed)
@@ -41,6 +43,8 @@ class LoRA(PeftAdapter):
 
 
 class CURLoRA(PeftAdapter):
+    can_be_recorded = True
+
     def config(self) -> PeftConfig:
         options = self.options
         return CURLoRAConfig(
