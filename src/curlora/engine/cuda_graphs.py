@@ -47,7 +47,7 @@ class FilledBatch:
         width = max(128, step, 1 << (max(lengths) - 1).bit_length())
         shape = Shape(real + len(filler), width, len(sequences) + 1)
         positions = map(np.arange, lengths)
-        values = [*sequences, filler, *positions, filler, [0, *ends, shape.tokens]]
+        values: list[Any] = [*sequences, filler, *positions, filler, [0, *ends, shape.tokens]]
         wanted = [np.arange(end - count, end) for end, count in zip(ends, last, strict=True)]
         return cls(shape, *(torch.from_numpy(np.concatenate(v)) for v in (values, wanted)))
 
