@@ -24,31 +24,28 @@ def as_html(report: Report) -> str:
     study, orders, figures = report.study, list(report.study.orders), Figures(report)
     later_orders = [score_tables.sequence_table(report, order) for order in orders[1:]]
     measures = [score_tables.measures_table(report, order) for order in orders]
-    return (
-        templates()
-        .get_template("page.html")
-        .render(
-            manifest=report.manifest,
-            facts=_facts(report),
-            picks=summary.picks(report),
-            answers=summary.answers(report),
-            caveats=summary.caveats(report),
-            findings=grouped(report.results.findings),
-            tables=score_tables.main_tables(report, every_order=False),
-            further_tables=[table for table in (*later_orders, *measures) if table.rows],
-            styles=figures.styles,
-            trade_off=figures.trade_off(),
-            sequences=map(figures.sequence, orders),
-            losses=map(figures.losses, orders),
-            update_sizes=map(figures.update_sizes, orders),
-            heat_maps={report.order_suffix(n): list(heat_maps(report, n)) for n in orders},
-            tests=list(detail_tables.comparison_tables(report)),
-            confusions={m.name: list(confusion_grids(report, m)) for m in study.leading},
-            lost={m.name: dict(_lost_rows(report, m)) for m in study.leading},
-            cost=detail_tables.cost_table(report),
-            provenance=detail_tables.provenance_tables(report),
-            definitions={spoken(name): formula for name, formula in DEFINITIONS.items()},
-        )
+    page = templates().get_template("page.html")
+    return page.render(
+        manifest=report.manifest,
+        facts=_facts(report),
+        picks=summary.picks(report),
+        answers=summary.answers(report),
+        caveats=summary.caveats(report),
+        findings=grouped(report.results.findings),
+        tables=score_tables.main_tables(report, every_order=False),
+        further_tables=[table for table in (*later_orders, *measures) if table.rows],
+        styles=figures.styles,
+        trade_off=figures.trade_off(),
+        sequences=map(figures.sequence, orders),
+        losses=map(figures.losses, orders),
+        update_sizes=map(figures.update_sizes, orders),
+        heat_maps={report.order_suffix(n): list(heat_maps(report, n)) for n in orders},
+        tests=list(detail_tables.comparison_tables(report)),
+        confusions={m.name: list(confusion_grids(report, m)) for m in study.leading},
+        lost={m.name: dict(_lost_rows(report, m)) for m in study.leading},
+        cost=detail_tables.cost_table(report),
+        provenance=detail_tables.provenance_tables(report),
+        definitions={spoken(name): formula for name, formula in DEFINITIONS.items()},
     )
 
 
