@@ -4,12 +4,12 @@ from collections import defaultdict
 from pathlib import Path
 
 from curlora.analysis.results import MethodResult, Results
+from curlora.experiment import CONTROLS
 from curlora.report.html.charts import Chart, Point, Series, Style, interval
 from curlora.report.html.figures import frontier
 from curlora.report.html.page import templates
 from curlora.report.tables import spoken
 
-_CONTROLS = ("frozen", "probe")
 _TEMPLATE = Path(__file__).with_suffix(".svg.jinja")
 
 
@@ -21,7 +21,7 @@ def trade_off_picture(results: Results) -> str:
     styles = {
         name: Style.numbered(number, is_control=is_control)
         for is_control in (True, False)
-        for number, name in enumerate(n for n in families if (n in _CONTROLS) == is_control)
+        for number, name in enumerate(n for n in families if (n in CONTROLS) == is_control)
     }
     charts = []
     for cost in ("forgetting", "perplexity_ratio"):
