@@ -140,7 +140,7 @@ def test_prose_with_a_comma_on_each_line_is_one_row_and_is_mentioned(tmp_path):
         ("<!DOCTYPE html><p>Sign in", "is a web page"),
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (bytes(range(256)) * 9, "is not a text file"),
-        (gzip.compress(b"text,label\n" * 99)[:-9], "damaged or cut off"),
+        (gzip.compress(b"text,label\n" * 99, mtime=0)[:-9], "damaged or cut off"),
         ("text,label\nx,a\n".encode("utf-16")[:-1], "line 2: is not utf-16"),
     ],
 )
