@@ -5,7 +5,7 @@ from pathlib import Path
 
 from curlora.analysis.results import MethodResult, Results
 from curlora.experiment import CONTROLS
-from curlora.report.html.charts import Chart, Point, Series, Style, interval
+from curlora.report.html.charts import Chart, Point, Series, interval, styles
 from curlora.report.html.figures import frontier
 from curlora.report.html.page import templates
 from curlora.report.tables import spoken
@@ -18,20 +18,16 @@ def trade_off_picture(results: Results) -> str:
     families: dict[str, list[MethodResult]] = defaultdict(list)
     for method in results.methods:
         families[method.method.split()[0]].append(method)
-    styles = {
-        name: Style.numbered(number, is_control=is_control)
-        for is_control in (True, False)
-        for number, name in enumerate(n for n in families if (n in CONTROLS) == is_control)
-    }
+    legend = styles({name: name in CONTROLS for name in families})
     charts = []
     for cost in ("forgetting", "perplexity_ratio"):
         series = []
         for name, methods in families.items():
             points = [point for method in methods if (point := _point(method, cost))]
-            series.append(Series(name, styles[name], points, frontier(points)))
+            series.append(Series(name, legend[name], points, frontier(points)))
         charts.append(Chart("", "learning score", spoken(cost), series, log_y=cost != "forgetting"))
     template = templates().from_string(_TEMPLATE.read_text(encoding="utf-8"))
-    return template.render(charts=charts, styles=styles) + "\n"
+    return template.render(charts=charts, styles=legend) + "\n"
 
 
 def _point(method: MethodResult, cost: str) -> Point | None:

@@ -128,7 +128,22 @@ def test_methods_are_compared_on_the_orders_that_both_finished():
 
 def test_many_methods_are_compared_with_the_best():
     found = results(*(make_run(f"m{n}", [{"a": 0.9 if n == 5 else 0.6}]) for n in range(20)))
-    assert [c.against for c in found.comparisons] == ["m5"] * 19
+    assert [c.against for c in found.comparisons if c.measure == "average_score"] == ["m5"] * 19
+    assert {c.against for c in found.comparisons} == {"m5"}
+
+
+def test_two_methods_can_differ_in_learning_and_end_level():
+    found = results(two_tasks("steady", 0.8, 0.8), two_tasks("quick", 0.9, 0.7))
+    between = {
+        c.measure: (c.method, round(c.estimate.value, 9), c.verdict)
+        for c in found.comparisons
+        if c.question == "methods"
+    }
+    assert between == {
+        "average_score": ("quick", 0, "not detectable"),
+        "learning_score": ("quick", 0.1, "higher"),
+        "backward_transfer": ("quick", -0.2, "lower"),
+    }
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def _between_methods(study: Study, methods: list[MethodRuns]) -> Iterator[Compar
     def compared(name: str) -> Iterator[Comparison]:
         gap = _gaps(lambda run: study.run_metrics[run][name])
         for method, other in pairs:
-            # Against a control, the other two would only repeat the method's own change.
+            # Against a control, the others would only repeat one of the questions above.
             if name != "average_score" and (method.is_control or other.is_control):
                 continue
             if name == "perplexity_ratio" and method.model != other.model:
@@ -128,7 +128,7 @@ def _between_methods(study: Study, methods: list[MethodRuns]) -> Iterator[Compar
                     estimate=found,
                 )
 
-    for name in ("average_score", "backward_transfer", "perplexity_ratio"):
+    for name in ("average_score", "learning_score", "backward_transfer", "perplexity_ratio"):
         yield from _judged(compared(name), all_pairs)
 
 

@@ -1,7 +1,7 @@
 """Charts as geometry. The template turns them into SVG, and the style sheet colours them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median_low
@@ -27,6 +27,15 @@ class Style:
         if is_control:
             return cls("control", _SHAPES + number % 2, 3 + number % 2)
         return cls(f"c{number % _COLOURS}", number % _SHAPES, number % 3)
+
+
+def styles(is_control: Mapping[str, bool]) -> dict[str, Style]:
+    """By name, with the controls first."""
+    return {
+        name: Style.numbered(number, is_control=kind)
+        for kind in (True, False)
+        for number, name in enumerate(name for name in is_control if is_control[name] == kind)
+    }
 
 
 @dataclass(frozen=True)

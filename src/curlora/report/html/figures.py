@@ -10,7 +10,7 @@ import numpy as np
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.study import MethodRuns, majority
 from curlora.analysis.trajectory import Runs
-from curlora.report.html.charts import Chart, Point, Series, Style, interval
+from curlora.report.html.charts import Chart, Point, Series, Style, interval, styles
 from curlora.report.report import Report
 from curlora.report.tables import spoken
 
@@ -33,13 +33,7 @@ class Figure:
 class Figures:
     def __init__(self, report: Report) -> None:
         self._report, self._study = report, report.study
-        self.styles = {
-            method.name: Style.numbered(number, is_control=is_control)
-            for is_control in (True, False)
-            for number, method in enumerate(
-                m for m in self._study.leading if m.is_control == is_control
-            )
-        }
+        self.styles = styles({method.name: method.is_control for method in self._study.leading})
 
     def sequence(self, order: int) -> Figure:
         study, report, run = self._study, self._report, self._study.orders[order]
