@@ -55,7 +55,7 @@ def one_thread():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray's clusters are for Linux")
 def test_results_equal_the_local_ones_through_a_lost_worker_and_a_restarted_driver(
-    experiment, tmp_path, address, one_thread, monkeypatch
+    experiment, tmp_path, address, one_thread, monkeypatch, capsys
 ):
     (tmp_path / "killer.py").write_text(KILLER)
     killer = {"name": f"{tmp_path}/killer.py:Killer", "log": str(tmp_path / "log")}
@@ -72,7 +72,16 @@ def test_results_equal_the_local_ones_through_a_lost_worker_and_a_restarted_driv
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(LiveResults, "update", stop_after_one_run)
-        run(experiment, tmp_path / "spread", ray=address)
+        curlora.run(experiment, tmp_path / "spread", ray=address)
+    told = [line for line in capsys.readouterr().err.splitlines() if line.startswith("lora")]
+    assert [line.partition("seed 0: ")[2] for line in told] == [
+        "started",
+        "stage 1 of 2 is done",
+        "its worker was lost, so another takes over.",
+        "started",
+        "stage 1 of 2 is done",
+        "stage 2 of 2 is done",
+    ]
     results = run(experiment, tmp_path / "spread", ray=address)
 
     assert [result.status for result in results.runs] == ["done", "done"]

@@ -32,6 +32,7 @@ def loopback_only() -> Iterator[None]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "nowhere:",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use 127.0.0.1
+            "RAY_BACKEND_LOG_LEVEL": "warning",  # or its notes land among our progress lines
             "HF_HOME": constants.HF_HOME,
             "PYTHONUSERBASE": site.getuserbase(),
             "HOME": home,

@@ -47,7 +47,7 @@ class RayExecutor(Executor):
         return {"device": f"{self._worker_device}, through Ray", "threads": str(self._cpus)}
 
     def execute(self, work: Work) -> Iterator[RunInfo]:
-        bench, started = work.bench, time.perf_counter()
+        bench = work.bench
         content = (bench.files, bench.inputs, bench.anchors, work.runs, work.settings)
         shipment = ray.put(Shipment.of(content, _named_paths(work)))
         # A worker waits for a stage to arrive here before it starts on the next.
@@ -59,13 +59,18 @@ class RayExecutor(Executor):
 
         running = {submit(index): index for index in range(len(work.runs))}
         losses: Counter[int] = Counter()
+        started: dict[int, float] = {}
         while running:
             stream: Any = ray.wait(list(running), num_returns=1)[0][0]
             index = running[stream]
             info = work.runs[index][1]
+            started.setdefault(index, time.perf_counter())
             try:
-                changes: Any = ray.get(next(stream))
+                arrived: Any = ray.get(next(stream))
+                news, changes = arrived
                 changes.apply(work.folder.run_path(info.id))
+                if news:
+                    work.progress.say(f"{info.title}: {news}")
                 continue
             except StopIteration:
                 info = work.folder.run_info(info.id) or info
@@ -79,8 +84,8 @@ class RayExecutor(Executor):
                 info.status, info.problem = "failed", f"{_ATTEMPTS} workers gave out: {reason}"
                 work.folder.write_run_info(info)
             del running[stream]
-            ended = len(work.runs) - len(running)
-            work.progress.say(ending(info, ended, len(work.runs), time.perf_counter() - started))
+            ended, seconds = len(work.runs) - len(running), time.perf_counter() - started[index]
+            work.progress.say(ending(info, ended, len(work.runs), seconds))
             yield info
 
     def _remote(self, function: Any) -> Any:

@@ -25,7 +25,9 @@ def dtype_here(wanted: str, device: str) -> str:
 
 def run_here(
     shipment: Shipment, index: int, so_far: Changes, device: str, threads: int
-) -> Iterator[Changes]:
+) -> Iterator[tuple[str | None, Changes]]:
+    """Yields what there is to tell, and to store: as the run starts, after each stage, and last."""
+    yield "started", Changes({}, [])
     torch.set_num_threads(threads)
     work = _work(shipment, device)
     run, planned = work.runs[index]
@@ -35,9 +37,9 @@ def run_here(
     watcher = Watcher(path)
     watcher.changes()
     with quiet_libraries():
-        for _ in advance_run(work, run, info):
-            yield watcher.changes()
-    yield watcher.changes()
+        for number, _ in enumerate(advance_run(work, run, info), start=1):
+            yield f"stage {number} of {len(info.stages)} is done", watcher.changes()
+    yield None, watcher.changes()
     for stage in work.folder.stages(info)[1:]:  # stage 0 stays, for the next run to copy
         shutil.rmtree(stage.path, ignore_errors=True)
 
