@@ -1,6 +1,6 @@
 """A strategy of your own: pull the adapter toward where the last task left it.
 
-curlora run demo --set 'methods=[lora, {adapter: lora, strategy: "PATH/own_strategy.py:Pull"}]'
+curlora run demo --set 'methods=[lora, {adapter: lora, strategy: examples/own_strategy.py:Pull}]'
 """
 
 from dataclasses import dataclass

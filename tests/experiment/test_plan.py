@@ -137,3 +137,15 @@ def test_orders():
     for wrong, message in ((7, "only 6"), ([["rte"]], "each trained task once"), ("al", "all")):
         with pytest.raises(InputError, match=message):
             orders(wrong)
+
+
+def test_paths_given_to_a_preset_are_those_of_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ours.py").touch()
+    (tmp_path / "wikitext2").mkdir()
+    changes = {"methods.lora.strategy": "ours.py:Ours", "tasks.reviews.eval": "ours.csv"}
+    demo = load_experiment("demo", methods=["lora"], overrides=changes)
+    assert demo.methods[0].strategies[0].file.absolute() == tmp_path / "ours.py"
+    assert demo.tasks[1].eval.path.absolute() == tmp_path / "ours.csv"
+    assert demo.tasks[1].train.path.is_file()
+    assert load_experiment("quick").texts[0].source.builtin == "wikitext2"

@@ -140,6 +140,21 @@ def open_document(source: str | PathLike[str] | Mapping[str, Any]) -> Document:
     return Document(plain(values), path.stem, origin, path.parent, text)
 
 
+def leave_the_package(document: Document) -> None:
+    """Make a preset's paths relative to the working folder, but for the files that ship with it."""
+
+    def located(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: located(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [located(item) for item in value]
+        return shipped.get(value, value) if isinstance(value, str) else value
+
+    if document.folder == PRESETS:
+        shipped = {f.relative_to(PRESETS).as_posix(): str(f) for f in PRESETS.glob("*/*")}
+        document.values, document.folder = located(document.values), Path()
+
+
 def plain(value: Any, depth: int = 0) -> Any:
     """A copy made of lists, dicts and strings, in which no two places share an object."""
     if depth > MAX_NESTING:

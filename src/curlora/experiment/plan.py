@@ -9,7 +9,7 @@ from typing import Any
 
 from curlora.errors import InputError
 from curlora.experiment.compatibility import refuse_misfits
-from curlora.experiment.document import Document, open_document, plain
+from curlora.experiment.document import Document, leave_the_package, open_document, plain
 from curlora.experiment.methods import CONTROLS, Method
 from curlora.experiment.naming import name_methods, new_entry, picked_by
 from curlora.experiment.orders import task_orders
@@ -115,6 +115,7 @@ def load_experiment(
         document.values["seeds"] = plain(list(seeds))
         document.overridden["seeds",] = "--seed"
     apply_overrides(document, overrides or {})
+    leave_the_package(document)
     _add_missing_methods(document, methods)
     file, all_methods = _resolve(document)
     kept = {method.name for name in methods for method in picked_by(name, all_methods)}
