@@ -128,6 +128,12 @@ def test_the_manuals_tables(tmp_path):
     answers, perplexity = re.findall(r"```csv\n(.*?)```", manual, re.DOTALL)
     padded = "".join(f"{line},\n" for line in answers.splitlines()[1:])
     (tmp_path / "table.csv").write_text(perplexity + padded)
-    [run] = curlora.score(tmp_path / "table.csv").runs
+    results = curlora.score(tmp_path / "table.csv")
+    [run] = results.runs
     assert run.scores == [[1, None], [0.5, 1]]
     assert run.metrics["perplexity_ratio"] == pytest.approx(math.exp(0.7 / 3))
+
+    # Two rows say nothing, but an accuracy cannot change by more than 1.
+    changes = [each.estimate for each in results.comparisons if each.question == "retention"]
+    changes.append(results.methods[0].metrics["forgetting"])
+    assert {(change.low, change.high) for change in changes} == {(-1, 1)}

@@ -40,7 +40,7 @@ def compare(study: Study) -> list[Comparison]:
     """Each call of `_judged` is one family, with a 5% chance of any false alarm."""
     methods = [method for method in study.leading if method.done]
     trained = [name for name, task in study.tasks.items() if task.train]
-    return [
+    comparisons = [
         *_judged(_learning(study, methods, None)),
         *_judged(found for task in trained for found in _learning(study, methods, task)),
         *_judged(_retention(methods, None)),
@@ -48,6 +48,12 @@ def compare(study: Study) -> list[Comparison]:
         *_judged(_perplexity(study, methods)),
         *_between_methods(study, methods),
     ]
+    for each in comparisons:
+        if each.measure == "perplexity_ratio":
+            each.estimate = each.estimate.exp()
+        elif study.is_share(each.task):
+            each.estimate = each.estimate.as_change_of_share()
+    return comparisons
 
 
 def _learning(study: Study, methods: list[MethodRuns], task: str | None) -> Iterator[Comparison]:
@@ -163,7 +169,4 @@ def _judged(family: Iterable[Comparison], tests: int = 0) -> list[Comparison]:
             comparison.verdict = "not detectable"
         else:
             comparison.verdict = "higher" if comparison.estimate.value > 0 else "lower"
-    for comparison in comparisons:
-        if comparison.measure == "perplexity_ratio":
-            comparison.estimate = comparison.estimate.exp()
     return comparisons

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from curlora.analysis import estimates
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.metrics import Measure
+from curlora.analysis.study import SHARES
 from curlora.analysis.trajectory import Runs, Trajectory
 from curlora.errors import InputError, suggest
 from curlora.records.selection import stage_number
@@ -102,6 +103,8 @@ class Gate:
             else:
                 continue
             drop = _difference(*before, runs, now.score(task.name))
+            if drop and task.metric in SHARES:
+                drop = drop.as_change_of_share()
             checks.append(_at_most(f"{task.name}: drop in {task.metric}", drop, most))
         return checks
 
@@ -142,9 +145,7 @@ class Gate:
         found = estimates.estimate(now.runs, measure) if all(map(measure, now.runs)) else None
         if found is None:
             return _nothing(subject, _NOT_MEASURED)
-        shown = (
-            found.as_share() if tasks[name].metric in ("accuracy", "exact_match", "f1") else found
-        )
+        shown = found.as_share() if tasks[name].metric in SHARES else found
         return Check(subject, f"at least {least:g}", found.value >= least - _ROUNDING, shown)
 
 

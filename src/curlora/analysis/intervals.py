@@ -42,9 +42,15 @@ class Estimate(BaseModel):
         )
 
     def as_share(self) -> Self:
+        return self._within(0.0, 1.0)
+
+    def as_change_of_share(self) -> Self:
+        return self._within(-1.0, 1.0)
+
+    def _within(self, least: float, most: float) -> Self:
         if self.low is None or self.high is None:
             return self
-        return self.model_copy(update={"low": max(self.low, 0.0), "high": min(self.high, 1.0)})
+        return self.model_copy(update={"low": max(self.low, least), "high": min(self.high, most)})
 
 
 def bounded_exp(value: float) -> float:

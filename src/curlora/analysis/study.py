@@ -130,7 +130,9 @@ class Study:
             return found.exp()
         if found and found.value == 0 and method.is_control and name in _CHANGES:
             return found.model_copy(update={"low": 0.0, "high": 0.0})
-        return found.as_share() if found and name.endswith("_score") and self.is_share() else found
+        if found and self.is_share():
+            return found.as_share() if name.endswith("_score") else found.as_change_of_share()
+        return found
 
     def _ceiling(self, method: MethodRuns) -> list[Trajectory]:
         """The finished runs of the joint method that is most like `method`."""
