@@ -11,8 +11,8 @@ from pathlib import Path
 from curlora.analysis.results import Results
 from curlora.report.markdown import markdown_table
 from curlora.report.tables import Table
-from studies import tables
-from studies.picture import trade_off_picture
+from studies import against_lora, tables
+from studies.picture import frontier_picture, trade_off_picture
 
 STUDIES = Path(__file__).parent
 PAGE = STUDIES.parent / "docs" / "results.md"
@@ -22,7 +22,10 @@ _TABLES: dict[str, Callable[[Results], Table]] = {
     "scores": tables.scores,
     "perplexity": tables.initial_perplexity,
     "findings": tables.findings,
+    "nearest": against_lora.nearest_lora,
+    "share": against_lora.share_of_lora,
 }
+_PICTURES = {"picture": trade_off_picture, "frontiers": frontier_picture}
 
 
 def results_of(study: str) -> Results:
@@ -34,9 +37,9 @@ def generated_files() -> dict[Path, str]:
 
     def filled(block: re.Match[str]) -> str:
         opening, study, view, closing = block.groups()
-        if view == "picture":
+        if view in _PICTURES:
             name = f"images/{study}.svg"
-            files[PAGE.parent / name] = trade_off_picture(results_of(study))
+            files[PAGE.parent / name] = _PICTURES[view](results_of(study))
             content = f"![Learning against forgetting, and against perplexity]({name})"
         else:
             content = markdown_table(_TABLES[view](results_of(study)))

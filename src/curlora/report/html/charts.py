@@ -88,7 +88,7 @@ class Chart:
     def x(self) -> Axis:
         if self.categories:
             room = max(3, 50 // len(self.categories))
-            names = [_shortened(name, room) for name in self.categories]
+            names = [shortened(name, room) for name in self.categories]
             return Axis(-0.5, len(names) - 0.5, LEFT, RIGHT, list(enumerate(names)))
         return _linear(_extent([(point.x, point.x_range) for point in self._points]), LEFT, RIGHT)
 
@@ -138,5 +138,5 @@ def _logarithmic(extent: tuple[float, float], start: float, end: float) -> Axis:
     return Axis(low, high, start, end, shown, is_log=True)
 
 
-def _shortened(name: str, room: int) -> str:
+def shortened(name: str, room: int) -> str:
     return name if len(name) <= room else f"{name[: room - 1]}\N{HORIZONTAL ELLIPSIS}"

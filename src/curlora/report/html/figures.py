@@ -65,7 +65,8 @@ class Figures:
         if study.sweeps:
             note += (
                 " A line joins a sweep's frontier: the settings that no other of them beats on "
-                "both. Compare methods at equal learning."
+                "both. Compare methods at equal learning. Where a label has no room, point at "
+                "the marker."
             )
         return _figure("Learning against forgetting", charts, note)
 

@@ -14,6 +14,7 @@ from curlora.report import detail_tables, score_tables, summary
 from curlora.report.html import charts
 from curlora.report.html.figures import Figures
 from curlora.report.html.grids import confusion_grids, heat_maps
+from curlora.report.html.tags import tags
 from curlora.report.report import Report
 from curlora.report.tables import spoken
 
@@ -59,7 +60,7 @@ def templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals["frame"] = charts
+    environment.globals.update(frame=charts, tags=tags)
     return environment
 
 

@@ -1,0 +1,81 @@
+"""Other methods beside plain LoRA: at equal learning, and by their share of its gain."""
+
+import re
+from statistics import fmean
+
+from curlora.analysis.intervals import Estimate
+from curlora.analysis.results import Results
+from curlora.experiment import CONTROLS
+from curlora.report.tables import Cell, Table, magnitude_cell, metric_cell, score_cell
+
+_PLAIN_LORA = re.compile(r"lora-\d+( |$)")
+
+
+def nearest_lora(results: Results) -> Table:
+    """Paired differences from the LoRA setting whose learning score is closest."""
+    learning = _learning_scores(results)
+    loras = [name for name in learning if _PLAIN_LORA.match(name)]
+    rows = []
+    for name in (name for name in learning if name not in (*loras, *CONTROLS)):
+        _, lora = min((abs(learning[each] - learning[name]), each) for each in loras)
+        learned, kept, ratio = (
+            _difference(results, measure, name, lora)
+            for measure in ("learning_score", "backward_transfer", "perplexity_ratio")
+        )
+        changes = [score_cell(each, is_change=True) for each in (learned, kept)]
+        rows.append([Cell(name), Cell(lora), *changes, magnitude_cell(ratio)])
+    header = ["", "against", "learned more", "kept more", "perplexity over LoRA's"]
+    return Table("", header, rows, labels=2)
+
+
+def share_of_lora(results: Results) -> Table:
+    """Gain over the frozen control, and training time, as shares of the first plain LoRA's."""
+    learning = _learning_scores(results)
+    lora = next(name for name in learning if _PLAIN_LORA.match(name))
+
+    def gain(name: str) -> float:
+        return learning[name] - learning["frozen"]
+
+    def seconds(name: str) -> float:
+        return fmean(run.cost.train_seconds for run in results.runs if run.method == name)
+
+    rows = [
+        [
+            Cell(each.method),
+            score_cell(each.metrics["learning_score"]),
+            Cell(f"{gain(each.method) / gain(lora):.0%}"),
+            *(metric_cell(name, each.metrics[name]) for name in ("forgetting", "perplexity_ratio")),
+            Cell(
+                "-" if each.method in CONTROLS else f"{seconds(each.method) / seconds(lora):.1f}x"
+            ),
+        ]
+        for each in results.methods
+    ]
+    header = ["", "learning score", "of LoRA's gain", "forgetting", "perplexity ratio", "training"]
+    return Table("", header, rows)
+
+
+def _learning_scores(results: Results) -> dict[str, float]:
+    scores = {each.method: each.metrics["learning_score"] for each in results.methods}
+    return {name: found.value for name, found in scores.items() if found}
+
+
+def _difference(results: Results, measure: str, method: str, other: str) -> Estimate:
+    """A report compares each pair in one direction only."""
+    [found] = [
+        each
+        for each in results.comparisons
+        if (each.question, each.measure) == ("methods", measure)
+        and {each.method, each.against} == {method, other}
+    ]
+    if found.method == method:
+        return found.estimate
+
+    def turned(value: float | None) -> float | None:
+        if value is None:
+            return None
+        return 1 / value if measure == "perplexity_ratio" else -value
+
+    was = found.estimate
+    ends = {"value": was.value, "low": was.high, "high": was.low}
+    return was.model_copy(update={name: turned(value) for name, value in ends.items()})
