@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import socket
 from collections.abc import Iterator
@@ -28,11 +29,15 @@ def loopback_only() -> Iterator[None]:
     """
     with TemporaryDirectory(prefix="curlora-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        # Ray would make a token itself, and say so among our progress lines.
+        token = Path(home, ".ray", "auth_token")
+        token.parent.mkdir(mode=0o700)
+        token.touch(mode=0o600)
+        token.write_text(secrets.token_hex())
         settings = {
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "nowhere:",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use 127.0.0.1
-            "RAY_BACKEND_LOG_LEVEL": "warning",  # or its notes land among our progress lines
             "HF_HOME": constants.HF_HOME,
             "PYTHONUSERBASE": site.getuserbase(),
             "HOME": home,
