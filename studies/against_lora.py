@@ -1,7 +1,6 @@
 """Other methods beside plain LoRA: at equal learning, and by their share of its gain."""
 
 import re
-from statistics import fmean
 
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.results import Results
@@ -29,29 +28,20 @@ def nearest_lora(results: Results) -> Table:
 
 
 def share_of_lora(results: Results) -> Table:
-    """Gain over the frozen control, and training time, as shares of the first plain LoRA's."""
+    """Each gain over the frozen control is also shown as a share of the first plain LoRA's."""
     learning = _learning_scores(results)
+    gains = {name: score - learning["frozen"] for name, score in learning.items()}
     lora = next(name for name in learning if _PLAIN_LORA.match(name))
-
-    def gain(name: str) -> float:
-        return learning[name] - learning["frozen"]
-
-    def seconds(name: str) -> float:
-        return fmean(run.cost.train_seconds for run in results.runs if run.method == name)
-
     rows = [
         [
             Cell(each.method),
             score_cell(each.metrics["learning_score"]),
-            Cell(f"{gain(each.method) / gain(lora):.0%}"),
+            Cell(f"{gains[each.method] / gains[lora]:.0%}"),
             *(metric_cell(name, each.metrics[name]) for name in ("forgetting", "perplexity_ratio")),
-            Cell(
-                "-" if each.method in CONTROLS else f"{seconds(each.method) / seconds(lora):.1f}x"
-            ),
         ]
         for each in results.methods
     ]
-    header = ["", "learning score", "of LoRA's gain", "forgetting", "perplexity ratio", "training"]
+    header = ["", "learning score", "of LoRA's gain", "forgetting", "perplexity ratio"]
     return Table("", header, rows)
 
 
