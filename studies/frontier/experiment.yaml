@@ -11,7 +11,10 @@ methods:
     adapter: lora
     learning_rate: 5e-4
     strategy: [distill, {name: anchor, weight: 10, passages: 512}]
-  # The next two were set after the two above, and after pilots on the same held-out rows.
+  - {adapter: lora, learning_rate: {sweep: [2.5e-4, 1.2e-4, 6e-5]}}
+  - {adapter: curlora, learning_rate: {sweep: [2.5e-4, 1e-3, 3e-3]}}
+  - {adapter: curlora, rank: 64, learning_rate: {sweep: [6e-5, 2.5e-4]}}
+  # Set after seeing the first two remedies, and pilots on the same held-out rows.
   - name: lora-16+replay+anchor w=20
     adapter: lora
     learning_rate: 1e-3
@@ -22,9 +25,6 @@ methods:
     learning_rate: 1e-3
     head_learning_rate: 3e-3
     strategy: [{name: distill, weight: 10}, {name: anchor, weight: 20, passages: 512}]
-  - {adapter: lora, learning_rate: {sweep: [2.5e-4, 1.2e-4, 6e-5]}}
-  - {adapter: curlora, learning_rate: {sweep: [2.5e-4, 1e-3, 3e-3]}}
-  - {adapter: curlora, rank: 64, learning_rate: {sweep: [6e-5, 2.5e-4]}}
 training: {epochs: 3, batch_size: 16}
 tasks:
   - {name: mrpc, train: {limit: 1000}, eval: null, holdout: 600}
