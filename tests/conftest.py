@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 from typing import NamedTuple
 
 import pytest
@@ -8,6 +9,11 @@ from tests.support import save_tiny_model, write_prose, write_task
 
 # Tiny models gain nothing from threads, and the test processes would fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Training amplifies rounding, and AVX-512 rounds differently from AVX2.
+if platform.machine() in ("x86_64", "AMD64"):
+    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
+    os.environ.setdefault("MKL_ENABLE_INSTRUCTIONS", "AVX2")
+    os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 
 
 def pytest_addoption(parser):
