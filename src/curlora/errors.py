@@ -3,6 +3,10 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+WHERE_PATHS_START = (
+    "Paths are relative to the experiment file or, if there is none, to the working folder."
+)
+
 
 class InputError(ValueError):
     """Something the user gave is wrong. The message says what, where, and how to fix it."""

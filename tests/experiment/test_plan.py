@@ -149,3 +149,5 @@ def test_paths_given_to_a_preset_are_those_of_the_working_folder(tmp_path, monke
     assert demo.tasks[1].eval.path.absolute() == tmp_path / "ours.csv"
     assert demo.tasks[1].train.path.is_file()
     assert load_experiment("quick").texts[0].source.builtin == "wikitext2"
+    with pytest.raises(InputError, match=r"no file theirs\.py\..* the working folder"):
+        load_experiment("demo", overrides={"methods.lora.strategy": "theirs.py:Ours"})

@@ -13,7 +13,7 @@ from curlora.data.published import download_name, find_download, read_download
 from curlora.data.readers.files import opened
 from curlora.data.readers.objects import given_table
 from curlora.data.table import Table, read_table
-from curlora.errors import InputError, suggest
+from curlora.errors import WHERE_PATHS_START, InputError, suggest
 from curlora.experiment import Source
 from curlora.experiment.builtin import BUILTIN
 
@@ -73,7 +73,7 @@ def existing(path: Path) -> Path:
     offer = suggest(path.name, beside)
     raise MissingFileError(
         f"{path}: there is no such file. "
-        + (offer if offer.startswith("Did") else "Paths are relative to the experiment file.")
+        + (offer if offer.startswith("Did") else WHERE_PATHS_START)
     )
 
 

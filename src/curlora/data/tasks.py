@@ -12,7 +12,7 @@ from curlora.data.rows import Rows, read_labelled, read_unlabelled, wanted_colum
 from curlora.data.sampling import sample_rows
 from curlora.data.sources import open_source, open_unlabelled
 from curlora.data.splitting import hold_out, related_rows
-from curlora.errors import InputError
+from curlora.errors import WHERE_PATHS_START, InputError
 from curlora.experiment import RowSource, Task
 from curlora.experiment.sources import FROM_PYTHON
 from curlora.identity import stream_seed
@@ -73,8 +73,8 @@ def _require_metric(task: Task) -> None:
         raise InputError(f"{task.name}: its `metric` was given from Python. Give it again.")
     if task.metric_function and not task.metric_function[0].is_file():
         raise InputError(
-            f"{task.name}: `metric`: there is no file {task.metric_function[0]}. Paths are "
-            "relative to the experiment file."
+            f"{task.name}: `metric`: there is no file {task.metric_function[0]}. "
+            + WHERE_PATHS_START
         )
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from curlora.errors import suggest
+from curlora.errors import WHERE_PATHS_START, suggest
 from curlora.experiment.base import Count, NotNegative, Positive, Settings, mistake
 from curlora.experiment.perplexity import Perplexity
 
@@ -139,7 +139,7 @@ def _read_strategy(value: Any, info: ValidationInfo) -> StrategySettings:
         )
     path = (info.context or {}).get("folder", Path()) / Path(file).expanduser()
     if not path.is_file():
-        raise mistake(f"there is no file {path}. Paths are relative to the experiment file.")
+        raise mistake(f"there is no file {path}. {WHERE_PATHS_START}")
     return PlugIn(name=class_name, file=path, arguments=block)
 
 
