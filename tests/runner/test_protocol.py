@@ -54,9 +54,23 @@ def test_results_json(experiment, tmp_path):
     assert lora["cost"]["train_tokens"] == 2 * words
 
 
-def test_training_equals_a_plain_padded_loop_with_stock_peft(experiment, tmp_path, tiny_model):
+@pytest.mark.parametrize(
+    ("settings", "adamw", "warmup", "clip"),
+    [
+        ({"warmup_steps": 0}, {"weight_decay": 0}, 0, 1.0),
+        (
+            {"warmup_ratio": 0.5, "weight_decay": 5, "adam_epsilon": 1e-3, "max_grad_norm": 0.1},
+            {"weight_decay": 5, "eps": 1e-3},
+            3,
+            0.1,
+        ),
+    ],
+)
+def test_training_equals_a_plain_padded_loop_with_stock_peft(
+    experiment, tmp_path, tiny_model, settings, adamw, warmup, clip
+):
     experiment["tasks"].pop()
-    experiment["training"] |= {"shuffle": False, "warmup_steps": 0, "head_learning_rate": 0.02}
+    experiment["training"] |= {"shuffle": False, "head_learning_rate": 0.02, **settings}
     loaded = load_experiment(experiment, methods=["lora"])
     bench = Workbench(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
     with bench.learner(loaded.methods[0], seed=0) as learner:
@@ -70,8 +84,8 @@ def test_training_equals_a_plain_padded_loop_with_stock_peft(experiment, tmp_pat
         weight.data = value
     head = torch.zeros(2, 32, requires_grad=True)
     groups = [{"params": weights, "lr": 0.01}, {"params": [head], "lr": 0.02}]
-    optimizer = torch.optim.AdamW(groups, weight_decay=0)
-    schedule = get_scheduler("cosine", optimizer, 0, 6)
+    optimizer = torch.optim.AdamW(groups, **adamw)
+    schedule = get_scheduler("cosine", optimizer, warmup, 6)
     tokenizer = AutoTokenizer.from_pretrained(tiny_model, pad_token="<eos>")
     rows, expected = task_rows("mood", 24), []
     for first in (0, 8, 16) * 2:
@@ -81,7 +95,7 @@ def test_training_equals_a_plain_padded_loop_with_stock_peft(experiment, tmp_pat
         labels = torch.tensor([int(r["label"] == "good") for r in rows[first : first + 8]])
         loss = torch.nn.functional.cross_entropy(hidden[range(8), mask.sum(1) - 1] @ head.T, labels)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_([*weights, head], 1.0)
+        torch.nn.utils.clip_grad_norm_([*weights, head], clip)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
