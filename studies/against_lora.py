@@ -5,7 +5,7 @@ import re
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.results import Results
 from curlora.experiment import CONTROLS
-from curlora.report.tables import Cell, Table, magnitude_cell, metric_cell, score_cell
+from curlora.report.tables import Cell, Table, magnitude_cell, score_cell
 
 _PLAIN_LORA = re.compile(r"lora-\d+( |$)")
 
@@ -27,22 +27,12 @@ def nearest_lora(results: Results) -> Table:
     return Table("", header, rows, labels=2)
 
 
-def share_of_lora(results: Results) -> Table:
-    """Each gain over the frozen control is also shown as a share of the first plain LoRA's."""
+def shares_of_lora(results: Results) -> dict[str, float]:
+    """Each method's gain over the frozen control, as a share of the first plain LoRA's."""
     learning = _learning_scores(results)
     gains = {name: score - learning["frozen"] for name, score in learning.items()}
     lora = next(name for name in learning if _PLAIN_LORA.match(name))
-    rows = [
-        [
-            Cell(each.method),
-            score_cell(each.metrics["learning_score"]),
-            Cell(f"{gains[each.method] / gains[lora]:.0%}"),
-            *(metric_cell(name, each.metrics[name]) for name in ("forgetting", "perplexity_ratio")),
-        ]
-        for each in results.methods
-    ]
-    header = ["", "learning score", "of LoRA's gain", "forgetting", "perplexity ratio"]
-    return Table("", header, rows)
+    return {name: gain / gains[lora] for name, gain in gains.items()}
 
 
 def _learning_scores(results: Results) -> dict[str, float]:

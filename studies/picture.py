@@ -4,38 +4,34 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from curlora.analysis.results import MethodResult, Results
+from curlora.analysis.results import Results
 from curlora.experiment import CONTROLS
 from curlora.report.html.charts import Chart, Point, Series, interval, styles
 from curlora.report.html.figures import frontier
 from curlora.report.html.page import templates
-from curlora.report.tables import spoken
 
 _TEMPLATE = Path(__file__).with_suffix(".svg.jinja")
 
 
 def trade_off_picture(results: Results) -> str:
-    return _picture([_chart(results, "forgetting"), _chart(results, "perplexity_ratio")])
+    return _picture(
+        [
+            _chart("forgetting", _points(results, "forgetting")),
+            _chart("perplexity ratio", _points(results, "perplexity_ratio"), log_y=True),
+        ]
+    )
 
 
 def frontier_picture(results: Results) -> str:
     """For many settings, whose intervals would hide them, and whose ratios crowd just above 1."""
-    forgetting, perplexity = _chart(results, "forgetting"), _chart(results, "perplexity_ratio")
-    bare = [
-        _redrawn(series, [replace(point, x_range=None, y_range=None) for point in series.points])
-        for series in forgetting.series
-    ]
+    forgetting = [replace(p, x_range=None, y_range=None) for p in _points(results, "forgetting")]
     rises = [
-        _redrawn(series, [_as_rise(point) for point in series.points])
-        for series in perplexity.series
-        if series.name not in CONTROLS
+        replace(ratio, y=100 * (ratio.y - 1), x_range=None, y_range=None)
+        for ratio in _points(results, "perplexity_ratio")
     ]
-    return _picture(
-        [
-            replace(forgetting, series=bare),
-            replace(perplexity, series=rises, y_title="rise in perplexity, %", log_y=True),
-        ]
-    )
+    rise = _chart("rise in perplexity, %", rises, log_y=True)
+    adapted = [series for series in rise.series if series.name not in CONTROLS]
+    return _picture([_chart("forgetting", forgetting), replace(rise, series=adapted)])
 
 
 def _picture(charts: list[Chart]) -> str:
@@ -44,30 +40,23 @@ def _picture(charts: list[Chart]) -> str:
     return template.render(charts=charts, styles=legend) + "\n"
 
 
-def _chart(results: Results, cost: str) -> Chart:
+def _chart(cost: str, points: list[Point], *, log_y: bool = False) -> Chart:
     """Methods with the same first word in their names are a family, with a frontier."""
     families: dict[str, list[Point]] = defaultdict(list)
-    for method in results.methods:
-        if point := _point(method, cost):
-            families[method.method.split()[0]].append(point)
+    for point in points:
+        families[point.tooltip.split()[0]].append(point)
     series = [
         Series(name, style, families[name], frontier(families[name]))
         for name, style in styles({name: name in CONTROLS for name in families}).items()
     ]
-    return Chart("", "learning score", spoken(cost), series)
+    return Chart("", "learning score", cost, series, log_y=log_y)
 
 
-def _as_rise(ratio: Point) -> Point:
-    return Point(ratio.x, 100 * (ratio.y - 1), label=ratio.label, tooltip=ratio.tooltip)
-
-
-def _redrawn(series: Series, points: list[Point]) -> Series:
-    return replace(series, points=points, line=frontier(points))
-
-
-def _point(method: MethodResult, cost: str) -> Point | None:
-    x, y = method.metrics["learning_score"], method.metrics[cost]
-    if not (x and y):
-        return None
-    label = method.method.partition(" ")[2].removeprefix("lr=")
-    return Point(x.value, y.value, interval(x), interval(y), label, method.method)
+def _points(results: Results, cost: str) -> list[Point]:
+    points = []
+    for each in results.methods:
+        x, y = each.metrics["learning_score"], each.metrics[cost]
+        if x and y:
+            label = each.method.partition(" ")[2].removeprefix("lr=")
+            points.append(Point(x.value, y.value, interval(x), interval(y), label, each.method))
+    return points

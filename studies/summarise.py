@@ -23,7 +23,6 @@ _TABLES: dict[str, Callable[[Results], Table]] = {
     "perplexity": tables.initial_perplexity,
     "findings": tables.findings,
     "nearest": against_lora.nearest_lora,
-    "share": against_lora.share_of_lora,
 }
 _PICTURES = {"picture": trade_off_picture, "frontiers": frontier_picture}
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.results import Results
 from curlora.report.tables import MISSING, Cell, Table, magnitude_cell, metric_cell, score_cell
+from studies.against_lora import shares_of_lora
 
 
 def metrics(results: Results) -> Table:
@@ -14,16 +15,18 @@ def metrics(results: Results) -> Table:
         if (each.question, each.measure) == ("learning", "learning_score")
     }
     controls = list(dict.fromkeys(control for _, control in gains))
+    shares = shares_of_lora(results)
     rows = [
         [
             Cell(each.method),
             score_cell(each.metrics["learning_score"]),
             *(score_cell(gains.get((each.method, name)), is_change=True) for name in controls),
+            Cell(f"{shares[each.method]:.0%}"),
             *(metric_cell(name, each.metrics[name]) for name in ("forgetting", "perplexity_ratio")),
         ]
         for each in results.methods
     ]
-    gain_titles = [f"gain over {name}" for name in controls]
+    gain_titles = [*(f"gain over {name}" for name in controls), "of LoRA's gain"]
     return Table("", ["", "learning score", *gain_titles, "forgetting", "perplexity ratio"], rows)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from studies.against_lora import nearest_lora, share_of_lora
+from studies.against_lora import nearest_lora, shares_of_lora
 from studies.summarise import results_of
 
 RESULTS = results_of("frontier")
@@ -23,6 +23,6 @@ def test_differences_run_from_lora_to_the_method_whichever_is_listed_first():
 
 
 def test_a_gain_runs_from_frozen_to_lora_at_its_default_rate():
-    shares = {row[0].text: row[2].text for row in share_of_lora(RESULTS).rows}
-    assert (shares["frozen"], shares["lora-16 lr=0.00025"]) == ("0%", "100%")
-    assert shares["probe"] == "57%"  # (0.7450 - 0.7028) / (0.7774 - 0.7028)
+    shares = shares_of_lora(RESULTS)
+    assert (shares["frozen"], shares["lora-16 lr=0.00025"]) == (0, 1)
+    assert shares["probe"] == pytest.approx((0.7450 - 0.7028) / (0.7774 - 0.7028), abs=2e-3)
