@@ -126,12 +126,12 @@ def test_a_missing_file(cli, tmp_path):
 def test_the_manuals_tables(tmp_path):
     manual = (Path(__file__).parents[2] / "docs" / "score.md").read_text(encoding="utf-8")
     answers, perplexity = re.findall(r"```csv\n(.*?)```", manual, re.DOTALL)
-    padded = "".join(f"{line},\n" for line in answers.splitlines()[1:])
-    (tmp_path / "table.csv").write_text(perplexity + padded)
-    results = curlora.score(tmp_path / "table.csv")
-    [run] = results.runs
-    assert run.scores == [[1, None], [0.5, 1]]
+    (tmp_path / "perplexity.csv").write_text(perplexity)
+    [run] = curlora.score(tmp_path / "perplexity.csv").runs
     assert run.metrics["perplexity_ratio"] == pytest.approx(math.exp(0.7 / 3))
+    (tmp_path / "answers.csv").write_text(answers)
+    results = curlora.score(tmp_path / "answers.csv")
+    assert results.runs[0].scores == [[1, None], [0.5, 1]]
 
     # Two rows say nothing, but an accuracy cannot change by more than 1.
     changes = [each.estimate for each in results.comparisons if each.question == "retention"]

@@ -117,6 +117,12 @@ def test_a_metric_that_is_null_never_passes(tmp_path):
     assert not curlora.gate(folder, max_perplexity_ratio=100).passed
 
 
+@pytest.mark.parametrize("option", ["--stage", "--against"])
+def test_a_perplexity_between_tasks_names_the_setting_that_measures_it(cli, tmp_path, option):
+    done = cli("gate", write_folder(tmp_path), "--max-perplexity-ratio", 9, option, "a")
+    assert (done.code, "perplexity.after_each_task" in done.out) == (3, True)
+
+
 def test_against_a_stage_or_another_folder(tmp_path):
     folder = write_folder(tmp_path / "new")
     assert values(curlora.gate(folder, max_drop=1, against="a")) == {"a": 0.02, "seen": 0.05}

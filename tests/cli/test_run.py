@@ -72,6 +72,12 @@ def test_check_needs_no_torch_and_survives_windows_1252(experiment, experiment_f
     assert b"[bold]" in done.stdout
 
 
+def test_check_looks_for_the_weights_to_start_from(cli, experiment, experiment_file):
+    methods = [{"adapter": "lora", "start_from": "gone"}]
+    done = cli("check", experiment_file(experiment | {"methods": methods}))
+    assert (done.code, "`start_from`: there is no folder" in done.err) == (2, True)
+
+
 def test_check_forecasts_tokens_and_disk(cli, experiment, experiment_file, tmp_path):
     file = experiment_file(experiment | {"methods": ["frozen", "full"]})
     expected = json.loads(cli("check", file, "--json").out)["forecast"]

@@ -27,6 +27,7 @@ START = "model: m\ntasks: [mrpc]\n"
         (START + "methods: [{adapter: frozen, rank: 4}]", "has no effect on `frozen`"),
         (START + "methods: [{adapter: frozen, learning_rate: 1e-3}]", "no effect on `frozen`"),
         (START + "methods: [{adapter: lora, sampling: norm}]", "has no effect on `lora`"),
+        (START + "methods: [{adapter: peft, target_modules: [q]}]", "setting in `config`"),
         (START + "methods: [lora, lora]", 'a second method called "lora-16"'),
         (START + "training: {schedule: constant, warmup_steps: 5}", "the schedule is `constant`"),
         (START + "training: {padding_side: left}", "never sees padding"),

@@ -47,6 +47,9 @@ class Side:
     def number(self, run: Trajectory) -> int:
         return stage_number(run.info, self.stage)
 
+    def is_between_tasks(self) -> bool:
+        return any(0 < self.number(run) < len(run.info.stages) for run in self.runs)
+
     def score(self, task: str) -> Measure:
         return lambda run: run.score(task, self.number(run))
 
@@ -69,7 +72,7 @@ class Gate:
     ) -> Verdict:
         checks = list(self._missing_runs())
         if max_drop is not None:
-            checks += self._drops(max_drop) or [_nothing("drop", "no task was scored twice")]
+            checks += self._drops(max_drop) or [_nothing("drop", _SCORED_ONCE)]
         if max_ratio is not None:
             checks += self._ratios(max_ratio) or [_nothing("perplexity", "it was not measured")]
         checks += [self._score(task, least) for task, least in min_scores.items()]
@@ -134,7 +137,11 @@ class Gate:
         for text in dict.fromkeys(t.name for side in (now, before) for t in side.manifest.texts):
             sides = (now.runs, now.log_perplexity(text), before.runs, before.log_perplexity(text))
             found = _difference(*sides)
-            checks.append(_at_most(f"{text}: perplexity ratio", found and found.exp(), most))
+            subject = f"{text}: perplexity ratio"
+            if found is None and any(side.is_between_tasks() for side in (now, before)):
+                checks.append(_nothing(subject, f"{_NOT_MEASURED}. {_BETWEEN_TASKS}"))
+            else:
+                checks.append(_at_most(subject, found and found.exp(), most))
         return checks
 
     def _score(self, name: str, least: float) -> Check:
@@ -150,6 +157,8 @@ class Gate:
 
 
 _NOT_MEASURED = "it was not measured for every run at that stage"
+_BETWEEN_TASKS = "Between tasks, that takes a run with `perplexity.after_each_task: true`"
+_SCORED_ONCE = "no task was scored twice. A task with a head has no score before it is trained"
 
 
 def _difference(runs: Runs, measure: Measure, others: Runs, theirs: Measure) -> Estimate | None:

@@ -9,12 +9,19 @@ from curlora.data.anchors import load_anchor_texts
 from curlora.data.download import download_model
 from curlora.data.inputs import load_inputs, refuse_long_inputs
 from curlora.data.model_files import ModelUnavailableError, find_model
+from curlora.errors import WHERE_PATHS_START, InputError
 from curlora.experiment import Experiment
 
 
 def check_experiment(
     experiment: Experiment, data_dir: Path | None, rows: int = 0, download: bool = False
 ) -> Preview:
+    for method in experiment.methods:
+        if method.start_from and not method.start_from.is_dir():
+            raise InputError(
+                f"{method.name}: `start_from`: there is no folder {method.start_from}. "
+                + WHERE_PATHS_START
+            )
     inputs = load_inputs(experiment, data_dir)
     load_anchor_texts(experiment, inputs.texts.values(), data_dir)
     notices, expected = [], None

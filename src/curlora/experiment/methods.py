@@ -65,7 +65,8 @@ class MethodEntry(Training):
         foreign = {key for other in ADAPTERS.values() for key in other.settings}
         for key in self.given():
             if key in kind.unused_training or (key in foreign and key not in kind.settings):
-                raise mistake(f"has no effect on `{self.adapter}`. Remove it.", key)
+                cure = "Give PEFT's setting in `config`" if self.adapter == "peft" else "Remove it"
+                raise mistake(f"has no effect on `{self.adapter}`. {cure}.", key)
         if self.smoothing and self.sampling == "uniform":
             raise mistake("has no effect with `sampling: uniform`. Remove it.", "smoothing")
         if self.adapter == "peft" and not (self.start_from or "peft_type" in self.config):
