@@ -37,6 +37,15 @@ def amount(comparison: Comparison, in_points: bool) -> str:
     if found.low is None or found.high is None:
         return f"{shown(found.value)}{unit}, no interval"
     text = f"{shown(found.value)}{unit}, interval {shown(found.low)} to {shown(found.high)}"
-    if comparison.verdict == "not detectable" and not found.low <= is_ratio <= found.high:
-        return f"{text} before correction"
-    return text
+    return f"{text} before correction" if reading(comparison).startswith("maybe") else text
+
+
+def reading(comparison: Comparison) -> str:
+    """The verdict, or `maybe higher` or `maybe lower` if only the correction stands in its way."""
+    found, level = comparison.estimate, comparison.measure == "perplexity_ratio"
+    if comparison.verdict == "not detectable":
+        if found.low is not None and found.low > level:
+            return "maybe higher"
+        if found.high is not None and found.high < level:
+            return "maybe lower"
+    return comparison.verdict

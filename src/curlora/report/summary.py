@@ -7,9 +7,16 @@ from dataclasses import dataclass
 from curlora.analysis import estimates
 from curlora.analysis.comparisons import Comparison
 from curlora.analysis.study import MethodRuns
-from curlora.analysis.wording import amount, counted, listed, magnitude, signed
+from curlora.analysis.wording import amount, counted, listed, magnitude, reading, signed
 from curlora.report.report import Report
 from curlora.report.tables import spoken
+
+_MOVES = {
+    "higher": "rose",
+    "lower": "fell",
+    "maybe higher": "may have risen",
+    "maybe lower": "may have fallen",
+}
 
 
 @dataclass(frozen=True)
@@ -111,11 +118,13 @@ def _learning(report: Report, method: MethodRuns) -> Iterator[Claim]:
         verbs = {
             "higher": "learned more than",
             "lower": "learned less than",
+            "maybe higher": "may have learned more than",
+            "maybe lower": "may have learned less than",
             "not detectable": "showed no detectable gain over",
             "untested": "could not be tested against",
         }
         clauses = [
-            f"{verbs[gain.verdict]} {gain.against} ({amount(gain, study.is_share())})"
+            f"{verbs[reading(gain)]} {gain.against} ({amount(gain, study.is_share())})"
             for gain in gains
         ]
         least = min(gains, key=lambda gain: gain.estimate.value)
@@ -136,8 +145,10 @@ def _retention(report: Report, method: MethodRuns) -> Iterator[Claim]:
         opening = {
             "lower": "It forgot part of the earlier tasks",
             "higher": "It improved on the earlier tasks",
+            "maybe lower": "It may have forgotten part of the earlier tasks",
+            "maybe higher": "It may have improved on the earlier tasks",
             "untested": "It changed on the earlier tasks",
-        }.get(overall.verdict, "It showed no detectable forgetting on average")
+        }.get(reading(overall), "It showed no detectable forgetting on average")
         sentence = f"{opening} ({amount(overall, study.is_share())})."
         yield _claim(report, sentence, overall, "change on earlier tasks")
     elif method.is_joint:
@@ -151,9 +162,7 @@ def _retention(report: Report, method: MethodRuns) -> Iterator[Claim]:
             f"The largest fall was on {worst.task} ({amount(worst, study.is_share(worst.task))})."
         )
     for change in watched:
-        verb = {"lower": "fell", "higher": "rose", "untested": "moved"}.get(
-            change.verdict, "showed no detectable change"
-        )
+        verb = {**_MOVES, "untested": "moved"}.get(reading(change), "showed no detectable change")
         sentence = (
             f"On {change.task}, which is never trained, it {verb} from the untrained model "
             f"({amount(change, study.is_share(change.task))})."
@@ -170,8 +179,8 @@ def _perplexity(report: Report, method: MethodRuns) -> Iterator[Claim]:
             for stage in (0, method.done[0].last)
             if (found := estimates.perplexity(method.done, text, stage))
         )
-        verb = {"higher": "rose", "lower": "fell"}.get(ratio.verdict, "went")
-        doubt = ", no detectable change" if ratio.verdict == "not detectable" else ""
+        verb = _MOVES.get(reading(ratio), "went")
+        doubt = ", no detectable change" if reading(ratio) == "not detectable" else ""
         sentence = f"{subject} {verb} from {before} to {after}{doubt} ({amount(ratio, False)})."
         yield Claim(
             f"{subject} stayed at {before}." if ratio.estimate.value == 1 else sentence,
@@ -190,4 +199,6 @@ def _claim(report: Report, sentence: str, comparison: Comparison, caption: str) 
 
 
 def _doubt(comparison: Comparison) -> str:
+    if reading(comparison).startswith("maybe"):
+        return "not confirmed"
     return "" if comparison.verdict in ("higher", "lower") else comparison.verdict
