@@ -19,6 +19,7 @@ PAGE = STUDIES.parent / "docs" / "results.md"
 _BLOCK = re.compile(r"(<!-- ([\w-]+): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TABLES: dict[str, Callable[[Results], Table]] = {
     "metrics": tables.metrics,
+    "seeds": tables.seeds,
     "scores": tables.scores,
     "perplexity": tables.initial_perplexity,
     "findings": tables.findings,

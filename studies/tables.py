@@ -4,7 +4,15 @@ from collections import defaultdict
 
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.results import Results
-from curlora.report.tables import MISSING, Cell, Table, magnitude_cell, metric_cell, score_cell
+from curlora.report.tables import (
+    MISSING,
+    Cell,
+    Table,
+    magnitude_cell,
+    metric_cell,
+    score_cell,
+    spoken,
+)
 from studies.against_lora import shares_of_lora
 
 
@@ -28,6 +36,17 @@ def metrics(results: Results) -> Table:
     ]
     gain_titles = [*(f"gain over {name}" for name in controls), "of LoRA's gain"]
     return Table("", ["", "learning score", *gain_titles, "forgetting", "perplexity ratio"], rows)
+
+
+def seeds(results: Results) -> Table:
+    """Each run's own figures, which show more of a few seeds than their interval does."""
+    names = ("learning_score", "forgetting", "perplexity_ratio")
+    rows = []
+    for method in results.methods:
+        runs = [run for run in results.runs if run.method == method.method]
+        cells = (", ".join(f"{run.metrics[name]:z.3f}" for run in runs) for name in names)
+        rows.append([Cell(method.method), *map(Cell, cells)])
+    return Table("", ["by seed", *map(spoken, names)], rows)
 
 
 def scores(results: Results) -> Table:
