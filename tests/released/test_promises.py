@@ -1,0 +1,101 @@
+"""What a release offered and stored, as that release recorded it, still holds."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import curlora
+from tests.released.experiments import run_all, stored_keys
+from tests.released.surface import surface
+from tests.support import run
+
+RELEASE = Path(__file__).parent / "8c7dd10"
+
+
+def recorded(name):
+    return json.loads((RELEASE / f"{name}.json").read_text())
+
+
+@pytest.fixture
+def out(tmp_path, monkeypatch):
+    """The release's run folders. The working folder holds their inputs."""
+    shutil.unpack_archive(RELEASE / "folders.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path / "out"
+    sys.modules.pop("released_user_code", None)
+
+
+def test_no_public_name_parameter_flag_key_or_default_is_lost():
+    now = surface()
+    assert {name: now.get(name, "gone") for name in recorded("surface")} == recorded("surface")
+
+
+def test_its_folders_resume_with_the_same_keys_and_no_work(out, trained_stages):
+    def stage_files():
+        return {file: file.stat().st_mtime_ns for file in out.glob("*/runs/*/stage-*/*")}
+
+    def results():
+        return {f: json.loads(f.read_text())["runs"] for f in out.glob("*/results.json")}
+
+    files, before = stage_files(), results()
+    for file in out.glob("*/runs/*/run.json"):  # so that stale keys cannot pass for new ones
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"position": -1}))
+    run_all()
+    assert all(json.loads(f.read_text())["position"] >= 0 for f in out.glob("*/runs/*/run.json"))
+    assert stored_keys(out) == recorded("keys")
+    assert trained_stages == []
+    assert stage_files() == files
+    for file, runs in results().items():
+        for now, then in zip(runs, before[file], strict=True):
+            assert now["status"] == "done"
+            assert now["metrics"] == pytest.approx(now["metrics"] | then["metrics"])
+            kept = then.keys() - {"metrics", "perplexity"}
+            assert {key: now[key] for key in kept} == {key: then[key] for key in kept}
+
+
+@pytest.mark.parametrize("folder", ["adapters", "strategies"])
+def test_its_weights_give_the_predictions_that_it_stored(out, folder):
+    for result in curlora.load_results(out / folder).runs:
+        found = curlora.predict(out / folder, "mood-eval.jsonl", method=result.method, task="mood")
+        stage = out / folder / "runs" / result.id / f"stage-{len(result.stages)}"
+        stored = pq.read_table(stage / "predictions-mood.parquet")["probabilities"].to_pylist()
+        np.testing.assert_allclose([[*r.probabilities.values()] for r in found], stored, atol=1e-4)
+
+
+def test_a_strategy_can_use_all_that_the_manual_lists(experiment, tmp_path):
+    import torch
+
+    seen = set()
+
+    class Everything(curlora.Strategy):
+        def begin(self, learner):
+            assert learner.adapter.parameters().keys() == learner.trainable().keys()
+
+        def before_stage(self, learner, tasks, earlier):
+            seen.add((tasks[0].name, len(earlier), len(tasks[0].rows), len(self.state)))
+
+        def losses(self, learner, batch):
+            task, rows, model = batch.task, batch.rows, learner.model
+            hidden = task.read(learner, rows)
+            torch.testing.assert_close(hidden, batch.hidden)
+            torch.testing.assert_close(hidden, model.hidden([row.tokens for row in rows]))
+            labels = torch.tensor([row.label for row in rows])
+            by_hand = torch.nn.functional.cross_entropy(learner.heads[task.name](hidden), labels)
+            torch.testing.assert_close(task.losses(learner, rows, hidden).mean(), by_hand)
+            with learner.adapter.disabled():
+                assert model.logits(model.hidden([rows[0].tokens])).shape == (1, 512)
+            return {"noise": torch.rand((), generator=learner.random("noise", batch.step))}
+
+        def after_stage(self, learner, tasks):
+            self.state[tasks[0].name] = torch.ones(1)
+
+    experiment["methods"] = [{"adapter": "lora", "rank": 2, "strategy": Everything}]
+    [result] = run(experiment, tmp_path / "out").runs
+    assert (result.status, result.problem) == ("done", None)
+    assert seen == {("mood", 0, 24, 0), ("thing", 1, 24, 1)}
