@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-cuda lint setup
+.PHONY: demo test test-fast test-cuda lint setup
 
 demo: setup
 	$(BIN)/curlora run demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+test-fast: .venv/.dev
+	$(PYTEST) -m "not real_data"
 
 test-cuda: .venv/.dev
 	$(BIN)/python -m pytest --cuda tests/cuda

@@ -19,7 +19,7 @@ from curlora.adapter import CURLoRAConfig
 TARGETS = {"query, key, value": ["c_attn"], "all linear": "all-linear"}
 
 
-class Training:
+class TrainingConfig:
     def __init__(self, base, config, tokens):
         self.model = peft.get_peft_model(copy.deepcopy(base), config).train()
         trainable = [value for value in self.model.parameters() if value.requires_grad]
@@ -51,8 +51,10 @@ class Training:
 
 def compare(base, targets, tokens, rank, rounds):
     shared = {"r": rank, "target_modules": targets, "task_type": "SEQ_CLS"}
-    lora = Training(base, peft.LoraConfig(lora_alpha=rank, fan_in_fan_out=True, **shared), tokens)
-    ours = Training(base, CURLoRAConfig(**shared), tokens)
+    lora = TrainingConfig(
+        base, peft.LoraConfig(lora_alpha=rank, fan_in_fan_out=True, **shared), tokens
+    )
+    ours = TrainingConfig(base, CURLoRAConfig(**shared), tokens)
 
     seconds = {lora: [], ours: []}
     for number in range(rounds):

@@ -15,13 +15,13 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from curlora.config import TaskConfig, TrainingConfig
 from curlora.data.examples import Example, Split, TaskData
-from curlora.engine import variable_length
-from curlora.engine.activations import fuse_activations
-from curlora.engine.formats.head import HeadTask
-from curlora.engine.language_model import LanguageModel
-from curlora.engine.loading import choose_device, choose_dtype
-from curlora.experiment import Task, Training
+from curlora.model import packing
+from curlora.model.cpu_speedups import fuse_activations
+from curlora.model.language_model import LanguageModel
+from curlora.model.loading import choose_device, choose_dtype
+from curlora.tasks.head import HeadTask
 
 SMALL = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 1001}
 SMALL_MISTRAL = SMALL | {"num_key_value_heads": 2, "intermediate_size": 512, "sliding_window": 16}
@@ -47,7 +47,7 @@ def random_task(rows, mean, deviation):
         length = round(draw.gammavariate((mean / deviation) ** 2, deviation**2 / mean)) + 1
         text = " ".join(str(draw.randrange(1000)) for _ in range(length))
         examples.append(Example(str(number), (text,), "ab"[number % 2], "random"))
-    task = Task.model_validate({"name": "random", "train": "unused"})
+    task = TaskConfig.model_validate({"name": "random", "train": "unused"})
     return TaskData(task, ["a", "b"], Split(examples), Split([]))
 
 
@@ -110,7 +110,7 @@ def compare(family, settings, batch_size, steps, device, dtype, tokenizer):
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    ours, rows = time_ours(family, settings, Training(batch_size=batch_size), tasks, *where)
+    ours, rows = time_ours(family, settings, TrainingConfig(batch_size=batch_size), tasks, *where)
     if device.type == "cuda":
         print(f"{family}: at most {torch.cuda.max_memory_reserved() / 1e9:.1f} GB reserved")
     gc.collect()
@@ -133,7 +133,7 @@ def main():
     dtype = getattr(torch, choose_dtype("auto", device))
     if device.type == "cuda":
         print(torch.cuda.get_device_name(device))
-        print("variable-length attention:", variable_length.agrees(device, dtype, 32, 128, 8))
+        print("variable-length attention:", packing.varlen_matches_sdpa(device, dtype, 32, 128, 8))
     for family in [arguments.only] if arguments.only else SHAPES:
         tiny = SMALL if family == "gpt2" else SMALL_MISTRAL
         for precision in dict.fromkeys((torch.float32, dtype)):

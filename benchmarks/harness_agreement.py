@@ -17,7 +17,7 @@ from lm_eval.utils import apply_template
 from ruamel.yaml import YAML
 
 import curlora
-from curlora.records.folder import RunFolder
+from curlora.store.folder import RunFolder
 
 
 def harness_log_likelihoods(model, task, rows):

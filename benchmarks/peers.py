@@ -9,12 +9,12 @@ import torch
 import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from curlora.adapter.targets import default_targets
+from curlora.adapter.config import default_targets
+from curlora.config.specs import ADAPTERS
 from curlora.data.examples import Split
-from curlora.engine.formats.head import HeadTask
-from curlora.engine.learner import Learner
-from curlora.engine.training import GradientDescent
-from curlora.methods.adapters import ADAPTERS
+from curlora.model.learner import Learner
+from curlora.tasks.head import HeadTask
+from curlora.training.trainer import GradientDescent
 
 OPTIONS = {
     "rank": 16,
@@ -36,7 +36,7 @@ def clock():
 def train_ours(model, adapter, data, training, examples):
     """Seconds to train on `examples`, in order, once they are tokenized."""
     training = training.model_copy(update={"epochs": 1, "shuffle": False})
-    learner = Learner(model, ADAPTERS[adapter].adapter(model, OPTIONS, 0), 0)
+    learner = Learner(model, ADAPTERS[adapter].load()(model, OPTIONS, 0), 0)
     task = HeadTask(replace(data, train=Split(examples)), training, model, {})
     task.begin_training(learner)
     trainer = GradientDescent(learner, [task], lambda *_: {})

@@ -11,13 +11,13 @@ import peers
 import torch
 import transformers
 
+from curlora.config import load_experiment
 from curlora.data.examples import Split
 from curlora.data.inputs import load_inputs
 from curlora.data.model_files import find_model
-from curlora.engine.formats.head import HeadTask
-from curlora.engine.perplexity import score_windows
-from curlora.experiment import load_experiment
-from curlora.runner.workbench import Workbench
+from curlora.evaluation.evaluator import score_windows
+from curlora.runner.resources import RunResources
+from curlora.tasks.head import HeadTask
 
 
 def matrix_product_flops():
@@ -137,7 +137,7 @@ def main():
     overrides = {"perplexity.max_tokens": 2048}
     experiment = load_experiment("standard", model=name, methods=["curlora"], overrides=overrides)
     inputs = load_inputs(experiment, arguments.data_dir)
-    bench = Workbench(find_model(experiment.model, Path()), inputs, "cpu")
+    bench = RunResources(find_model(experiment.model, Path()), inputs, "cpu")
     [method] = experiment.methods
     tasks = bench.tasks(method)
 

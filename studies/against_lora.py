@@ -4,7 +4,7 @@ import re
 
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.results import Results
-from curlora.experiment import CONTROLS
+from curlora.config.specs import is_control
 from curlora.report.tables import Cell, Table, magnitude_cell, score_cell
 
 _PLAIN_LORA = re.compile(r"lora-\d+( |$)")
@@ -15,7 +15,7 @@ def nearest_lora(results: Results) -> Table:
     learning = _learning_scores(results)
     loras = [name for name in learning if _PLAIN_LORA.match(name)]
     rows = []
-    for name in (name for name in learning if name not in (*loras, *CONTROLS)):
+    for name in (name for name in learning if name not in loras and not is_control(name)):
         _, lora = min((abs(learning[each] - learning[name]), each) for each in loras)
         learned, kept, ratio = (
             _difference(results, measure, name, lora)

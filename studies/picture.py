@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from curlora.analysis.results import Results
-from curlora.experiment import CONTROLS
+from curlora.config.specs import is_control
+from curlora.report.html import templates
 from curlora.report.html.charts import Chart, Point, Series, interval, styles
 from curlora.report.html.figures import frontier
-from curlora.report.html.page import templates
 
 _TEMPLATE = Path(__file__).with_suffix(".svg.jinja")
 
@@ -30,7 +30,7 @@ def frontier_picture(results: Results) -> str:
         for ratio in _points(results, "perplexity_ratio")
     ]
     rise = _chart("rise in perplexity, %", rises, log_y=True)
-    adapted = [series for series in rise.series if series.name not in CONTROLS]
+    adapted = [series for series in rise.series if not is_control(series.name)]
     return _picture([_chart("forgetting", forgetting), replace(rise, series=adapted)])
 
 
@@ -47,7 +47,7 @@ def _chart(cost: str, points: list[Point], *, log_y: bool = False) -> Chart:
         families[point.tooltip.split()[0]].append(point)
     series = [
         Series(name, style, families[name], frontier(families[name]))
-        for name, style in styles({name: name in CONTROLS for name in families}).items()
+        for name, style in styles({name: is_control(name) for name in families}).items()
     ]
     return Chart("", "learning score", cost, series, log_y=log_y)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from curlora.analysis.results import Results
-from curlora.report.markdown import markdown_table
+from curlora.report.formats import markdown_table
 from curlora.report.tables import Table
 from studies import against_lora, tables
 from studies.picture import frontier_picture, trade_off_picture

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import save_tiny_model, write_prose, write_task
+from tests.support import SHARED_DATA, save_tiny_model, write_prose, write_task
 
 # Tiny models gain nothing from threads, and the test processes would fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -33,6 +33,11 @@ def pytest_collection_modifyitems(items):
     """The slowest files first, so that the test processes finish together."""
     slow = ("test_published_code", "test_cluster", "test_interruptions", "test_perplexity")
     items.sort(key=lambda item: item.path.stem not in slow)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_data") and not SHARED_DATA.is_dir():
+        pytest.skip("the benchmark's data is not in ../shared/data")
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +78,7 @@ def experiment_file(tmp_path):
 @pytest.fixture
 def trained_stages(monkeypatch):
     """A list that notes each stage that is trained from now on, as `run id/stage-N`."""
-    from curlora.runner.stage_training import StageTraining
+    from curlora.runner.trained import StageTraining
 
     trained, original = [], StageTraining.run
 

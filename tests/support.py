@@ -4,12 +4,7 @@ import json
 import random
 from pathlib import Path
 
-import pytest
-
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
-needs_real_data = pytest.mark.skipif(
-    not SHARED_DATA.is_dir(), reason="the benchmark's data is not in ../shared/data"
-)
 
 FILLER = ["the", "a", "it", "was", "very", "and", "we", "saw", "then", "some", "of", "all"]
 CUES = {
@@ -119,7 +114,7 @@ def run(experiment, out, **options):
 
 def records(folder):
     """Each run's records, by method."""
-    from curlora.records.folder import RunFolder
+    from curlora.store.folder import RunFolder
 
     return {found.info.method: found for found in RunFolder(folder).read().runs}
 

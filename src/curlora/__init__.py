@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from curlora.adapter import CURLoRAConfig
-    from curlora.analysis.basics import compute_accuracy, compute_perplexity
-    from curlora.api.evaluating import evaluate
-    from curlora.api.gating import gate
-    from curlora.api.reporting import compare, load_results
-    from curlora.api.running import run
-    from curlora.api.scoring import score
-    from curlora.api.using import export_model, predict
+    from curlora.analysis.metrics import compute_accuracy, compute_perplexity
+    from curlora.api.evaluate import evaluate
+    from curlora.api.gate import gate
+    from curlora.api.predict import export_model, predict
+    from curlora.api.report import compare, load_results
+    from curlora.api.run import run
+    from curlora.api.score import score
     from curlora.errors import InputError
     from curlora.methods.strategies import Strategy
 
@@ -36,16 +36,16 @@ _HOMES = {
     "CURLoRAConfig": "curlora.adapter",
     "InputError": "curlora.errors",
     "Strategy": "curlora.methods.strategies",
-    "compare": "curlora.api.reporting",
-    "compute_accuracy": "curlora.analysis.basics",
-    "compute_perplexity": "curlora.analysis.basics",
-    "evaluate": "curlora.api.evaluating",
-    "export_model": "curlora.api.using",
-    "gate": "curlora.api.gating",
-    "load_results": "curlora.api.reporting",
-    "predict": "curlora.api.using",
-    "run": "curlora.api.running",
-    "score": "curlora.api.scoring",
+    "compare": "curlora.api.report",
+    "compute_accuracy": "curlora.analysis.metrics",
+    "compute_perplexity": "curlora.analysis.metrics",
+    "evaluate": "curlora.api.evaluate",
+    "export_model": "curlora.api.predict",
+    "gate": "curlora.api.gate",
+    "load_results": "curlora.api.report",
+    "predict": "curlora.api.predict",
+    "run": "curlora.api.run",
+    "score": "curlora.api.score",
 }
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from curlora.adapter import CURLoRAConfig, export_lora
-from curlora.adapter.targets import default_targets
+from curlora.adapter.config import default_targets
 from tests.adapter.helpers import (
     FAMILIES,
     TOKENS,

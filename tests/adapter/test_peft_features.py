@@ -7,7 +7,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from curlora.adapter import CURLoRAConfig
-from curlora.adapter.targets import default_targets
+from curlora.adapter.config import default_targets
 from tests.adapter.helpers import (
     FAMILIES,
     TOKENS,

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from curlora.identity import digest
-from curlora.records import tables
-from curlora.records.folder import RunFolder, write_json
-from curlora.records.types import (
+from curlora.hashing import digest
+from curlora.store.files import write_columns, write_predictions, write_windows
+from curlora.store.folder import RunFolder, write_json
+from curlora.store.types import (
     Evaluation,
     Manifest,
     ModelInfo,
@@ -139,12 +139,12 @@ def write_folder(path, records):
         folder.write_run_info(run.info)
         for stage, files in zip(evaluations, folder.stages(run.info), strict=True):
             for task, rows in stage.predictions.items():
-                tables.write_predictions(files.predictions_file(task), rows, "k")
+                write_predictions(files.predictions_file(task), rows, "k")
             for text, found in stage.windows.items():
-                tables.write_windows(files.windows_file(text), found, "k")
+                write_windows(files.windows_file(text), found, "k")
             if getattr(stage, "info", None):
                 write_json(files.info_file, stage.info)
-                tables.write_columns(files.steps_file, stage.steps, "k")
+                write_columns(files.steps_file, stage.steps, "k")
     return path
 
 

@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from curlora.analysis.checks import check_findings
-from curlora.analysis.findings import REMEDIES
+from curlora.analysis.checks import REMEDIES, check_findings
 from curlora.analysis.results import summarise
 from curlora.analysis.study import Study
+from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
-from curlora.experiment import load_experiment
 from tests.analysis.synthetic import ROWS, make_records, two_tasks
-from tests.support import SHARED_DATA, needs_real_data, write_rows
+from tests.support import SHARED_DATA, write_rows
 
 
 def rows(name, count=120, labels=("no", "yes")):
@@ -111,7 +110,7 @@ def test_sound_data_and_settings_are_quiet(check, settings):
     assert check(**settings) == []
 
 
-@needs_real_data
+@pytest.mark.real_data
 @pytest.mark.parametrize(
     ("preset", "padding"), [("paper-gpt2", {"reads-padding"}), ("paper-mistral", set())]
 )

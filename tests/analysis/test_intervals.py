@@ -4,11 +4,10 @@ from scipy import stats
 from sklearn.metrics import balanced_accuracy_score, f1_score
 
 from curlora import InputError
-from curlora.analysis import estimates
+from curlora.analysis import intervals
 from curlora.analysis.intervals import estimate_mean, holm
-from curlora.analysis.readings import ScoredRows
-from curlora.analysis.trajectory import trajectories
-from curlora.records.types import Predictions, Windows
+from curlora.analysis.statistics import ScoredRows, trajectories
+from curlora.store.types import Predictions, Windows
 from tests.analysis.simulation import World
 from tests.analysis.synthetic import answers, make_records, make_run, score, two_tasks, windows
 
@@ -31,7 +30,7 @@ def ends(found):
 def test_one_seed_is_scipys_paired_t_test():
     before, after = RANDOM(0).normal(size=(2, 30))
     both = runs(two_tasks("m", graded(before), graded(after)))
-    found = estimates.difference(both, score("a", "final"), both, score("a", "learned"))
+    found = intervals.difference(both, score("a", "final"), both, score("a", "learned"))
     expected = stats.ttest_rel(after, before)
     assert tuple(expected.confidence_interval()) == ends(found)
     assert found.p_value == pytest.approx(expected.pvalue)
@@ -42,7 +41,7 @@ def test_without_noise_from_examples_it_is_a_t_interval_over_seeds():
     means = [0.2, 0.5, 0.6]
     seeds = runs(*(make_run("m", [{"a": graded([x] * 9)}], seed=n) for n, x in enumerate(means)))
     assert tuple(stats.ttest_1samp(means, 0).confidence_interval()) == ends(
-        estimates.estimate(seeds, score("a"))
+        intervals.estimate(seeds, score("a"))
     )
 
 
@@ -53,24 +52,24 @@ def test_different_seeds_on_the_two_sides_are_welchs_test():
         for first, means in sides.items()
     )
     expected = stats.ttest_ind(*sides.values(), equal_var=False).confidence_interval()
-    assert tuple(expected) == ends(estimates.difference(ours, score("a", 1), theirs, score("a", 1)))
+    assert tuple(expected) == ends(intervals.difference(ours, score("a", 1), theirs, score("a", 1)))
 
 
 def test_an_accuracy_is_close_to_wilsons_interval():
-    found = estimates.estimate(runs(make_run("m", [{"a": np.arange(872) < 600}])), score("a"))
+    found = intervals.estimate(runs(make_run("m", [{"a": np.arange(872) < 600}])), score("a"))
     wilson = stats.binomtest(600, 872).proportion_ci(method="wilson")
     assert (found.low, found.high) == pytest.approx(tuple(wilson), abs=0.002)
 
 
 def test_no_wrong_row_is_not_certainty():
-    found = estimates.estimate(runs(make_run("m", [{"a": 1.0}])), score("a"))
+    found = intervals.estimate(runs(make_run("m", [{"a": 1.0}])), score("a"))
     assert found.low == pytest.approx(stats.binomtest(200, 200).proportion_ci().low, abs=0.005)
 
 
 def test_copies_within_a_group_add_nothing():
     scores = RANDOM(0).normal(size=20)
     copies = graded(scores.repeat(5), [str(row // 5) for row in range(100)])
-    found = estimates.estimate(runs(make_run("m", [{"a": copies}])), score("a"))
+    found = intervals.estimate(runs(make_run("m", [{"a": copies}])), score("a"))
     assert tuple(stats.ttest_1samp(scores, 0).confidence_interval()) == ends(found)
 
 
@@ -78,7 +77,7 @@ def test_orders_that_share_a_seed_are_one_seed():
     def run(seed, order, value):
         return make_run("m", [{"a": graded([value] * 9)}], seed=seed, order=order)
 
-    found = estimates.estimate(
+    found = intervals.estimate(
         runs(run(0, 0, 0.1), run(0, 1, 0.3), run(1, 0, 0.5), run(1, 1, 0.7)), score("a")
     )
     assert found.seeds == 2
@@ -89,8 +88,8 @@ def test_perplexity_is_a_mean_over_tokens_and_one_window_has_no_interval():
     run = two_tasks("m", perplexity=(2, 2))
     run.initial.windows["prose"] = Windows(np.array([-9.0, -3.0]), np.array([9, 1]))
     run.stages[-1].windows["prose"] = windows(5, count=1)
-    assert estimates.perplexity(runs(run), "prose", 0).value == pytest.approx(np.exp(1.2))
-    final = estimates.perplexity(runs(run), "prose")
+    assert intervals.perplexity(runs(run), "prose", 0).value == pytest.approx(np.exp(1.2))
+    final = intervals.perplexity(runs(run), "prose")
     assert (final.value, final.low, final.high) == (pytest.approx(5), None, None)
 
 
@@ -99,7 +98,7 @@ def test_other_examples_are_never_paired():
     renamed.examples[0] = "another"
     ours, theirs = runs(two_tasks("m")), runs(two_tasks("m", kept=renamed))
     with pytest.raises(InputError, match="a: the runs were scored on different examples"):
-        estimates.difference(ours, score("a", "final"), theirs, score("a", "final"))
+        intervals.difference(ours, score("a", "final"), theirs, score("a", "final"))
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")

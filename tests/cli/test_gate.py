@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import curlora
-from curlora.records import tables
-from curlora.records.folder import RunFolder, write_json
-from curlora.records.types import (
+from curlora.store import files
+from curlora.store.folder import RunFolder, write_json
+from curlora.store.types import (
     Manifest,
     PlannedStage,
     Predictions,
@@ -61,10 +61,10 @@ def write_folder(path, right=RIGHT, statuses=("done",), perplexity=22.0, rows="r
                 found = Predictions(
                     [*map(str, range(100))], answers, ["x"] * 100, (np.arange(100) < count) * 1.0
                 )
-                tables.write_predictions(stage.predictions_file(task), found, "k")
+                files.write_predictions(stage.predictions_file(task), found, "k")
             if level:
                 windows = Windows(np.full(2, -10 * np.log(level)), np.full(2, 10))
-                tables.write_windows(stage.windows_file("prose"), windows, "k")
+                files.write_windows(stage.windows_file("prose"), windows, "k")
     return path
 
 

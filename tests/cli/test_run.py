@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support import SHARED_DATA, needs_real_data
+from tests.support import SHARED_DATA
 
 
 def test_the_table_goes_to_stdout_and_progress_to_stderr(
@@ -89,7 +89,7 @@ def test_check_forecasts_tokens_and_disk(cli, experiment, experiment_file, tmp_p
     assert expected["disk_bytes"] == pytest.approx(stored, rel=0.06)
 
 
-@needs_real_data
+@pytest.mark.real_data
 def test_check_quick_on_the_real_data(cli):
     tasks = json.loads(cli("check", "quick", "--json", "--data-dir", SHARED_DATA).out)["tasks"]
     assert [(t["train"]["rows"], t["eval"]["rows"]) for t in tasks] == [

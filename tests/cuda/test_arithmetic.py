@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from curlora.engine import variable_length
-from curlora.engine.language_model import LanguageModel
-from curlora.engine.packing import PACKED_FAMILIES
+from curlora.model import packing
+from curlora.model.language_model import LanguageModel
+from curlora.model.packing import PACKED_FAMILIES
 from tests.support import SHAPES, tiny_network, tiny_tokenizer
 
 # Some are longer than the sliding window of 5.
@@ -34,8 +34,8 @@ def each_alone(family, device, dtype):
 def test_logits_and_gradients_equal_each_example_alone(family, dtype, monkeypatch):
     model = LanguageModel(tiny_network(family).to("cuda", dtype), tiny_tokenizer())
     model.network.requires_grad_()
-    calls, attend = [], variable_length.attend
-    monkeypatch.setattr(variable_length, "attend", lambda *a: calls.append(a[3]) or attend(*a))
+    calls, attend = [], packing.varlen_attention
+    monkeypatch.setattr(packing, "varlen_attention", lambda *a: calls.append(a[3]) or attend(*a))
     with model.training(dropout=False):
         actual = with_gradients(model.network, model.logits(model.hidden(SEQUENCES, LAST)))
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from curlora.engine.cuda_graphs import CudaGraphs
-from curlora.engine.language_model import LanguageModel
-from curlora.engine.packing import PACKED_FAMILIES
 from curlora.methods.adapters.low_rank import CURLoRA, LoRA
+from curlora.model.language_model import LanguageModel
+from curlora.model.packing import PACKED_FAMILIES
+from curlora.training.cuda_graphs import CudaGraphs
 from tests.support import records, run, tiny_network, tiny_tokenizer
 
 OPTIONS = {"rank": 4, "alpha": 1.0, "target_modules": None, "init": "peft"}
@@ -117,7 +117,7 @@ def test_graphs_are_the_first_thing_given_up_for_memory(experiment, tmp_path, mo
         attempts.append("one for each stage")
         torch.empty(1 << 40, device="cuda")
 
-    monkeypatch.setattr("curlora.engine.cuda_graphs._Recording.forward", full)
+    monkeypatch.setattr("curlora.training.cuda_graphs._Recording.forward", full)
     run(experiment, tmp_path / "cramped")
     assert len(attempts) == 2
     monkeypatch.setattr(LoRA, "can_be_recorded", False)

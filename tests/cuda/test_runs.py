@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import curlora
-from curlora.engine.training import GradientDescent
+from curlora.training.trainer import GradientDescent
 from tests.support import (
     observations,
     records,

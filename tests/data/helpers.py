@@ -3,8 +3,8 @@
 import zipfile
 from xml.sax.saxutils import escape
 
+from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
-from curlora.experiment import load_experiment
 
 CLEAN = [("a fine film", "positive"), ("a dull film", "negative"), ("well made", "positive")]
 

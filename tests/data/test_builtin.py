@@ -2,14 +2,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from curlora.config import TextConfig
 from curlora.data.texts import load_text
 from curlora.errors import InputError
-from curlora.experiment import Perplexity
 from tests.data.helpers import pairs, read_all, write
-from tests.support import SHARED_DATA, needs_real_data
+from tests.support import SHARED_DATA
 
 
-@needs_real_data
+@pytest.mark.real_data
 def test_the_publishers_files_give_the_rows_of_their_parquet_twins():
     published = SHARED_DATA / "as-published"
     tasks = [
@@ -21,7 +21,7 @@ def test_the_publishers_files_give_the_rows_of_their_parquet_twins():
     assert [len(data.eval) for data in own.values()] == [408, 872, 498]
     for name in twins:
         assert pairs(own[name].eval) == pairs(twins[name].eval)
-    assert load_text(Perplexity(), published).text == load_text(Perplexity(), SHARED_DATA).text
+    assert load_text(TextConfig(), published).text == load_text(TextConfig(), SHARED_DATA).text
 
     mine = {"name": "mine", "watch": True, "format": "label_words", "label": "quality"}
     mine |= {"eval": published / "MRPC/dev.tsv", "text": ["#1 String", "#2 String"]}
@@ -29,7 +29,7 @@ def test_the_publishers_files_give_the_rows_of_their_parquet_twins():
     assert pairs(read_all(mine)["mine"].eval) == pairs(twins["mrpc"].eval)
 
 
-@needs_real_data
+@pytest.mark.real_data
 def test_the_other_built_in_tasks_have_the_counts_of_their_sources():
     tasks = read_all("rte", "cola", "ag_news", "dbpedia", "squad", data_dir=SHARED_DATA)
     assert tasks["rte"].eval.counts == {"entailment": 146, "not_entailment": 131}

@@ -11,10 +11,10 @@ import pytest
 from datasets import ClassLabel, Dataset, DatasetDict
 
 import curlora
+from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
 from curlora.data.sources import MissingFileError
 from curlora.errors import InputError
-from curlora.experiment import load_experiment
 from tests.data.helpers import CLEAN, pairs, read_task, write, write_workbook
 from tests.support import task_rows
 

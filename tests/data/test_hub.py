@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import constants
 
+from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
 from curlora.errors import InputError
-from curlora.experiment import load_experiment
 
 GLUE = "/datasets/nyu-mll/glue/resolve/main"
 TWEETS = "/datasets/stanfordnlp/sentiment140/resolve/refs%2Fconvert%2Fparquet/sentiment140"

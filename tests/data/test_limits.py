@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from curlora.data import limits
+from curlora.data.readers import files
 from curlora.errors import InputError
 from tests.data.helpers import read_task, rows_with, write, write_workbook
 
@@ -30,7 +30,7 @@ def test_a_file_above_the_limit(tmp_path):
 
 
 def test_compressed_files_count_at_their_full_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 20_000_000)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 20_000_000)
     packed = write(tmp_path / "a.csv.gz", gzip.compress(b"x,a\n" * 250_000) * 500)
     book = write_workbook(tmp_path / "a.xlsx", Sheet=[["x" * 30_000]] * 700)
     for path in (packed, book):
@@ -55,7 +55,7 @@ def test_a_cell_in_a_workbooks_far_corner(tmp_path):
 
 
 def test_a_cell_above_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_CELL_CHARACTERS", 100_000)
+    monkeypatch.setattr(files, "MAX_CELL_CHARACTERS", 100_000)
     line = gzip.compress(b"text,label\n") + gzip.compress(b"x" * 1_000_000) * 40
     refused_within(10, write(tmp_path / "a.csv.gz", line), "line 2: has more than 100,000")
     line = gzip.compress(b'{"text": "') + gzip.compress(b"x" * 1_000_000) * 40

@@ -2,9 +2,9 @@ import gzip
 
 import pytest
 
+from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
 from curlora.errors import InputError
-from curlora.experiment import load_experiment
 from tests.data.helpers import rows_with, write
 
 

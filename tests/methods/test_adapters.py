@@ -3,8 +3,8 @@ import torch
 
 import curlora
 from curlora import InputError
-from curlora.engine.language_model import LanguageModel
 from curlora.methods.adapters.full import Full
+from curlora.model.language_model import LanguageModel
 from tests.support import (
     observations,
     records,

@@ -5,7 +5,7 @@ from sklearn.model_selection import GridSearchCV, StratifiedKFold
 
 import curlora
 from curlora.methods.adapters.probe import choose_inverse_penalty
-from curlora.records.folder import RunFolder
+from curlora.store.folder import RunFolder
 from tests.support import task_rows
 
 

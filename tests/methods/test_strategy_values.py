@@ -7,19 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from curlora.config import load_experiment
+from curlora.config.strategies import STRATEGIES
 from curlora.data.inputs import load_inputs
 from curlora.data.model_files import find_model
-from curlora.engine.batches import Batch, stage_batches
-from curlora.engine.formats.base import Row
-from curlora.engine.heads import Head
-from curlora.experiment import load_experiment
-from curlora.methods.strategies.anchor import Anchor
-from curlora.methods.strategies.distill import Distill
-from curlora.methods.strategies.ewc import Ewc
-from curlora.methods.strategies.isolated import Isolated
-from curlora.methods.strategies.orthogonal import Orthogonal
-from curlora.methods.strategies.replay import Replay
-from curlora.runner.workbench import Workbench
+from curlora.model.learner import Head
+from curlora.runner.resources import RunResources
+from curlora.tasks.base import Row
+from curlora.training.batches import Batch, stage_batches
 from tests.support import tiny_network
 
 
@@ -27,12 +22,17 @@ from tests.support import tiny_network
 def setting(experiment, tmp_path):
     """A LoRA learner with heads at zero, and its two tasks."""
     loaded = load_experiment(experiment, methods=["lora"])
-    bench = Workbench(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
+    bench = RunResources(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
     with bench.learner(loaded.methods[0], seed=0) as learner:
         tasks = bench.tasks(loaded.methods[0]).values()
         for task in tasks:
             task.begin_training(learner)
         yield learner, *tasks
+
+
+def built_in(name, text=None, **settings):
+    spec = STRATEGIES[name]
+    return spec.load()(spec.settings(name=name, **settings), text)
 
 
 def batch_of(learner, task):
@@ -62,7 +62,7 @@ def test_joint_interleaves_each_tasks_batches_for_its_own_epochs(setting):
 
 def test_isolated_scores_each_task_with_its_own_adapter(setting):
     learner, mood, thing = setting
-    strategy, last_b = Isolated(), list(learner.adapter.parameters().values())[-1]
+    strategy, last_b = built_in("isolated"), list(learner.adapter.parameters().values())[-1]
     strategy.begin(learner)
     for task, value in ((mood, 1.0), (thing, 2.0)):
         strategy.before_stage(learner, [task], [])
@@ -78,7 +78,7 @@ def test_isolated_scores_each_task_with_its_own_adapter(setting):
 def test_replay_is_bounded_and_balanced_and_adds_the_mean_loss(setting):
     learner, mood, thing = setting
     mood.rows = [row for i, row in enumerate(mood.rows) if row.label == 0 or i < 6]  # 12 to 3
-    strategy = Replay(weight=3.0, size=12, batch_size=12)
+    strategy = built_in("replay", weight=3.0, size=12, batch_size=12)
     for task, earlier in ((mood, []), (thing, [mood])):
         strategy.before_stage(learner, [task], earlier)
         strategy.after_stage(learner, [task])
@@ -97,7 +97,7 @@ def test_ewc_uses_squared_gradients_of_single_rows_and_sums_over_tasks(setting):
     learner.model.network.requires_grad_(False)
     del learner.heads["thing"]
     head = learner.heads["mood"] = constant_head(mood.classes, [0.0, 0.0])
-    strategy = Ewc(weight=10.0, rows=24)
+    strategy = built_in("ewc", weight=10.0, rows=24)
     head.bias.requires_grad_()
     # At p = 1/2 each row's gradient for a bias is +-1/2, so F = 1/4, though their mean is 0.
     strategy.after_stage(learner, [mood])
@@ -117,7 +117,7 @@ def test_ewcs_estimate_for_many_answers_is_unbiased(setting):
     head = learner.heads["mood"] = constant_head(list("abcdef"), p.log().tolist())
     head.bias.requires_grad_()
     mood.rows = [Row([5])] * 600
-    strategy = Ewc(weight=1.0, rows=600)
+    strategy = built_in("ewc", weight=1.0, rows=600)
     strategy.after_stage(learner, [mood])
     torch.testing.assert_close(
         strategy.state["fisher/head.mood.bias"], p * (1 - p), rtol=0.15, atol=0
@@ -127,7 +127,7 @@ def test_ewcs_estimate_for_many_answers_is_unbiased(setting):
 def test_distill_is_the_softened_divergence_from_the_earlier_heads_outputs(setting):
     learner, mood, thing = setting
     learner.heads["mood"] = constant_head(mood.classes, [2 * math.log(3), 0.0])
-    strategy = Distill(weight=5.0, temperature=2.0)
+    strategy = built_in("distill", weight=5.0, temperature=2.0)
     strategy.before_stage(learner, [thing], [mood])
     assert strategy.losses(learner, batch_of(learner, thing))["distill"].item() == 0
     learner.heads["mood"] = constant_head(mood.classes, [0.0, 0.0])
@@ -139,7 +139,7 @@ def test_distill_is_the_softened_divergence_from_the_earlier_heads_outputs(setti
 def test_anchor_is_the_divergence_from_the_base_model(setting):
     learner, mood, _ = setting
     text = "the cat saw a dog"
-    strategy = Anchor(weight=2.0, text=text, passages=9, length=5, batch_size=1)
+    strategy = built_in("anchor", weight=2.0, text=text, passages=9, length=5, batch_size=1)
     strategy.begin(learner)
     assert strategy.losses(learner, batch_of(learner, mood))["anchor"].item() == 0
     for weight in learner.adapter.parameters().values():
@@ -156,7 +156,7 @@ def test_orthogonal_freezes_the_old_lora_and_sums_absolute_overlaps(setting):
     learner, mood, thing = setting
     fill(learner, 0.5)
     old = set(learner.adapter.parameters())
-    strategy = Orthogonal(weight=0.5)
+    strategy = built_in("orthogonal", weight=0.5)
     strategy.before_stage(learner, [thing], [mood])
     assert old.isdisjoint(learner.adapter.parameters())
     fill(learner, -0.25)

@@ -8,18 +8,16 @@ import pytest
 from rich.console import Console
 
 from curlora.analysis.intervals import Estimate
-from curlora.experiment import load_experiment
-from curlora.records.types import Stage
+from curlora.config import load_experiment
+from curlora.report.formats import as_csv, as_latex, as_markdown
 from curlora.report.html import as_html
 from curlora.report.html.charts import Point
 from curlora.report.html.figures import frontier
-from curlora.report.latex import as_latex
-from curlora.report.markdown import as_markdown
 from curlora.report.report import Report
 from curlora.report.score_tables import published_tables
-from curlora.report.spreadsheet import as_csv
 from curlora.report.tables import Cell, magnitude_cell
 from curlora.report.terminal import show
+from curlora.store.types import Stage
 from tests.analysis.synthetic import answers, make_records, make_run, two_tasks
 
 

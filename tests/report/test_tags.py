@@ -1,7 +1,6 @@
 from itertools import combinations
 
-from curlora.report.html.charts import Chart, Point, Series, Style
-from curlora.report.html.tags import tags
+from curlora.report.html.charts import Chart, Point, Series, Style, tags
 
 
 def chart_of(*points):

@@ -10,7 +10,7 @@ from pathlib import Path
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "curlora.api.running",
+        "curlora.api.run",
         "curlora.cli",
         "curlora.runner.session",
         "pytest",

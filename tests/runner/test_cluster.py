@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import curlora
-from curlora.api.reporting import LiveResults
-from curlora.runner.cluster.connection import loopback_only
+from curlora.api.report import LiveResults
+from curlora.runner.cluster import loopback_only
 from tests.support import observations, run
 
 # Notes where each stage trains, and kills its worker the first time that it reaches the second.

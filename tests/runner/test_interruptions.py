@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import curlora
-from curlora.engine.language_model import LanguageModel
-from curlora.engine.training import GradientDescent
-from curlora.records.lock import locked
+from curlora.model.language_model import LanguageModel
+from curlora.store.files import locked
+from curlora.training.trainer import GradientDescent
 from tests.support import observations, records, run
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and POSIX signals")
@@ -19,9 +19,9 @@ SIGKILL = 9
 
 # Each task has two epochs of three steps, and a checkpoint follows every step.
 MOMENTS = {
-    "second epoch": ("curlora.engine.training:GradientDescent._gradient", 11),
-    "task boundary": ("curlora.runner.stage_training:StageTraining.run", 2),
-    "evaluation": ("curlora.engine.formats.head:HeadTask.predict", 3),
+    "second epoch": ("curlora.training.trainer:GradientDescent._gradient", 11),
+    "task boundary": ("curlora.runner.trained:StageTraining.run", 2),
+    "evaluation": ("curlora.tasks.head:HeadTask.predict", 3),
     "checkpoint write": ("pathlib:Path.replace", 10),
     "stage write": ("pathlib:Path.replace", 7),
 }

@@ -7,12 +7,12 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
+from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
 from curlora.data.model_files import find_model
-from curlora.engine.language_model import LanguageModel
-from curlora.experiment import load_experiment
-from curlora.records.folder import RunFolder
-from curlora.runner.workbench import Workbench
+from curlora.model.language_model import LanguageModel
+from curlora.runner.resources import RunResources
+from curlora.store.folder import RunFolder
 from tests.support import observations, run, save_tiny_model, task_rows
 
 
@@ -72,7 +72,7 @@ def test_training_equals_a_plain_padded_loop_with_stock_peft(
     experiment["tasks"].pop()
     experiment["training"] |= {"shuffle": False, "head_learning_rate": 0.02, **settings}
     loaded = load_experiment(experiment, methods=["lora"])
-    bench = Workbench(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
+    bench = RunResources(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
     with bench.learner(loaded.methods[0], seed=0) as learner:
         start = [weight.detach().clone() for weight in learner.adapter.parameters().values()]
     run(experiment, tmp_path / "out", methods=["lora"])
@@ -106,7 +106,7 @@ def test_training_equals_a_plain_padded_loop_with_stock_peft(
 
 def test_untrained_adapters_change_no_logit_and_runs_leave_the_base_intact(experiment, tmp_path):
     loaded = load_experiment(experiment)
-    bench = Workbench(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
+    bench = RunResources(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
     model, tokens = bench.model, [[5, 6, 7, 8]]
     before = model.logits(model.hidden(tokens, [4]))
     for method in loaded.methods:

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import curlora
 from curlora.methods.adapters.low_rank import CURLoRA
-from curlora.records.folder import RunFolder
-from tests.support import SHARED_DATA, needs_real_data
+from curlora.store.folder import RunFolder
+from tests.support import SHARED_DATA
 
 TRACE = json.loads((Path(__file__).parent / "published_code_trace.json").read_text())
 SCALED_DOWN = {
@@ -30,7 +30,7 @@ SCALED_DOWN = {
 }
 
 
-@needs_real_data
+@pytest.mark.real_data
 def test_the_protocol_reproduces_the_published_code(tmp_path, monkeypatch):
     sample = CURLoRA.__init__
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from curlora.experiment import load_experiment
+from curlora.config import load_experiment
 from studies.summarise import STUDIES, generated_files, results_of
 
 NAMES = sorted(file.parent.name for file in STUDIES.glob("*/results.json"))

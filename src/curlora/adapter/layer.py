@@ -15,9 +15,13 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from curlora.adapter.base_weights import (
+    bring_back,
+    check_readable,
+    readable_weight,
+    writable_weight,
+)
 from curlora.adapter.config import CURLoRAConfig
-from curlora.adapter.offloading import bring_back, readable_weight, writable_weight
-from curlora.adapter.quantisation import check_readable
 from curlora.adapter.sampling import sample_factors
 
 

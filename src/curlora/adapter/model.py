@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
-from peft import PeftConfig
+from peft import PeftConfig, mapping
 from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
-from curlora.adapter import checks
-from curlora.adapter.config import CURLoRAConfig
+from curlora.adapter import diagnostics
+from curlora.adapter.base_weights import prevent_repacking
+from curlora.adapter.config import CURLoRAConfig, MethodType, default_targets
 from curlora.adapter.layer import CURLoRALinear, curlora_layers
-from curlora.adapter.quantisation import prevent_repacking
-from curlora.adapter.targets import default_targets
 
 
 class CURLoRAModel(BaseTuner):
@@ -34,8 +33,8 @@ class CURLoRAModel(BaseTuner):
         prevent_repacking(model)
         config = cast(CURLoRAConfig, self.peft_config[adapter_name])
         if not config.inference_mode:
-            checks.warn_if_names_match_nothing(model, config)
-            checks.warn_if_head_is_not_saved(model)
+            diagnostics.warn_if_names_match_nothing(model, config)
+            diagnostics.warn_if_head_is_not_saved(model)
 
     def merge_adapter(
         self, adapter_names: list[str] | None = None, safe_merge: bool = False
@@ -59,7 +58,7 @@ class CURLoRAModel(BaseTuner):
         layers = curlora_layers(self.model)
         _untie_adapted_output_layer(self.model)
         yield
-        checks.warn_if_merge_lost_precision(layers)
+        diagnostics.warn_if_merge_lost_precision(layers)
 
     def _prepare_adapter_config(
         self, peft_config: PeftConfig, model_config: dict[str, Any]
@@ -126,7 +125,7 @@ class CURLoRAModel(BaseTuner):
         incoming = super()._remap_adapter_state_dict_for_load(
             model, config, adapter_name, state_dict
         )
-        checks.warn_if_base_differs(model, incoming, adapter_name)
+        diagnostics.warn_if_base_differs(model, incoming, adapter_name)
         return incoming
 
 
@@ -154,3 +153,18 @@ def _untie_adapted_output_layer(model: Any) -> None:
             "it now has its own copy, and `tie_word_embeddings` is False.",
             stacklevel=2,
         )
+
+
+def register() -> None:
+    """Make CURLoRA known to PEFT.
+
+    `register_peft_method` accepts only members of PEFT's own enum, so this fills the three tables
+    that it would fill. PEFT does not document them, which is why its version range is narrow.
+    """
+    entries: list[tuple[dict[Any, Any], object]] = [
+        (mapping.PEFT_TYPE_TO_CONFIG_MAPPING, CURLoRAConfig),
+        (mapping.PEFT_TYPE_TO_TUNER_MAPPING, CURLoRAModel),
+        (mapping.PEFT_TYPE_TO_PREFIX_MAPPING, CURLoRAModel.prefix),
+    ]
+    for table, entry in entries:
+        table[MethodType.CURLORA] = entry

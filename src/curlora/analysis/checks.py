@@ -1,22 +1,73 @@
-"""Findings that need no model: they follow from the data and the settings."""
+"""Every finding's stable code and its remedy."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 
 from tokenizers import Tokenizer
 
-from curlora.analysis.findings import finding
-from curlora.data.encoding import encode_examples, literal
+from curlora.config import Experiment, Method, TrainingConfig
+from curlora.config.training import INPUT_SETTINGS
 from curlora.data.examples import Example, TaskData
 from curlora.data.inputs import Inputs
-from curlora.data.prompts import prompt_text
 from curlora.data.texts import TextData
+from curlora.data.tokenization import encode_examples, literal, prompt_text
 from curlora.data.windows import cut_into_windows
-from curlora.experiment import Experiment, Method, Training
-from curlora.experiment.training import INPUT_SETTINGS
-from curlora.records.types import Finding
+from curlora.store.types import Finding
+
+REMEDIES = {
+    "diverged": "Lower the learning rate, or set `max_grad_norm`.",
+    "runs-missing": "Run the same command again to finish them.",
+    "single-class-eval": "Use `sample: balanced`, or evaluation rows of every class.",
+    "train-eval-overlap": "Their scores may show memory, not skill. Remove them from one side.",
+    "class-never-trained": "Add training rows, or correct `labels` and `classes`.",
+    "reads-padding": "Use `readout: last_token`.",
+    "warmup-never-ends": "Lower the warm-up, or train for more steps.",
+    "constant-predictor": "Such a score measures only the class balance. If it is so from the "
+    "start, train longer; if it comes later, the task was lost.",
+    "not-above-majority": "Forgetting cannot be seen on a task that was never learned. Train "
+    "longer or at a higher rate, or evaluate on more rows.",
+    "no-gain-over-frozen": "An adapter that learns nothing beyond a head has nothing to forget. "
+    "Raise its learning rate or rank, or evaluate on more rows and seeds.",
+    "selected-on-eval": "The best of them is flattered by luck. Set `dev` and `select` to choose "
+    "on held-out training rows.",
+    "mixed-scales": "Read each task's own score.",
+    "inputs-truncated": "Raise `max_length` if what is cut matters.",
+    "eval-too-small": "Only large differences can be detected. Evaluate on more rows.",
+    "partial-perplexity": "It cannot be set beside a figure for the whole text. For that, remove "
+    "`perplexity.max_tokens`.",
+}
+"""The gravest first, which is the order in a report."""
+
+
+def finding(
+    code: str, evidence: str, method: str | None = None, task: str | None = None
+) -> Finding:
+    return Finding(code=code, method=method, task=task, message=f"{evidence} {REMEDIES[code]}")
+
+
+@dataclass(frozen=True)
+class FindingGroup:
+    code: str
+    evidence: list[str]
+    remedy: str
+
+
+def grouped(findings: Iterable[Finding]) -> list[FindingGroup]:
+    """The findings by code, with each remedy given once."""
+    evidence: dict[str, list[str]] = defaultdict(list, {code: [] for code in REMEDIES})
+    for found in findings:
+        evidence[found.code].append(
+            found.message.removesuffix(REMEDIES.get(found.code, "")).strip()
+        )
+    return [
+        FindingGroup(code, lines, REMEDIES.get(code, ""))
+        for code, lines in evidence.items()
+        if lines
+    ]
+
 
 ENOUGH_ROWS = 100
 """With fewer, an accuracy's interval can be wider than 10 points either way."""
@@ -90,7 +141,7 @@ def _untrained_classes(data: TaskData, tasks: Sequence[TaskData]) -> Iterator[Fi
     sharing = (other for other in tasks if other.task.head_name == data.task.head_name)
     trained = {label for other in sharing for label in other.train.counts}
     missing = [f'"{label}"' for label in data.classes if label not in trained]
-    if missing and data.task.format == "head":
+    if missing and data.task.spec.has_head:
         evidence = (
             f"{data.name}: the head has an output for {', '.join(missing)}, which no training row "
             "has as its label."
@@ -122,7 +173,7 @@ def _padding(data: TaskData, method: Method) -> str | None:
     training = method.training[data.name]
     sizes = {"training": training.batch_size, "evaluation": training.eval_batch_size}
     padded = " and ".join(phase for phase, size in sizes.items() if size > 1)
-    if not (at_end and padded and data.task.format == "head"):
+    if not (at_end and padded and data.task.spec.has_head):
         return None
     return f"in {padded} the head reads a padding token for all but a batch's longest rows."
 
@@ -142,7 +193,7 @@ def _warmup(data: TaskData, method: Method) -> str | None:
 def _truncation(tokenizer: Tokenizer, data: TaskData) -> Callable[[TaskData, Method], str | None]:
     counted: dict[str, str] = {}
 
-    def cut_rows(training: Training) -> str:
+    def cut_rows(training: TrainingConfig) -> str:
         return " and ".join(
             f"{cut:,} of {len(split):,} {role} rows"
             for role, split in (("training", data.train), ("evaluation", data.eval))
@@ -160,10 +211,10 @@ def _truncation(tokenizer: Tokenizer, data: TaskData) -> Callable[[TaskData, Met
 
 
 def count_truncated(
-    tokenizer: Tokenizer, data: TaskData, examples: Sequence[Example], training: Training
+    tokenizer: Tokenizer, data: TaskData, examples: Sequence[Example], training: TrainingConfig
 ) -> int:
     """How many of `examples` do not fit in `max_length`, as the task's format encodes them."""
-    if data.task.format != "head":
+    if not data.task.spec.has_head:
         # Without a chat template's own tokens, which only Transformers can count.
         texts = [f"{prompt_text(data.task, [*e.texts], training)} {e.label}" for e in examples]
         return sum(len(row) > training.max_length for row in tokenizer.encode_batch(texts))

@@ -1,6 +1,6 @@
 """The paired comparisons that a report makes, corrected for their number."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import combinations
 from typing import Literal
@@ -8,12 +8,18 @@ from typing import Literal
 from pydantic import BaseModel
 
 from curlora.analysis import metrics
-from curlora.analysis.estimates import by_seed, estimate
-from curlora.analysis.intervals import ALPHA, BySeed, Estimate, estimate_difference, holm
+from curlora.analysis.intervals import (
+    ALPHA,
+    BySeed,
+    Estimate,
+    by_seed,
+    estimate,
+    estimate_difference,
+    holm,
+)
 from curlora.analysis.metrics import Measure
-from curlora.analysis.readings import Reading, minus
+from curlora.analysis.statistics import PairedStatistic, Trajectory, minus
 from curlora.analysis.study import MethodRuns, Study
-from curlora.analysis.trajectory import Trajectory
 
 Question = Literal["learning", "retention", "perplexity", "methods"]
 
@@ -57,10 +63,10 @@ def compare(study: Study) -> list[Comparison]:
 
 
 def _learning(study: Study, methods: list[MethodRuns], task: str | None) -> Iterator[Comparison]:
-    def measure(run: Trajectory) -> Reading | None:
+    def measure(run: Trajectory) -> PairedStatistic | None:
         return run.score(task, "learned") if task else metrics.score_when_learned(run)
 
-    def over_untrained(run: Trajectory) -> Reading | None:
+    def over_untrained(run: Trajectory) -> PairedStatistic | None:
         return minus(measure(run), run.score(task, 0) if task else metrics.untrained_score(run))
 
     gap = _gaps(measure)
@@ -170,3 +176,49 @@ def _judged(family: Iterable[Comparison], tests: int = 0) -> list[Comparison]:
         else:
             comparison.verdict = "higher" if comparison.estimate.value > 0 else "lower"
     return comparisons
+
+
+def listed(words: Sequence[str]) -> str:
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def signed(value: float, digits: int) -> str:
+    return f"{value:+.{digits}f}" if round(value, digits) else f"{0:.{digits}f}"
+
+
+def magnitude(value: float) -> str:
+    """A perplexity, or a ratio of two."""
+    if abs(value - 1) < 0.1:
+        return f"{value:.3f}"
+    return f"{value:.2f}" if value < 1e6 else f"{value:.1e}"
+
+
+def amount(comparison: Comparison, in_points: bool) -> str:
+    """Like "+4.2 points, interval +1.0 to +7.4"."""
+    is_ratio, found = comparison.measure == "perplexity_ratio", comparison.estimate
+
+    def shown(value: float) -> str:
+        if is_ratio:
+            return magnitude(value)
+        return signed(100 * value, 1) if in_points else signed(value, 3)
+
+    unit = " times" if is_ratio else " points" if in_points else ""
+    if found.low is None or found.high is None:
+        return f"{shown(found.value)}{unit}, no interval"
+    text = f"{shown(found.value)}{unit}, interval {shown(found.low)} to {shown(found.high)}"
+    return f"{text} before correction" if reading(comparison).startswith("maybe") else text
+
+
+def reading(comparison: Comparison) -> str:
+    """The verdict, or `maybe higher` or `maybe lower` if only the correction stands in its way."""
+    found, level = comparison.estimate, comparison.measure == "perplexity_ratio"
+    if comparison.verdict == "not detectable":
+        if found.low is not None and found.low > level:
+            return "maybe higher"
+        if found.high is not None and found.high < level:
+            return "maybe lower"
+    return comparison.verdict

@@ -3,14 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from curlora.analysis.comparisons import Comparison
-from curlora.analysis.estimates import estimate
-from curlora.analysis.findings import finding
-from curlora.analysis.readings import Reading
+from curlora.analysis.checks import finding
+from curlora.analysis.comparisons import Comparison, amount, listed
+from curlora.analysis.intervals import estimate
+from curlora.analysis.statistics import PairedStatistic, Trajectory, When
 from curlora.analysis.study import MethodRuns, Study, majority
-from curlora.analysis.trajectory import Trajectory, When
-from curlora.analysis.wording import amount, listed
-from curlora.records.types import Finding
+from curlora.store.types import Finding
 
 NEARLY_ALL = 0.99
 
@@ -71,7 +69,7 @@ def _first_constant_answer(run: Trajectory, task: str) -> str | None:
 def _not_above_majority(
     method: MethodRuns, task: str, label: str, share: float
 ) -> Iterator[Finding]:
-    def lead(run: Trajectory) -> Reading | None:
+    def lead(run: Trajectory) -> PairedStatistic | None:
         when: When = "learned" if task in run.learned_at else 0
         rows = run.rows(task, when)
         return rows.score - rows.always_answering(label) if rows else None

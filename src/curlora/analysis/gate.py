@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from curlora.analysis import estimates
+from curlora.analysis import intervals
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.metrics import Measure
+from curlora.analysis.statistics import Runs, Trajectory
 from curlora.analysis.study import SHARES
-from curlora.analysis.trajectory import Runs, Trajectory
 from curlora.errors import InputError, suggest
-from curlora.records.selection import stage_number
-from curlora.records.types import Manifest
+from curlora.store.selection import stage_number
+from curlora.store.types import Manifest
 
 _ROUNDING = 1e-9  # 0.85 - 0.83 is a hair above 0.02
 
@@ -149,7 +149,7 @@ class Gate:
         if name not in tasks:
             raise InputError(f'--min-score: there is no task "{name}". {suggest(name, tasks)}')
         subject, measure = f"{name}: {tasks[name].metric}", now.score(name)
-        found = estimates.estimate(now.runs, measure) if all(map(measure, now.runs)) else None
+        found = intervals.estimate(now.runs, measure) if all(map(measure, now.runs)) else None
         if found is None:
             return _nothing(subject, _NOT_MEASURED)
         shown = found.as_share() if tasks[name].metric in SHARES else found
@@ -164,7 +164,7 @@ _SCORED_ONCE = "no task was scored twice. A task with a head has no score before
 def _difference(runs: Runs, measure: Measure, others: Runs, theirs: Measure) -> Estimate | None:
     if not (all(map(measure, runs)) and all(map(theirs, others))):
         return None
-    return estimates.difference(runs, measure, others, theirs)
+    return intervals.difference(runs, measure, others, theirs)
 
 
 def _at_most(subject: str, found: Estimate | None, most: float) -> Check:

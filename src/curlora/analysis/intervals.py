@@ -5,6 +5,7 @@ The two variances are added, and the t distribution gets Satterthwaite's degrees
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import add
@@ -14,12 +15,13 @@ import numpy as np
 from pydantic import BaseModel, Field
 from scipy.special import chdtri, stdtr, stdtrit
 
-from curlora.analysis.readings import Reading, mean_of
+from curlora.analysis.metrics import Measure
+from curlora.analysis.statistics import PairedStatistic, Runs, When, mean_of
 
 ALPHA = 0.05
 _LARGEST_EXPONENT = 700
 
-BySeed = Mapping[int, Reading]
+BySeed = Mapping[int, PairedStatistic]
 
 
 class Estimate(BaseModel):
@@ -68,7 +70,7 @@ def estimate_difference(first: BySeed, second: BySeed) -> Estimate:
     return _estimate_sum([list(first.values()), [reading * -1 for reading in second.values()]])
 
 
-def _estimate_sum(samples: Sequence[Sequence[Reading]]) -> Estimate:
+def _estimate_sum(samples: Sequence[Sequence[PairedStatistic]]) -> Estimate:
     """The sum of the means of independent samples of seeds."""
     total = reduce(add, map(mean_of, samples))
     value, seeds = total.value, min(map(len, samples))
@@ -113,3 +115,30 @@ def holm(p_values: Sequence[float], tests: int = 0) -> list[float]:
     for rank, index in enumerate(np.argsort(p_values)):
         floor = adjusted[index] = max(floor, min(1.0, (tests - rank) * p_values[index]))
     return adjusted
+
+
+def by_seed(runs: Runs, measure: Measure) -> BySeed:
+    """One reading for each seed. Orders that share a seed are averaged, not counted apart."""
+    found: dict[int, list[PairedStatistic]] = defaultdict(list)
+    for run in runs:
+        if reading := measure(run):
+            found[run.info.seed].append(reading)
+    return {seed: mean_of(readings) for seed, readings in found.items()}
+
+
+def estimate(runs: Runs, measure: Measure) -> Estimate | None:
+    readings = by_seed(runs, measure)
+    return estimate_mean(readings) if readings else None
+
+
+def difference(
+    runs: Runs, measure: Measure, baseline: Runs, baseline_measure: Measure
+) -> Estimate | None:
+    first, second = by_seed(runs, measure), by_seed(baseline, baseline_measure)
+    return estimate_difference(first, second) if first and second else None
+
+
+def perplexity(runs: Runs, text: str, stage: When = "final") -> Estimate | None:
+    """Over seeds, this is the geometric mean."""
+    found = estimate(runs, lambda run: run.log_perplexity(text, stage))
+    return found and found.exp()

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from curlora.errors import InputError
-from curlora.identity import digest
-from curlora.records.types import Manifest, Records, RunRecord, TextInfo
+from curlora.hashing import digest
+from curlora.store.types import Manifest, Records, RunRecord, TextInfo
 
 
 def merge(folders: dict[str, Records]) -> Records:

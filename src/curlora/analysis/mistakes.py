@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from curlora.analysis.trajectory import Runs, When
-from curlora.records.types import TaskInfo
+from curlora.analysis.statistics import Runs, When
+from curlora.store.types import TaskInfo
 
 
 def confusions(runs: Runs, task: str, when: When) -> Counter[tuple[str, str]]:

@@ -1,12 +1,31 @@
 """What `curlora check` shows: the data as read, the plan and the findings."""
 
-from pydantic import BaseModel
+from dataclasses import dataclass
+from typing import Any
 
-from curlora.analysis.forecast import Forecast
+from pydantic import BaseModel
+from tokenizers import Tokenizer
+
+from curlora.config import Experiment, Method, Run
 from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import Inputs
-from curlora.experiment import Experiment
-from curlora.records.types import Finding, SplitInfo
+from curlora.data.model_files import ModelFiles
+from curlora.store.types import Finding, SplitInfo
+
+_SAMPLED_ROWS = 256
+_LONG_BATCH = 1.2  # the longest batch against the mean one
+_RUNTIME_BYTES = 0.8e9
+_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "8bit": 1, "4bit": 0.55}
+
+
+class Forecast(BaseModel):
+    parameters: int
+    train_tokens: int
+    """Through the model and back, over all the runs that train an adapter."""
+    memory_bytes: dict[str, int]
+    """The peak of the hungriest run, for each dtype that the experiment may get."""
+    disk_bytes: int
+    """The weights that the run folder will keep."""
 
 
 class RowPreview(BaseModel):
@@ -87,8 +106,118 @@ def _task(data: TaskData, rows: int) -> TaskPreview:
     return TaskPreview(
         name=data.name,
         format=data.task.format,
-        head=data.task.head_name if data.task.format == "head" else None,
+        head=data.task.head_name if data.task.spec.has_head else None,
         train=None if data.task.watch else shown(data.train),
         dev=shown(data.dev) if data.dev else None,
         eval=shown(data.eval),
     )
+
+
+@dataclass(frozen=True)
+class _Shape:
+    width: int
+    layers: int
+    inner: int
+    key_width: int
+    embeddings: int
+    is_gated: bool
+    experts: int
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "_Shape | None":
+        def first(*keys: str) -> int:
+            return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
+
+        width, heads = first("hidden_size", "n_embd", "d_model"), first("num_attention_heads")
+        layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+        if not (width and layers):
+            return None
+        tables = 1 if config.get("tie_word_embeddings", True) else 2
+        return cls(
+            width=width,
+            layers=layers,
+            inner=first("intermediate_size", "n_inner", "ffn_dim") or 4 * width,
+            key_width=width * (first("num_key_value_heads") or heads or 1) // (heads or 1),
+            embeddings=(tables * first("vocab_size") + first("n_positions")) * width,
+            is_gated="rms_norm_eps" in config,
+            experts=first("num_local_experts", "num_experts") or 1,
+        )
+
+    @property
+    def block_parameters(self) -> int:
+        attention = 2 * self.width * (self.width + self.key_width)
+        mlp = self.experts * (2 + self.is_gated) * self.width * self.inner
+        return self.layers * (attention + mlp)
+
+    @property
+    def parameters(self) -> int:
+        return self.embeddings + self.block_parameters
+
+    def trained(self, method: Method) -> int:
+        if method.spec.trains_all_weights:
+            return self.parameters
+        rank = method.options.get("rank", 16) if method.spec.changes_model else 0
+        return int(self.layers * rank * (4 * self.width + 2 * self.key_width))
+
+    def activations(self, checkpointing: bool) -> int:
+        """The numbers that the backward pass needs for one token."""
+        block = 14 * self.width + (3 if self.is_gated else 2) * self.inner
+        return self.layers * self.width + 2 * block if checkpointing else self.layers * block
+
+
+def forecast(
+    experiment: Experiment, inputs: Inputs, files: ModelFiles, tokenizer: Tokenizer
+) -> Forecast | None:
+    """None for a model whose configuration does not say its shape in the usual words."""
+    shape = _Shape.of(files.config.get("text_config") or files.config)
+    if shape is None:
+        return None
+    trained = {name: data for name, data in inputs.tasks.items() if len(data.train)}
+    lengths = {name: _sampled_lengths(data, tokenizer) for name, data in trained.items()}
+
+    def row_tokens(method: Method, task: str) -> float:
+        limit = method.training[task].max_length
+        return sum(min(length, limit) for length in lengths[task]) / len(lengths[task])
+
+    def run_tokens(run: Run) -> float:
+        return sum(
+            len(data.train) * run.method.training[task].epochs * row_tokens(run.method, task)
+            for task, data in trained.items()
+        )
+
+    def memory(method: Method, dtype: str) -> float:
+        size, model = _BYTES[dtype], experiment.model
+        weights = shape.embeddings * size + shape.block_parameters * _BYTES[model.quantize or dtype]
+        batches = (method.training[task].batch_size * row_tokens(method, task) for task in trained)
+        extra = sum(spec.extra_batches for spec in method.strategy_specs)
+        tokens = _LONG_BATCH * max(batches, default=0) * (1 + extra)
+        kept = shape.activations(model.gradient_checkpointing or not method.spec.changes_model)
+        # A trained weight also has a gradient, two moments, and a copy or master in float32.
+        return _RUNTIME_BYTES + weights + 16 * shape.trained(method) + tokens * kept * size
+
+    def disk(run: Run) -> int:
+        stages = 1 if run.method.is_joint else len(run.tasks)
+        specs = run.method.strategy_specs
+        copies = [1 + sum(spec.extra_copies for spec in specs)] * stages
+        if any(spec.adapter_per_task for spec in specs):
+            copies = [count + 1 for count in range(1, stages + 1)]
+        kept = copies[-1:] if experiment.file.keep_weights == "last" else copies
+        return 4 * shape.trained(run.method) * sum(kept)
+
+    wanted, runs = experiment.model.dtype, experiment.runs
+    return Forecast(
+        parameters=shape.parameters,
+        train_tokens=round(sum(run_tokens(r) for r in runs if r.method.spec.changes_model)),
+        memory_bytes={
+            dtype: round(max(memory(method, dtype) for method in experiment.methods))
+            for dtype in (("float32", "bfloat16") if wanted == "auto" else (wanted,))
+        },
+        disk_bytes=sum(map(disk, runs)),
+    )
+
+
+def _sampled_lengths(data: TaskData, tokenizer: Tokenizer) -> list[int]:
+    rows = data.train.examples[:: max(1, len(data.train) // _SAMPLED_ROWS)]
+    answers = not data.task.spec.has_head
+    texts = ["\n".join([data.task.prompt or "", *row.texts, row.label * answers]) for row in rows]
+    return [len(row) for row in tokenizer.encode_batch([text.strip() for text in texts])]

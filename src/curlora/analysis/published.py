@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from curlora.analysis.study import MethodRuns, Study
-from curlora.experiment import Experiment, load_experiment
+from curlora.config import Experiment, load_experiment
 
 
 @dataclass(frozen=True)

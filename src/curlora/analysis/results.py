@@ -6,15 +6,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from curlora.analysis import estimates
+from curlora.analysis import intervals
 from curlora.analysis.comparisons import Comparison, compare
 from curlora.analysis.diagnosis import diagnose
 from curlora.analysis.intervals import Estimate, bounded_exp
-from curlora.analysis.readings import Reading
-from curlora.analysis.selection import Pick
-from curlora.analysis.study import SHARES, MethodRuns, Study
-from curlora.analysis.trajectory import Runs, Trajectory
-from curlora.records.types import FORMAT, Finding, Status, TaskInfo
+from curlora.analysis.statistics import PairedStatistic, Runs, Trajectory
+from curlora.analysis.study import SHARES, MethodRuns, Pick, Study
+from curlora.store.types import FORMAT, Finding, Status, TaskInfo
 
 
 class PerplexitySeries(BaseModel):
@@ -95,7 +93,7 @@ def summarise(study: Study) -> Results:
     )
 
 
-def run_result(run: Trajectory, metrics: Mapping[str, Reading | None]) -> RunResult:
+def run_result(run: Trajectory, metrics: Mapping[str, PairedStatistic | None]) -> RunResult:
     stages = range(run.last + 1)
     initial, *matrix = ([_value(run.score(task, s)) for task in run.columns] for s in stages)
     series = {}
@@ -123,11 +121,11 @@ def run_result(run: Trajectory, metrics: Mapping[str, Reading | None]) -> RunRes
     )
 
 
-def _value(reading: Reading | None) -> float | None:
+def _value(reading: PairedStatistic | None) -> float | None:
     return reading.value if reading else None
 
 
-def _exp(reading: Reading | None) -> float | None:
+def _exp(reading: PairedStatistic | None) -> float | None:
     return bounded_exp(reading.value) if reading else None
 
 
@@ -139,7 +137,7 @@ def _method_result(study: Study, method: MethodRuns) -> MethodResult:
             if measures := _measures(runs, task, stage):
                 scores.append(Observation(**place, task=task.name, measures=measures))
         for text in runs[0].texts:
-            if found := estimates.perplexity(runs, text, stage):
+            if found := intervals.perplexity(runs, text, stage):
                 perplexities.append(Observation(**place, task=text, measures={"perplexity": found}))
     return MethodResult(
         method=method.name,
@@ -158,13 +156,13 @@ def _stages(study: Study, method: MethodRuns) -> Iterator[tuple[int, int, Runs]]
 
 
 def _measures(runs: Runs, task: TaskInfo, stage: int) -> dict[str, Estimate]:
-    readings: dict[str, dict[Trajectory, Reading]] = {}
+    readings: dict[str, dict[Trajectory, PairedStatistic]] = {}
     for run in runs:
         if scored := run.rows(task.name, stage):
             named = {task.metric: scored.score} | (scored.class_measures() if task.classes else {})
             further = {name: scored.mean(values) for name, values in scored.rows.measures.items()}
             for name in dict.fromkeys([*named, *further]):
                 readings.setdefault(name, {})[run] = named.get(name) or further[name]
-    found = {name: estimates.estimate(runs, by_run.get) for name, by_run in readings.items()}
+    found = {name: intervals.estimate(runs, by_run.get) for name, by_run in readings.items()}
     shares = (*SHARES, "macro_f1", "balanced_accuracy")
     return {name: e.as_share() if name in shares else e for name, e in found.items() if e}

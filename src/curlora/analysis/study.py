@@ -3,21 +3,29 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
-from curlora.analysis.estimates import estimate
-from curlora.analysis.intervals import Estimate
+from pydantic import BaseModel
+
+from curlora.analysis.intervals import Estimate, estimate
 from curlora.analysis.metrics import DEFINITIONS, run_metrics
-from curlora.analysis.readings import Reading
-from curlora.analysis.selection import Pick, pick_best
-from curlora.analysis.trajectory import Trajectory, trajectories
-from curlora.records.types import Records, TaskInfo
+from curlora.analysis.statistics import PairedStatistic, Runs, Trajectory, When, trajectories
+from curlora.store.types import Records, TaskInfo
 
 SHARES = ("accuracy", "exact_match", "f1")
 """The task metrics that lie between 0 and 1."""
 
 _CHANGES = ("backward_transfer", "forgetting", "forward_transfer")
 """These are 0 by construction, not by chance, for a control whose tasks share no head."""
+
+
+class Pick(BaseModel):
+    family: str
+    method: str
+    metric: str
+    dev_scores: dict[str, float | None]
+    """By method. None for one that cannot be picked, as not all its runs finished."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +77,7 @@ class Study:
             grouped[run.info.method].append(run)
         self.methods = [MethodRuns(name, runs) for name, runs in grouped.items()]
         self._joint = [method for method in self.methods if method.is_joint and method.done]
-        self.run_metrics: dict[Trajectory, dict[str, Reading | None]] = {}
+        self.run_metrics: dict[Trajectory, dict[str, PairedStatistic | None]] = {}
         for method in self.methods:
             ceiling = self._ceiling(method)
             self.run_metrics |= {run: run_metrics(run, ceiling) for run in method.runs}
@@ -154,3 +162,26 @@ def majority(task: TaskInfo) -> tuple[str, float] | None:
         return None
     label = max(counts, key=counts.__getitem__)
     return label, counts[label] / task.eval.rows
+
+
+def pick_best(family: str, methods: dict[str, Runs], metric: str) -> Pick | None:
+    """A tie goes to the setting that was listed first."""
+    when: When = "learned" if metric == "learning_score" else "final"
+    scores = {name: _dev_score(runs, when) for name, runs in methods.items()}
+    known = {name: score for name, score in scores.items() if score is not None}
+    if not known:
+        return None
+    best = max(known, key=known.__getitem__)
+    return Pick(family=family, method=best, metric=metric, dev_scores=scores)
+
+
+def _dev_score(runs: Runs, when: When) -> float | None:
+    if any(run.info.status != "done" for run in runs):
+        return None
+    scores = [score for run in runs for score in _task_scores(run, when)]
+    return fmean(scores) if scores else None
+
+
+def _task_scores(run: Trajectory, when: When) -> list[float]:
+    held_out = (run.evaluations[run.stage_number(when, t)].dev.get(t) for t in run.info.tasks)
+    return [float(rows.scores.mean()) for rows in held_out if rows]

@@ -23,10 +23,10 @@ def check(
     """Validate an experiment and show its data as read, without loading a model."""
     import json
 
-    from curlora.api.checking import check_experiment
+    from curlora.api.check import check_experiment
+    from curlora.config import load_experiment
+    from curlora.config.overrides import parse_assignments
     from curlora.data.inputs import data_folder
-    from curlora.experiment import load_experiment
-    from curlora.experiment.overrides import parse_assignments
     from curlora.report.console import stdout
     from curlora.report.preview import print_preview
 

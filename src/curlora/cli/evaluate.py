@@ -24,10 +24,10 @@ def evaluate(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Report what a series of checkpoints that were trained elsewhere learned and forgot."""
-    from curlora.api.evaluating import evaluate_series, open_evaluation
+    from curlora.api.evaluate import evaluate_series, open_evaluation
+    from curlora.config.overrides import parse_assignments
     from curlora.data.inputs import data_folder
-    from curlora.experiment.overrides import parse_assignments
-    from curlora.report.progress import terminal_progress
+    from curlora.report.console import terminal_progress
 
     loaded, folder = open_evaluation(experiment, out, model, parse_assignments(assignments or ()))
     progress, data = terminal_progress(), data_folder(data_dir)

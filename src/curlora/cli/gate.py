@@ -31,11 +31,11 @@ def gate(
     stage: options.StageName = None,
 ) -> None:
     """A release gate: exit with 3 if a limit is broken, or cannot be shown to hold."""
-    from curlora.api import gating
+    from curlora.api import gate as api
     from curlora.report.console import stdout
-    from curlora.report.verdict import print_verdict
+    from curlora.report.terminal import print_verdict
 
-    verdict = gating.gate(
+    verdict = api.gate(
         folder,
         max_drop=max_drop,
         max_perplexity_ratio=max_perplexity_ratio,

@@ -20,11 +20,11 @@ def init(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
     """Write an experiment file for your own tables, and show what was read."""
-    from curlora.api.checking import check_experiment
-    from curlora.api.initialising import write_experiment
+    from curlora.api.check import check_experiment
+    from curlora.api.init import write_experiment
+    from curlora.config import load_experiment
     from curlora.data.inputs import data_folder
     from curlora.errors import InputError
-    from curlora.experiment import load_experiment
     from curlora.report.console import stdout
     from curlora.report.preview import print_preview
 
@@ -47,6 +47,6 @@ def schema() -> None:
     """Print the JSON Schema of an experiment file, for editors."""
     import json
 
-    from curlora.experiment.json_schema import json_schema
+    from curlora.config.schema import json_schema
 
     print(json.dumps(json_schema(), indent=1))

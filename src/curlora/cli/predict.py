@@ -21,10 +21,10 @@ def predict(
     device: options.Device = "auto",
 ) -> None:
     """Label new rows with what a run trained, and print each one's probabilities."""
-    from curlora.api import using
-    from curlora.report.predictions import print_predictions
+    from curlora.api import predict as api
+    from curlora.report.spreadsheet import print_predictions
 
-    rows = using.predict(
+    rows = api.predict(
         folder,
         file,
         task=task,

@@ -20,7 +20,7 @@ def report(
     out: Out = None,
 ) -> None:
     """Rebuild a run folder's report from its records, or compare several folders."""
-    from curlora.api.reporting import deliver, report_on, save
+    from curlora.api.report import deliver, report_on, save
     from curlora.report.formats import print_as
 
     built = report_on(folders)

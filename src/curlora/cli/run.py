@@ -8,7 +8,7 @@ from curlora.cli import options
 from curlora.progress import Progress
 
 if TYPE_CHECKING:
-    from curlora.records.folder import RunFolder
+    from curlora.store.folder import RunFolder
 
 _CLUSTER = "Several machines"
 
@@ -42,12 +42,12 @@ def run(
     ] = None,
 ) -> None:
     """Train the tasks in turn, and report what was learned and forgotten. Resumes if stopped."""
-    from curlora.api.preparing import output_folder
-    from curlora.api.running import Execution, run_experiment
+    from curlora.api.prepare import output_folder
+    from curlora.api.run import Execution, run_experiment
+    from curlora.config import load_experiment
+    from curlora.config.overrides import parse_assignments
     from curlora.data.inputs import data_folder
-    from curlora.experiment import load_experiment
-    from curlora.experiment.overrides import parse_assignments
-    from curlora.report.progress import terminal_progress
+    from curlora.report.console import terminal_progress
 
     overrides = parse_assignments(assignments or ())
     loaded = load_experiment(

@@ -22,8 +22,8 @@ def score(
     out: Out = None,
 ) -> None:
     """Analyse predictions that another framework made."""
-    from curlora.api.reporting import deliver
-    from curlora.api.scoring import report_on_table
+    from curlora.api.report import deliver
+    from curlora.api.score import report_on_table
     from curlora.report.formats import print_as
 
     built = report_on_table(file)

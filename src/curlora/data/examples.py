@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from curlora.config import TaskConfig
 from curlora.data.cells import label_key
-from curlora.experiment import Task
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ class AbsentSplit(Split):
 
 @dataclass(frozen=True)
 class TaskData:
-    task: Task
+    task: TaskConfig
     classes: list[str]
     """With a shared head, the earlier tasks' classes come first."""
     train: Split

@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from curlora.config import Source
 from curlora.data.cells import CellError, cell_text, label_key, listed, name_key
 from curlora.data.labels import looks_like_free_text
-from curlora.data.table import Table, read_table
+from curlora.data.readers import Table, read_table
 from curlora.errors import InputError
-from curlora.experiment import Source
 
 _LABEL_NAMES = (
     *("label", "labels", "class", "target", "category", "sentiment", "polarity", "intent"),

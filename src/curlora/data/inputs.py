@@ -2,22 +2,29 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from curlora.config import Experiment, TaskConfig
+from curlora.config.strategies import StrategySettings
 from curlora.data.examples import TaskData
 from curlora.data.sources import MissingFileError
 from curlora.data.tasks import load_task
-from curlora.data.texts import TextData, load_text
+from curlora.data.texts import TextData, load_anchor_texts, load_text
 from curlora.data.windows import window_size
 from curlora.errors import InputError, suggest
-from curlora.experiment import Experiment, Task
 
 
 @dataclass(frozen=True)
 class Inputs:
     tasks: dict[str, TaskData]
     texts: dict[str, TextData]
+    anchors: dict[str, str] = field(default_factory=dict)
+    """The texts that strategies train on, by the `repr` of their settings."""
+
+    def anchor_text(self, strategy: StrategySettings) -> str | None:
+        """The general text that a strategy's settings name, if they name one."""
+        return self.anchors.get(repr(getattr(strategy, "text", None)))
 
     @property
     def notices(self) -> list[str]:
@@ -41,14 +48,14 @@ def data_folder(given: str | os.PathLike[str] | None) -> Path | None:
 def load_inputs(
     experiment: Experiment,
     data_dir: Path | None,
-    recall: Callable[[Task], TaskData | None] = lambda _: None,
+    recall: Callable[[TaskConfig], TaskData | None] = lambda _: None,
 ) -> Inputs:
     """`recall` may supply, from a run folder, a task whose training file is gone."""
     settings = experiment.file
     loaded, heads = {}, dict[str, list[str]]()
     # Evaluation-only tasks come last, since they take their classes from the heads.
     for task in sorted(experiment.tasks, key=lambda task: task.watch):
-        has_head = task.format == "head"
+        has_head = task.spec.has_head
         if has_head and task.watch and task.head_name not in heads:
             raise InputError(
                 f'{task.name}: no task trains the head "{task.head_name}". '
@@ -64,10 +71,9 @@ def load_inputs(
         loaded[task.name] = data
         if has_head:
             heads[task.head_name] = list(dict.fromkeys([*inherited, *data.classes]))
-    return Inputs(
-        {task.name: loaded[task.name] for task in experiment.tasks},
-        {text.title: load_text(text, data_dir) for text in experiment.texts},
-    )
+    texts = {text.title: load_text(text, data_dir) for text in experiment.texts}
+    anchors = load_anchor_texts(experiment, texts.values(), data_dir)
+    return Inputs({task.name: loaded[task.name] for task in experiment.tasks}, texts, anchors)
 
 
 def refuse_long_inputs(experiment: Experiment, inputs: Inputs, model_limit: int | None) -> None:

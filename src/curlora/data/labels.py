@@ -4,12 +4,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from string import ascii_lowercase
+from typing import Any
 
-from curlora.data.cells import cell_text, label_key, label_spelling, listed, shortened
-from curlora.data.limits import MAX_CLASSES
+from curlora.config import TaskConfig
+from curlora.data.cells import (
+    CellError,
+    cell_structure,
+    cell_text,
+    label_key,
+    label_spelling,
+    listed,
+    shortened,
+)
 from curlora.data.readers.base import Table
+from curlora.data.readers.files import MAX_CLASSES
 from curlora.errors import InputError
-from curlora.experiment import Task
 
 _HIDDEN = "-1"
 """What published test sets hold in place of their labels."""
@@ -22,7 +32,7 @@ class Labels:
     notices: list[str]
 
 
-def declared_classes(task: Task, inherited: Sequence[str] = ()) -> list[str]:
+def declared_classes(task: TaskConfig, inherited: Sequence[str] = ()) -> list[str]:
     """The classes that the task's settings list, if they do, spelled as its head has them."""
     classes = list(dict.fromkeys(task.classes or (task.labels or {}).values() or task.words or ()))
     by_key: dict[str, str] = {}
@@ -36,12 +46,12 @@ def declared_classes(task: Task, inherited: Sequence[str] = ()) -> list[str]:
     return [spelled.get(key, name) for key, name in by_key.items()]
 
 
-def read_spellings(task: Task, table: Table) -> list[str]:
+def read_spellings(task: TaskConfig, table: Table) -> list[str]:
     texts = table.read(task.label, "label", cell_text)
     return list(map(lru_cache(maxsize=MAX_CLASSES)(label_spelling), texts))
 
 
-def read_labels(task: Task, table: Table, known: Sequence[str], is_training: bool) -> Labels:
+def read_labels(task: TaskConfig, table: Table, known: Sequence[str], is_training: bool) -> Labels:
     """Each row's class, spelled as in `known` if it is there."""
     spellings = read_spellings(task, table)
     counts = Counter(filter(None, spellings))
@@ -91,7 +101,11 @@ def _agreed_spellings(commonest_first: Iterable[str], known: Sequence[str]) -> d
 
 
 def _refuse_unnamed(
-    task: Task, table: Table, spellings: list[str], names: dict[str, str], known: Sequence[str]
+    task: TaskConfig,
+    table: Table,
+    spellings: list[str],
+    names: dict[str, str],
+    known: Sequence[str],
 ) -> None:
     named = {"", *map(label_key, (*(task.labels or {}).values(), *known))}
     unnamed = {spelling for spelling, name in names.items() if label_key(name) not in named}
@@ -105,7 +119,7 @@ def _refuse_unnamed(
             )
 
 
-def _numbered_classes(task: Task, table: Table) -> dict[str, str]:
+def _numbered_classes(task: TaskConfig, table: Table) -> dict[str, str]:
     if task.labels:
         return {label_spelling(value): name for value, name in task.labels.items()}
     names = table.class_names.get(table.find(task.label, "label"), [])
@@ -126,7 +140,9 @@ def looks_like_free_text(distinct: int, rows: int) -> bool:
     return (distinct == rows >= 5) or (distinct > 20 and distinct > rows / 2)
 
 
-def _refuse_free_text(task: Task, table: Table, counts: Counter[str], known: Sequence[str]) -> None:
+def _refuse_free_text(
+    task: TaskConfig, table: Table, counts: Counter[str], known: Sequence[str]
+) -> None:
     seen = f'{table.origin}: the column "{task.label}" has {len(counts):,} different values'
     remedy = "Name the column of classes with `label`"
     if len(counts) > MAX_CLASSES:
@@ -142,7 +158,7 @@ def _refuse_free_text(task: Task, table: Table, counts: Counter[str], known: Seq
 
 
 def refuse_unknown_classes(
-    task: Task, table: Table, names: list[str], rows: Sequence[int], classes: list[str]
+    task: TaskConfig, table: Table, names: list[str], rows: Sequence[int], classes: list[str]
 ) -> None:
     allowed = set(classes)
     for row in rows:
@@ -154,3 +170,93 @@ def refuse_unknown_classes(
                 f'holds "{shortened(names[row])}", which {reason} ({listed(classes)}). Correct '
                 "it, or list every class under `classes`.",
             )
+
+
+Options = tuple[str, ...]
+
+
+def read_choices(columns: list[str], table: Table) -> list[Options]:
+    if len(columns) == 1:
+        choices = table.read(columns[0], "choices", _options_in)
+    else:
+        cells = zip(*(table.read(name, "choices", cell_text) for name in columns), strict=True)
+        choices = [_without_empty_end(options) for options in cells]
+    for row, options in enumerate(choices):
+        blanks = [number for number, option in enumerate(options) if not option.strip()]
+        if blanks or len(options) < 2:
+            column = columns[min([*blanks, len(options), len(columns) - 1])]
+            problem = "has an empty choice" if blanks else "leaves fewer than two choices"
+            raise table.error(row, column, f"{problem}. Fill it in, or delete the row.")
+    return choices
+
+
+def _options_in(cell: Any) -> Options:
+    options = cell_structure(cell)
+    if isinstance(options, dict):
+        options = options.get("text")  # as ARC and CommonsenseQA have them
+    if not isinstance(options, list | tuple):
+        raise CellError('is not a list. Write ["a", "b"], or name a column for each choice.')
+    return tuple(map(cell_text, options))
+
+
+def _without_empty_end(options: Options) -> Options:
+    while options and not options[-1].strip():
+        options = options[:-1]
+    return options
+
+
+def _by_text(label: str, options: Options) -> int:
+    for same in (label_spelling, label_key):
+        spelled = [same(option) for option in options]
+        if same(label) in spelled:
+            return spelled.index(same(label))
+    return -1
+
+
+def _by_letter(label: str, _: Options) -> int:
+    letter = label.strip("().").lower()
+    return ascii_lowercase.find(letter) if len(letter) == 1 else -1
+
+
+def _by_number(first: int) -> Callable[[str, Options], int]:
+    return lambda label, _: int(label) - first if label.isdecimal() and len(label) < 9 else -1
+
+
+_READINGS = {
+    "the choices' texts": _by_text,
+    "letters": _by_letter,
+    "numbers from 0": _by_number(0),
+    "numbers from 1": _by_number(1),
+}
+_REMEDY = "`labels` can give each value a letter, like {1: A, 2: B}."
+
+
+def read_right_choices(task: TaskConfig, table: Table, choices: list[Options]) -> Labels:
+    """The whole column is read in one way, so that "2" never means two things."""
+    labels, readings = read_spellings(task, table), _READINGS
+    if task.labels:
+        letters = {label_key(value): letter for value, letter in task.labels.items()}
+        labels = [letters.get(label_key(label), label) for label in labels]
+        readings = {"letters": _by_letter}
+    fits = {}
+    for way, position in readings.items():
+        picked: list[str] = []
+        for label, options in zip(labels, choices, strict=True):
+            if label and not 0 <= (index := position(label, options)) < len(options):
+                break
+            picked.append(label and options[index])
+        fits[way] = picked
+    best = max(fits, key=lambda way: len(fits[way]))
+    if (row := len(fits[best])) < len(labels):
+        raise table.error(
+            row,
+            task.label,
+            f'holds "{shortened(labels[row])}", which picks none of the {len(choices[row])} '
+            f"choices when labels are {best}. Correct it. {_REMEDY}",
+        )
+    others = [way for way in fits if len(fits[way]) == len(labels) and fits[way] != fits[best]]
+    notices = [
+        f"{table.origin}: read the labels as {best}, though they could be {way}. {_REMEDY}"
+        for way in others
+    ]
+    return Labels(fits[best], notices)

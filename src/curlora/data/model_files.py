@@ -8,12 +8,15 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from curlora.config import ModelSettings
 from curlora.data.hub import HubError, NotOnHubError, cached_file, fetch_file
 from curlora.errors import InputError
-from curlora.experiment import ModelSettings
-from curlora.identity import digest
+from curlora.hashing import digest
 
 _LENGTH_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len")
+
+
+_NEEDED = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,23 @@ def find_model(settings: ModelSettings, beside: Path, *, refresh: bool = True) -
     if files.config.get("is_encoder_decoder") or any("MaskedLM" in a for a in architectures):
         raise not_causal(name, (architectures or [files.config.get("model_type")])[0])
     return files
+
+
+def download_model(files: ModelFiles) -> None:
+    if files.folder:
+        return
+    from httpx2 import HTTPError
+    from huggingface_hub import snapshot_download
+
+    settings = files.settings
+    patterns = _NEEDED + ["*.py"] * settings.trust_remote_code
+    try:
+        snapshot_download(
+            settings.name, revision=files.commit, allow_patterns=patterns, ignore_patterns="*/*"
+        )
+    except (HTTPError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"model {settings.name}: could not download it ({reason}).") from None
 
 
 def not_causal(name: str, kind: object) -> InputError:

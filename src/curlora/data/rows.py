@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
-from curlora.data import limits
-from curlora.data.answers import answers_in, chat_in
-from curlora.data.cells import cell_text, label_key
-from curlora.data.choices import read_choices, read_right_choices
+from curlora.config import TaskConfig
+from curlora.data.cells import answers_in, cell_text, chat_in, label_key
 from curlora.data.examples import Example, Split
-from curlora.data.labels import Labels, read_labels
+from curlora.data.labels import Labels, read_choices, read_labels, read_right_choices
+from curlora.data.readers import files
 from curlora.data.readers.base import Table
 from curlora.errors import InputError
-from curlora.experiment import Task
-from curlora.identity import digest
+from curlora.hashing import digest
 
 Strings = tuple[str, ...]
 
@@ -42,24 +40,24 @@ class Rows:
         return Example(str(row), self.texts[row], self.labels[row], where, group, **extras)
 
 
-def wanted_columns(task: Task) -> list[str]:
+def wanted_columns(task: TaskConfig) -> list[str]:
     if task.messages:
         return [task.messages]
-    answer = task.answer if task.format == "generation" else task.label
+    answer = task.answer if task.spec.generates else task.label
     return [*task.text, *(task.choices or ()), answer]
 
 
-def read_unlabelled(task: Task, table: Table) -> Rows:
+def read_unlabelled(task: TaskConfig, table: Table) -> Rows:
     rows = _read_inputs(task, table)
     rows.labels = [""] * len(table)
     _skip_empty_texts(task, rows, may_skip=False)
     return rows
 
 
-def read_labelled(task: Task, table: Table, known: Sequence[str], is_training: bool) -> Rows:
+def read_labelled(task: TaskConfig, table: Table, known: Sequence[str], is_training: bool) -> Rows:
     """`known` are the classes whose spelling is settled."""
     rows = _read_inputs(task, table)
-    if task.format == "generation":
+    if task.spec.generates:
         _read_answers(task, rows)
     else:
         labels = _read_labels(task, rows, known, is_training)
@@ -72,7 +70,7 @@ def read_labelled(task: Task, table: Table, known: Sequence[str], is_training: b
     return rows
 
 
-def _read_inputs(task: Task, table: Table) -> Rows:
+def _read_inputs(task: TaskConfig, table: Table) -> Rows:
     if not len(table):
         raise InputError(f"{table.origin}: there are no rows. Give a file that has some.")
     rows = Rows(table, [], [], range(len(table)), list(table.notices))
@@ -90,7 +88,7 @@ def _read_inputs(task: Task, table: Table) -> Rows:
     return rows
 
 
-def _read_answers(task: Task, rows: Rows) -> None:
+def _read_answers(task: TaskConfig, rows: Rows) -> None:
     answers: list[Strings]
     if task.messages:
         answers = [(reply,) if reply.strip() else () for reply in rows.labels]
@@ -100,7 +98,7 @@ def _read_answers(task: Task, rows: Rows) -> None:
     rows.labels = [right[0] if right else "" for right in answers]
 
 
-def _read_labels(task: Task, rows: Rows, known: Sequence[str], is_training: bool) -> Labels:
+def _read_labels(task: TaskConfig, rows: Rows, known: Sequence[str], is_training: bool) -> Labels:
     table = rows.table
     if table.find(task.label, "label") in (table.find(name, "text") for name in task.text):
         raise InputError(
@@ -112,7 +110,7 @@ def _read_labels(task: Task, rows: Rows, known: Sequence[str], is_training: bool
     return read_labels(task, table, known, is_training)
 
 
-def _skip_unlabelled(task: Task, rows: Rows) -> None:
+def _skip_unlabelled(task: TaskConfig, rows: Rows) -> None:
     missing = [row for row in rows.usable if not rows.labels[row]]
     if missing and not task.skip_unlabelled:
         column = wanted_columns(task)[-1]
@@ -127,7 +125,7 @@ def _skip_unlabelled(task: Task, rows: Rows) -> None:
     _skip(rows, missing, "no label")
 
 
-def _skip_empty_texts(task: Task, rows: Rows, may_skip: bool) -> None:
+def _skip_empty_texts(task: TaskConfig, rows: Rows, may_skip: bool) -> None:
     empty = [row for row in rows.usable if not "".join(rows.texts[row]).strip()]
     if empty and not may_skip:
         is_labelled = bool(rows.labels[empty[0]])
@@ -154,8 +152,8 @@ def _skip(rows: Rows, skipped: list[int], reason: str) -> None:
 
 def refuse_broken_text(text: str, table: Table, row: int) -> None:
     """JSON and Python can hold what the other readers never let through."""
-    if len(text) > limits.MAX_CELL_CHARACTERS:
-        raise limits.cell_too_long(table.where(row))
+    if len(text) > files.MAX_CELL_CHARACTERS:
+        raise files.cell_too_long(table.where(row))
     try:
         text.encode()
     except UnicodeEncodeError as error:

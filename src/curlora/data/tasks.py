@@ -5,23 +5,22 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from curlora.config import RowSource, TaskConfig
+from curlora.config.sources import FROM_PYTHON
 from curlora.data.cells import listed
 from curlora.data.examples import Split, TaskData
 from curlora.data.labels import declared_classes, refuse_unknown_classes
 from curlora.data.rows import Rows, read_labelled, read_unlabelled, wanted_columns
-from curlora.data.sampling import sample_rows
+from curlora.data.sampling import hold_out, related_rows, sample_rows
 from curlora.data.sources import open_source, open_unlabelled
-from curlora.data.splitting import hold_out, related_rows
 from curlora.errors import WHERE_PATHS_START, InputError
-from curlora.experiment import RowSource, Task
-from curlora.experiment.sources import FROM_PYTHON
-from curlora.identity import stream_seed
+from curlora.hashing import stream_seed
 
 _HOLDOUT_SHARE, _HOLDOUT_CAP = 0.2, 2000
 
 
 def load_task(
-    task: Task,
+    task: TaskConfig,
     data_seed: int,
     data_dir: Path | None,
     dev: float | None = None,
@@ -51,7 +50,9 @@ def load_task(
     return TaskData(task, classes, train, evaluation, notices, development)
 
 
-def load_eval(task: Task, classes: Sequence[str], data_seed: int, data_dir: Path | None) -> Split:
+def load_eval(
+    task: TaskConfig, classes: Sequence[str], data_seed: int, data_dir: Path | None
+) -> Split:
     """A task's evaluation rows, without its training file."""
     if not task.eval_source:
         raise InputError(
@@ -61,14 +62,14 @@ def load_eval(task: Task, classes: Sequence[str], data_seed: int, data_dir: Path
     return _evaluation(task, task.eval_source, list(classes), data_seed, data_dir)[0]
 
 
-def load_unlabelled(task: Task, rows_or_path: str | PathLike[str] | Any) -> Split:
+def load_unlabelled(task: TaskConfig, rows_or_path: str | PathLike[str] | Any) -> Split:
     """Rows to predict: a file, a list of strings or dicts, or a data frame. None is left out."""
     columns = [task.messages] if task.messages else [*task.text, *(task.choices or ())]
     rows = read_unlabelled(task, open_unlabelled(rows_or_path, columns))
     return rows.split(rows.usable)
 
 
-def _require_metric(task: Task) -> None:
+def _require_metric(task: TaskConfig) -> None:
     if task.metric == FROM_PYTHON:
         raise InputError(f"{task.name}: its `metric` was given from Python. Give it again.")
     if task.metric_function and not task.metric_function[0].is_file():
@@ -79,7 +80,7 @@ def _require_metric(task: Task) -> None:
 
 
 def _load_watched(
-    task: Task, data_seed: int, data_dir: Path | None, inherited: Sequence[str]
+    task: TaskConfig, data_seed: int, data_dir: Path | None, inherited: Sequence[str]
 ) -> TaskData:
     source = task.eval_source
     assert source
@@ -99,14 +100,14 @@ def _load_watched(
 
 
 def _read(
-    task: Task, source: RowSource, role: str, data_dir: Path | None, known: list[str]
+    task: TaskConfig, source: RowSource, role: str, data_dir: Path | None, known: list[str]
 ) -> Rows:
     table = open_source(source, task.name, role, data_dir, wanted_columns(task))
     return read_labelled(task, table, known, is_training=role == "train" or not known)
 
 
 def _evaluation(
-    task: Task, source: RowSource, classes: list[str], data_seed: int, data_dir: Path | None
+    task: TaskConfig, source: RowSource, classes: list[str], data_seed: int, data_dir: Path | None
 ) -> tuple[Split, list[str]]:
     rows = _read(task, source, "eval", data_dir, classes)
     if task.has_classes:
@@ -114,7 +115,7 @@ def _evaluation(
     return rows.split(_sample(task, rows, rows.usable, source, "eval", data_seed)), rows.notices
 
 
-def _classes(task: Task, rows: Rows, inherited: Sequence[str]) -> list[str]:
+def _classes(task: TaskConfig, rows: Rows, inherited: Sequence[str]) -> list[str]:
     if not task.has_classes:
         return []
     own = declared_classes(task, inherited) or sorted({rows.labels[row] for row in rows.usable})
@@ -123,7 +124,7 @@ def _classes(task: Task, rows: Rows, inherited: Sequence[str]) -> list[str]:
     return classes
 
 
-def _require_two_classes(task: Task, rows: Rows, train: Split, classes: list[str]) -> None:
+def _require_two_classes(task: TaskConfig, rows: Rows, train: Split, classes: list[str]) -> None:
     """One month of a shared head may have one class; the head as a whole may not."""
     if len(train.counts) != 1 or (task.head and len(classes) > 1):
         return
@@ -139,12 +140,12 @@ def _require_two_classes(task: Task, rows: Rows, train: Split, classes: list[str
     )
 
 
-def _strata(task: Task, rows: Rows, among: Sequence[int]) -> list[str]:
+def _strata(task: TaskConfig, rows: Rows, among: Sequence[int]) -> list[str]:
     return [rows.labels[row] for row in among] if task.has_classes else [""] * len(among)
 
 
 def _sample(
-    task: Task, rows: Rows, among: Sequence[int], source: RowSource, role: str, data_seed: int
+    task: TaskConfig, rows: Rows, among: Sequence[int], source: RowSource, role: str, data_seed: int
 ) -> Sequence[int]:
     if source.limit is None and source.sample != "balanced":
         return among
@@ -161,7 +162,7 @@ def _sample(
 
 
 def _part(
-    task: Task, rows: Rows, among: Sequence[int], portion: float, setting: str, data_seed: int
+    task: TaskConfig, rows: Rows, among: Sequence[int], portion: float, setting: str, data_seed: int
 ) -> tuple[list[int], list[int]]:
     """The rows that stay for training, and those that `setting` holds out."""
     count = int(portion) if portion >= 1 else max(1, round(portion * len(among)))

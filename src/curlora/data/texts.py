@@ -1,26 +1,27 @@
 """The texts that perplexity is measured on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from curlora.config import Experiment, TextConfig
+from curlora.config.strategies import AnchorSettings
 from curlora.data.cells import cell_text, listed
-from curlora.data.limits import refuse_large_file
+from curlora.data.readers import refuse_idle_settings
 from curlora.data.readers.arrow import is_saved_dataset
-from curlora.data.readers.files import File, opened
+from curlora.data.readers.files import File, opened, refuse_large_file
 from curlora.data.rows import refuse_broken_text
 from curlora.data.sources import existing, open_source
-from curlora.data.table import refuse_idle_settings
 from curlora.errors import InputError
-from curlora.experiment import Perplexity
-from curlora.identity import digest
+from curlora.hashing import digest
 
 _PLAIN_TEXT = (".txt", ".md", ".markdown", ".rst", ".text", ".raw")
 
 
 @dataclass(frozen=True)
 class TextData:
-    settings: Perplexity
+    settings: TextConfig
     text: str
     notices: tuple[str, ...] = ()
 
@@ -33,7 +34,7 @@ class TextData:
         return digest(self.text)
 
 
-def load_text(settings: Perplexity, data_dir: Path | None) -> TextData:
+def load_text(settings: TextConfig, data_dir: Path | None) -> TextData:
     path = settings.source.path and existing(settings.source.path)
     if path and _is_plain_text(path, settings):
         refuse_idle_settings(settings.source, "plain text")
@@ -50,14 +51,14 @@ def load_text(settings: Perplexity, data_dir: Path | None) -> TextData:
     return TextData(settings, settings.join.join(parts), tuple(notices))
 
 
-def _is_plain_text(path: Path, settings: Perplexity) -> bool:
+def _is_plain_text(path: Path, settings: TextConfig) -> bool:
     """Naming a `column` makes a table of a .txt file, which is how Excel saves tabs."""
     if "column" in settings.model_fields_set:
         return False
     return not is_saved_dataset(path) if path.is_dir() else File(path).suffix in (*_PLAIN_TEXT, "")
 
 
-def _documents(path: Path, settings: Perplexity) -> tuple[list[str], list[str]]:
+def _documents(path: Path, settings: TextConfig) -> tuple[list[str], list[str]]:
     files, notices = _files_in(path) if path.is_dir() else ([path], [])
     if "join" in settings.model_fields_set and not path.is_dir():
         raise InputError(f"{path}: is one text, so `join` has no effect. Remove it.")
@@ -79,3 +80,40 @@ def _files_in(folder: Path) -> tuple[list[Path], list[str]]:
         raise InputError(f"{folder}: holds no .txt or .md file. Name a table's file itself.")
     others = [file.name for file in files if File(file).suffix not in _PLAIN_TEXT]
     return texts, [f"{folder}: skipped what is not plain text: {listed(others)}."] if others else []
+
+
+_PHRASE_WORDS = 13
+_MOST_SHARED = 0.05  # unrelated texts still share boilerplate
+
+
+def load_anchor_texts(
+    experiment: Experiment, measured: Iterable[TextData], data_dir: Path | None
+) -> dict[str, str]:
+    sources = {
+        repr(strategy.text): strategy.text
+        for method in experiment.methods
+        for strategy in method.strategies
+        if isinstance(strategy, AnchorSettings) and strategy.text
+    }
+    anchors = {key: load_text(source, data_dir) for key, source in sources.items()}
+    for text in measured:
+        for anchor in anchors.values():
+            if _overlaps(anchor.text, text.text):
+                raise InputError(
+                    f"anchor: its text ({anchor.name}) overlaps the text that perplexity is "
+                    f"measured on ({text.name}), which would flatter the result. Give it another "
+                    "text, or none."
+                )
+    return {key: anchor.text for key, anchor in anchors.items()}
+
+
+def _overlaps(first: str, second: str) -> bool:
+    shorter, longer = sorted((first.split(), second.split()), key=len)
+    size = min(_PHRASE_WORDS, len(shorter))
+
+    def phrases(words: list[str]) -> Iterable[int]:
+        return (hash(tuple(words[i : i + size])) for i in range(len(words) - size + 1))
+
+    own = set(phrases(shorter))
+    shared = len(own.intersection(phrases(longer))) > _MOST_SHARED * len(own)
+    return shared or first.strip() in second or second.strip() in first

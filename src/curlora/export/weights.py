@@ -1,23 +1,24 @@
 """Write the adapter, or the model with the adapter merged into it."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from curlora.adapter import CURLoRAConfig, export_lora
-from curlora.engine.heads import Head
-from curlora.engine.learner import Learner
-from curlora.engine.tensors import copied
 from curlora.errors import InputError
-from curlora.export.classifier import empty_classifier
 from curlora.methods.adapters.peft_adapter import PeftAdapter
-from curlora.records.types import ModelInfo
+from curlora.model.learner import Head, Learner
+from curlora.model.tensors import copied
+from curlora.store.types import ModelInfo
 
 
 def write_adapter(
@@ -96,3 +97,32 @@ def _untie_if_adapted(network: Any) -> None:
     if first.weight is second.weight and (first, second) != layers:
         second.weight = nn.Parameter(second.weight.clone(), requires_grad=False)
         network.config.tie_word_embeddings = False
+
+
+def empty_classifier(network: PreTrainedModel, head: Head) -> tuple[Any, str]:
+    """The stock classifier for this model, without weights, and the name of its head."""
+    if head.bias is not None:
+        raise InputError(
+            "this head has a bias, and Transformers' classifiers have none, so they would predict "
+            "differently. Use `curlora predict`, or export with --no-head."
+        )
+    config = deepcopy(network.config)
+    config._attn_implementation = None
+    config.id2label = dict(enumerate(head.classes))
+    config.label2id = {name: index for index, name in enumerate(head.classes)}
+    try:
+        with torch.device("meta"):
+            classifier = AutoModelForSequenceClassification.from_config(config)
+    except ValueError:
+        classifier = nn.Module()
+    layers = [
+        name
+        for name, layer in classifier.named_children()
+        if isinstance(layer, nn.Linear) and layer.bias is None
+    ]
+    if len(layers) != 1:
+        raise InputError(
+            f"Transformers has no such classifier for {config.model_type} models. Use `curlora "
+            "predict`, or export with --no-head."
+        )
+    return classifier, layers[0]

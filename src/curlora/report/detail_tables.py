@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from curlora.analysis.comparisons import ALL_PAIRS_UP_TO, Comparison, Question
+from curlora.analysis.comparisons import ALL_PAIRS_UP_TO, Comparison, Question, counted
 from curlora.analysis.study import MethodRuns
-from curlora.analysis.wording import counted
 from curlora.progress import duration
-from curlora.records.types import SplitInfo
 from curlora.report.report import Report
 from curlora.report.tables import MISSING, Cell, Table, magnitude_cell, score_cell, spoken
+from curlora.store.types import SplitInfo
 
 _QUESTIONS: dict[Question, tuple[str, str]] = {
     "learning": ("Learning: each method against the controls", ""),

@@ -6,7 +6,7 @@ from curlora.analysis.comparisons import Comparison, Question
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.results import summarise
 from curlora.analysis.study import MethodRuns, Study
-from curlora.records.types import Records
+from curlora.store.types import Records
 
 _NO_STAGE = -1
 

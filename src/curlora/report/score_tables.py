@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean, stdev
 
-from curlora.analysis.estimates import by_seed
+from curlora.analysis.comparisons import listed
+from curlora.analysis.intervals import by_seed
 from curlora.analysis.metrics import DEFINITIONS
 from curlora.analysis.published import column_of, published_for
 from curlora.analysis.study import MethodRuns, majority
-from curlora.analysis.wording import listed
 from curlora.report.report import Report
 from curlora.report.tables import (
     MISSING,

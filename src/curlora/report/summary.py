@@ -4,10 +4,17 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from curlora.analysis import estimates
-from curlora.analysis.comparisons import Comparison
+from curlora.analysis import intervals
+from curlora.analysis.comparisons import (
+    Comparison,
+    amount,
+    counted,
+    listed,
+    magnitude,
+    reading,
+    signed,
+)
 from curlora.analysis.study import MethodRuns
-from curlora.analysis.wording import amount, counted, listed, magnitude, reading, signed
 from curlora.report.report import Report
 from curlora.report.tables import spoken
 
@@ -177,7 +184,7 @@ def _perplexity(report: Report, method: MethodRuns) -> Iterator[Claim]:
         before, after = (
             magnitude(found.value)
             for stage in (0, method.done[0].last)
-            if (found := estimates.perplexity(method.done, text, stage))
+            if (found := intervals.perplexity(method.done, text, stage))
         )
         verb = _MOVES.get(reading(ratio), "went")
         doubt = ", no detectable change" if reading(ratio) == "not detectable" else ""

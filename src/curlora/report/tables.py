@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from curlora.analysis.comparisons import magnitude, signed
 from curlora.analysis.intervals import Estimate
-from curlora.analysis.wording import magnitude, signed
 
 PLUS_MINUS = "\N{PLUS-MINUS SIGN}"
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")

@@ -9,12 +9,13 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from curlora.analysis.findings import grouped
-from curlora.records.types import Records
+from curlora.analysis.checks import grouped
+from curlora.analysis.gate import Check, Verdict
 from curlora.report import summary
 from curlora.report.report import Report
 from curlora.report.score_tables import main_tables
 from curlora.report.tables import PLUS_MINUS, Cell, Table, printable
+from curlora.store.types import Records
 
 _GAP = 2
 _SHORT_HEADING = 10
@@ -106,3 +107,23 @@ def _drawn(console: Console, table: Table, columns: dict[int, int]) -> rich.tabl
     for row in table.rows:
         grid.add_row(*(drawn(row[column]) for column in columns))
     return grid
+
+
+def print_verdict(console: Console, verdict: Verdict) -> None:
+    for check in verdict.checks:
+        console.print(f"{'ok  ' if check.passed else 'FAIL'}  {_line(check)}", soft_wrap=True)
+    if any(check.estimate and check.estimate.seeds == 1 for check in verdict.checks):
+        console.print("With one seed, the intervals leave out the variance between seeds.")
+    broken = sum(not check.passed for check in verdict.checks)
+    outcome = f"fails {broken} of {len(verdict.checks)} checks" if broken else "passes"
+    console.print(f"{verdict.method} {outcome}.")
+
+
+def _line(check: Check) -> str:
+    if (found := check.estimate) is None:
+        return f"{check.subject}: {check.problem}"
+    has_interval = found.low is not None and found.high is not None
+    interval = (
+        f"95% interval {found.low:.4f} to {found.high:.4f}" if has_interval else "no interval"
+    )
+    return f"{check.subject} is {found.value:.4f} ({interval}); it must be {check.limit}"

@@ -5,23 +5,23 @@ import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from curlora.engine.failures import DivergedError, is_out_of_memory
+from curlora.config import Run
+from curlora.config.schema import ExperimentFile
 from curlora.errors import InputError, StorageError
-from curlora.experiment import CONTROLS, Run
-from curlora.experiment.schema import ExperimentFile
+from curlora.model.tensors import DivergedError, is_out_of_memory
 from curlora.progress import Progress, duration
-from curlora.records.atomic import write_atomically
-from curlora.records.folder import RunFolder
-from curlora.records.types import RunInfo
 from curlora.runner.protocol import Protocol
-from curlora.runner.workbench import Workbench
+from curlora.runner.resources import RunResources
+from curlora.store.files import write_atomically
+from curlora.store.folder import RunFolder
+from curlora.store.types import RunInfo
 
 
 @dataclass(frozen=True)
-class Work:
+class PendingRuns:
     """Runs that have yet to end, and all that they need."""
 
-    bench: Workbench
+    bench: RunResources
     runs: Sequence[tuple[Run, RunInfo]]
     folder: RunFolder
     settings: ExperimentFile
@@ -42,9 +42,9 @@ class Executor:
         """What differs from this process, for the record."""
         return {}
 
-    def execute(self, work: Work) -> Iterator[RunInfo]:
+    def execute(self, work: PendingRuns) -> Iterator[RunInfo]:
         """Yields each run as it ends."""
-        slow_runs = sum(run.method.adapter not in CONTROLS for run, _ in work.runs)
+        slow_runs = sum(run.method.spec.changes_model for run, _ in work.runs)
         slow_seconds = []
         for number, (run, info) in enumerate(work.runs, start=1):
             started = time.perf_counter()
@@ -52,7 +52,7 @@ class Executor:
                 pass
             seconds = time.perf_counter() - started
             line = ending(info, number, len(work.runs), seconds)
-            if run.method.adapter not in CONTROLS:
+            if run.method.spec.changes_model:
                 slow_seconds.append(seconds)
                 if left := slow_runs - len(slow_seconds):
                     line += (
@@ -62,7 +62,7 @@ class Executor:
             yield info
 
 
-def advance_run(work: Work, run: Run, info: RunInfo) -> Iterator[None]:
+def advance_run(work: PendingRuns, run: Run, info: RunInfo) -> Iterator[None]:
     """Bring one run to its end, pausing after each stage. `info` records how it ended."""
     folder, progress = work.folder, work.progress
     error_file = folder.run_path(info.id) / "error.txt"

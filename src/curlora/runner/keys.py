@@ -8,21 +8,19 @@ defaults are left out, so that a later version with more settings arrives at the
 from collections.abc import Collection
 from typing import Any
 
+from curlora.config import Method, Run
+from curlora.config.methods import without_defaults
+from curlora.config.strategies import PlugIn
+from curlora.config.training import INPUT_SETTINGS
 from curlora.data.examples import Split
-from curlora.engine.formats import FORMATS
-from curlora.experiment import Method, Run
-from curlora.experiment.methods import without_defaults
-from curlora.experiment.strategies import PlugIn
-from curlora.experiment.training import INPUT_SETTINGS
-from curlora.identity import digest
-from curlora.methods.adapters import ADAPTERS
+from curlora.hashing import digest
 from curlora.methods.strategies import Strategy
-from curlora.records.types import PlannedStage, RunInfo
-from curlora.runner.workbench import Workbench
+from curlora.runner.resources import RunResources
+from curlora.store.types import PlannedStage, RunInfo
 
 
 class Planner:
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: RunResources) -> None:
         self._bench, self._tasks = bench, bench.inputs.tasks
         self._eval_rows = {name: _rows_key(data.eval) for name, data in self._tasks.items()}
         self._dev_rows = {
@@ -68,17 +66,17 @@ class Planner:
         self, method: Method, key: str, trained: Collection[str], every_text: bool
     ) -> PlannedStage:
         """What is scored and measured with the weights that have this key."""
-        changes_model = ADAPTERS[method.adapter].adapter.changes_model
+        changes_model = method.spec.changes_model
         model_key = key if changes_model else self._bench.model_key
         heads = {self._tasks[name].task.head_name for name in trained}
         stage = PlannedStage(tasks=[], key=key)
         for name, data in self._tasks.items():
-            kind, task = FORMATS[data.task.format], data.task
+            kind, task = data.task.spec.load(), data.task
             has_head = name in trained or (task.watch and task.head_name in heads)
-            if kind.needs_training and not has_head:
+            if task.spec.has_head and not has_head:
                 continue
             shown = without_defaults(method.training[name].model_dump(include=set(INPUT_SETTINGS)))
-            how = (key if kind.needs_training else model_key, shown, kind.scoring_identity(data))
+            how = (key if task.spec.has_head else model_key, shown, kind.scoring_identity(data))
             stage.scores[name] = digest(self._eval_rows[name], *how)
             if name in self._dev_rows:
                 stage.dev[name] = digest(self._dev_rows[name], *how)
@@ -95,7 +93,7 @@ class Planner:
             data = self._tasks[name]
             settings = without_defaults(method.training_settings(name))
             settings.pop("eval_batch_size", None)
-            settings |= FORMATS[data.task.format].identity(data)
+            settings |= data.task.spec.load().identity(data)
             settings["training rows"] = data.train.digest
             identity |= {f"{name}.{key}": value for key, value in settings.items()}
         return identity
@@ -104,7 +102,8 @@ class Planner:
         identity: dict[str, Any] = {}
         for strategy in method.strategies:
             identity.setdefault("strategy", []).append(strategy.name)
-            options = self._bench.anchors.filled_in(strategy)
+            text = self._bench.inputs.anchor_text(strategy)
+            options = strategy.options() | ({"text": text} if text is not None else {})
             if isinstance(strategy, PlugIn):
                 options = options | {"source code": digest(strategy.source())}
             else:

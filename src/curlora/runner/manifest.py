@@ -8,24 +8,21 @@ from pathlib import Path
 
 import torch
 
+from curlora.config import Experiment
+from curlora.config.saving import as_yaml, task_settings, training_rows_key
 from curlora.data.examples import Example, Split, TaskData
-from curlora.engine.formats import FORMATS
-from curlora.engine.formats.own_metric import metric_name
-from curlora.experiment import Experiment
-from curlora.experiment.recorded import task_settings, training_rows_key
-from curlora.experiment.saving import as_yaml
-from curlora.identity import digest
-from curlora.records import tables
-from curlora.records.atomic import write_atomically
-from curlora.records.folder import RunFolder
-from curlora.records.types import Finding, Manifest, ModelInfo, SplitInfo, TaskInfo, TextInfo
-from curlora.runner.workbench import Workbench
+from curlora.hashing import digest
+from curlora.runner.resources import RunResources
+from curlora.store.files import write_atomically, write_columns
+from curlora.store.folder import RunFolder
+from curlora.store.types import Finding, Manifest, ModelInfo, SplitInfo, TaskInfo, TextInfo
+from curlora.tasks.metrics import metric_name
 
 _PACKAGES = ("curlora-continual-eval", "torch", "transformers", "peft", "tokenizers")
 
 
 def describe(
-    experiment: Experiment, bench: Workbench, folder: RunFolder, findings: list[Finding]
+    experiment: Experiment, bench: RunResources, folder: RunFolder, findings: list[Finding]
 ) -> Manifest:
     texts = [
         TextInfo(
@@ -52,7 +49,7 @@ def describe(
     )
 
 
-def write_inputs(experiment: Experiment, bench: Workbench, folder: RunFolder) -> None:
+def write_inputs(experiment: Experiment, bench: RunResources, folder: RunFolder) -> None:
     """Keep the experiment and, unless it forbids that, the evaluation rows."""
     text = as_yaml(experiment, folder.path, bench.files.commit)
     write_atomically(folder.path / "experiment.yaml", text)
@@ -62,7 +59,7 @@ def write_inputs(experiment: Experiment, bench: Workbench, folder: RunFolder) ->
             if split:
                 keys = [field.name for field in fields(Example) if field.name != "where"]
                 columns = {key: [getattr(row, key) for row in split.examples] for key in keys}
-                tables.write_columns(folder.inputs_file(name, role), columns, split.digest)
+                write_columns(folder.inputs_file(name, role), columns, split.digest)
                 kept.add(folder.inputs_file(name, role))
     for role in ("eval", "dev"):
         for file in set(folder.inputs_file("any", role).parent.glob("*.parquet")) - kept:
@@ -77,8 +74,8 @@ def _task_info(data: TaskData, experiment: Experiment) -> TaskInfo:
     return TaskInfo(
         name=data.name,
         format=task.format,
-        metric=metric_name(task) if task.format == "generation" else "accuracy",
-        head=task.head_name if task.format == "head" else None,
+        metric=metric_name(task) if task.spec.generates else "accuracy",
+        head=task.head_name if task.spec.has_head else None,
         classes=data.classes,
         train=None if task.watch else split_info(data.train),
         dev=split_info(data.dev) if data.dev else None,
@@ -87,13 +84,13 @@ def _task_info(data: TaskData, experiment: Experiment) -> TaskInfo:
         scoring_key=digest(
             data.eval.digest,
             data.dev and data.dev.digest,
-            FORMATS[task.format].scoring_identity(data),
+            task.spec.load().scoring_identity(data),
         ),
         train_key=training_rows_key(task, experiment.file.data_seed, experiment.file.dev),
     )
 
 
-def _model_info(bench: Workbench, folder: Path) -> ModelInfo:
+def _model_info(bench: RunResources, folder: Path) -> ModelInfo:
     files = bench.files
     return ModelInfo(
         name=files.settings.name,
@@ -104,7 +101,7 @@ def _model_info(bench: Workbench, folder: Path) -> ModelInfo:
     )
 
 
-def _environment(bench: Workbench) -> dict[str, str]:
+def _environment(bench: RunResources) -> dict[str, str]:
     is_cuda = bench.device.type == "cuda"
     return {
         **{package: version(package) for package in _PACKAGES},

@@ -5,26 +5,25 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-from curlora.engine.formats import Task
-from curlora.engine.learner import Learner
+from curlora.config import Run
+from curlora.config.schema import ExperimentFile
 from curlora.errors import InputError
-from curlora.experiment import Run
-from curlora.experiment.schema import ExperimentFile
-from curlora.methods.adapters import ADAPTERS
+from curlora.model.learner import Learner
 from curlora.progress import Progress
-from curlora.records.folder import RunFolder
-from curlora.records.types import RunInfo
+from curlora.runner.resources import RunResources
 from curlora.runner.scoring import Scorer
 from curlora.runner.snapshots import Snapshot
-from curlora.runner.stage_training import StageTraining
-from curlora.runner.workbench import Workbench
+from curlora.runner.trained import StageTraining
+from curlora.store.folder import RunFolder
+from curlora.store.types import RunInfo
+from curlora.tasks.base import Task
 
 
 @dataclass
 class Protocol:
     """One run. What the folder already holds is skipped, and that is all that resuming is."""
 
-    bench: Workbench
+    bench: RunResources
     run: Run
     info: RunInfo
     folder: RunFolder
@@ -79,7 +78,7 @@ class Protocol:
             seconds,
             self._steps_until(number - 1),
         ).run(
-            ADAPTERS[self.run.method.adapter].trainer,
+            self.run.method.spec.load_trainer(),
             [self._tasks[name] for name in stage.plan.tasks],
             [self._tasks[name] for name in earlier],
         )

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from curlora.data.examples import Split
-from curlora.engine.formats import Task
-from curlora.engine.learner import Learner
-from curlora.engine.perplexity import score_windows
+from curlora.evaluation.evaluator import score_windows
+from curlora.model.learner import Learner
 from curlora.progress import Progress
-from curlora.records import tables
-from curlora.records.atomic import write_atomically
-from curlora.records.folder import StageFolder
-from curlora.runner.workbench import Workbench
+from curlora.runner.resources import RunResources
+from curlora.store import files
+from curlora.store.files import write_atomically
+from curlora.store.folder import StageFolder
+from curlora.tasks.base import Task
 
 Weights = Callable[[Task | None], AbstractContextManager[None]]
 """Puts in place the weights that score a task, or perplexity."""
@@ -22,7 +22,7 @@ Weights = Callable[[Task | None], AbstractContextManager[None]]
 
 @dataclass
 class Scorer:
-    bench: Workbench
+    bench: RunResources
     learner: Learner
     tasks: dict[str, Task]
     progress: Progress
@@ -57,19 +57,19 @@ class Scorer:
             rows = task.predict(self.learner, split, advance)
         if not (self.store_text or task.classes):
             rows = replace(rows, predictions=[""] * len(split), gold=[""] * len(split))
-        tables.write_predictions(path, rows, key)
+        files.write_predictions(path, rows, key)
 
     def _measure(self, weights: Weights, name: str, path: Path, key: str) -> None:
         text, title = self.bench.windows[name], f"{self.title}: perplexity of {name}"
         with weights(None), self.progress.activity(title, text.scored_tokens) as advance:
-            tables.write_windows(path, score_windows(self.learner.model, text, advance), key)
+            files.write_windows(path, score_windows(self.learner.model, text, advance), key)
 
     def _is_stored(self, path: Path, key: str) -> bool:
         """Whether `path` holds this evaluation, after copying it from another run that has it."""
-        if tables.read_table(path, key) is not None:
+        if files.read_table(path, key) is not None:
             return True
         twin = self.bench.evaluations.get(key)
-        if twin is None or tables.read_table(twin, key) is None:
+        if twin is None or files.read_table(twin, key) is None:
             return False
         write_atomically(path, twin.read_bytes())
         return True

@@ -5,22 +5,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from curlora.data.anchors import AnchorTexts
+from curlora.config import Experiment, Run
 from curlora.data.examples import AbsentSplit
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
-from curlora.engine.loading import quiet_libraries
 from curlora.errors import InputError
-from curlora.experiment import Experiment, Run
+from curlora.model.loading import quiet_libraries
 from curlora.progress import Progress
-from curlora.records.folder import RunFolder
-from curlora.records.lock import locked
-from curlora.records.types import Finding, RunInfo
-from curlora.runner.execution import Executor, Work
+from curlora.runner.execution import Executor, PendingRuns
 from curlora.runner.keys import Planner
 from curlora.runner.manifest import describe, write_inputs
-from curlora.runner.reconcile import Reconciler, Replan
-from curlora.runner.workbench import Workbench
+from curlora.runner.resources import RunResources
+from curlora.store.files import locked
+from curlora.store.folder import RunFolder
+from curlora.store.reconcile import Reconciler, Replan
+from curlora.store.types import Finding, RunInfo
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,6 @@ class Session:
     experiment: Experiment
     files: ModelFiles
     inputs: Inputs
-    anchors: AnchorTexts
     findings: list[Finding]
     folder: RunFolder
     progress: Progress
@@ -47,13 +45,15 @@ class Session:
                 if ended := len(runs) - len(pending):
                     self.progress.say(f"{ended} of {len(runs)} runs had already ended.")
                 settings = self.experiment.file
-                yield executor.execute(Work(bench, pending, self.folder, settings, self.progress))
+                yield executor.execute(
+                    PendingRuns(bench, pending, self.folder, settings, self.progress)
+                )
 
-    def workbench(self, executor: Executor) -> Workbench:
+    def workbench(self, executor: Executor) -> RunResources:
         settings = self.files.settings
         settings = settings.model_copy(update={"dtype": executor.dtype(settings.dtype)})
         files = replace(self.files, settings=settings)
-        bench = Workbench(files, self.inputs, executor.device, self.anchors)
+        bench = RunResources(files, self.inputs, executor.device)
         for notice in bench.validate(self.experiment.methods):
             self.progress.say(notice)
         if not bench.model.packs:
@@ -66,7 +66,7 @@ class Session:
     @contextmanager
     def holding(
         self,
-        bench: Workbench,
+        bench: RunResources,
         executor: Executor,
         plans: list[RunInfo],
         overwrite: bool,

@@ -1,130 +1,155 @@
-"""A stage of a stored run, loaded again for use."""
+"""Train one stage to its end, from its checkpoint if it has one, and store the result."""
 
+import signal
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from types import FrameType
 
-from curlora.data.examples import Split, TaskData
-from curlora.data.inputs import Inputs
-from curlora.data.model_files import ModelFiles, find_model
-from curlora.engine.formats import FORMATS, Task
-from curlora.engine.learner import Learner
-from curlora.engine.loading import quiet_libraries
-from curlora.engine.tensors import below, under
-from curlora.errors import InputError, suggest
-from curlora.experiment import ModelSettings, Training, file_name
-from curlora.experiment.recorded import recorded_task
-from curlora.methods.strategies.combined import Combined
-from curlora.records.folder import RunFolder
-from curlora.records.types import Manifest, RunInfo, TaskInfo
+from curlora.errors import InputError
+from curlora.hashing import stream_seed
+from curlora.methods.strategies.base import Combined
+from curlora.model.learner import Learner, seeded
+from curlora.model.tensors import DivergedError, add_prefix, copied, strip_prefix
+from curlora.progress import Progress
 from curlora.runner.snapshots import Snapshot
-from curlora.runner.workbench import Workbench
+from curlora.store import files
+from curlora.store.folder import StageFolder, write_json
+from curlora.store.types import StageInfo
+from curlora.tasks.base import Task
+from curlora.training.trainer import Trainer
 
 
 @dataclass
-class TrainedStage:
-    folder: RunFolder
-    manifest: Manifest
-    run: RunInfo
-    number: int
-    model: str | None = None
-    """Where the base model is now, if it has moved."""
+class StageTraining:
+    learner: Learner
+    strategy: Combined
+    stage: StageFolder
+    progress: Progress
+    title: str
+    checkpoint_seconds: float
+    earlier_steps: int
 
-    @cached_property
-    def snapshot(self) -> Snapshot:
-        stage = self.folder.stages(self.run)[self.number]
-        if self.run.settings.get("adapter") == "checkpoints":
-            raise InputError(f"{self.folder.path}: its checkpoints were trained elsewhere.")
-        if self.number == 0 and "start_from" in self.run.settings:
-            raise InputError("Stage 0 is the run's `start_from`. Use that, or a later --stage.")
-        if self.number == 0:
-            return Snapshot({}, {"heads": {}, "peft_config": None})
-        if stage.info() is None:
-            raise InputError(
-                f"{self.run.title} has no weights for stage {self.number}: the run is "
-                f"{self.run.status}. Finish it, or choose another --stage."
+    def __post_init__(self) -> None:
+        self._started = time.perf_counter()
+
+    def run(self, kind: type[Trainer], tasks: list[Task], earlier: list[Task]) -> None:
+        learner, strategy, device = self.learner, self.strategy, self.learner.model.device
+        for head in learner.heads.values():
+            head.requires_grad_(False)
+        for task in tasks:
+            task.begin_training(learner)
+            if count := task.rows_to_precompute(learner):
+                with self.progress.activity(f"{self.title}: read {task.name}", count) as advance:
+                    task.precompute(learner, advance)
+        with seeded(stream_seed(learner.seed, tasks[0].name, "before"), device):
+            strategy.before_stage(learner, tasks, earlier)
+
+        checkpoint = self._checkpoint()
+        if checkpoint:
+            checkpoint.restore(learner, strategy)
+        trainer = kind(learner, tasks, strategy.losses)
+        if checkpoint:
+            trainer.load(strip_prefix("trainer", checkpoint.tensors))
+            trainer.log, trainer.tokens = checkpoint.notes["log"], checkpoint.notes["tokens"]
+            self._started -= checkpoint.notes["seconds"]
+        try:
+            self._take_steps(trainer)
+        except DivergedError:
+            self._write_steps(trainer)
+            raise
+
+        with seeded(stream_seed(learner.seed, tasks[0].name, "after"), device):
+            strategy.after_stage(learner, tasks)
+        self._store(trainer)
+
+    def _take_steps(self, trainer: Trainer) -> None:
+        title = f"{self.title}: train {' + '.join(self.stage.plan.tasks)}"
+        saved, told = time.monotonic(), len(trainer.log)
+        with self.progress.activity(title, trainer.steps, len(trainer.log)) as advance:
+            while len(trainer.log) < trainer.steps:
+                with deferred_interrupts() as interrupts:
+                    trainer.step()
+                    advance(1)
+                    if interrupts or time.monotonic() - saved >= self.checkpoint_seconds:
+                        self._write_checkpoint(trainer)
+                        saved = time.monotonic()
+                    told = self._tell_losses(trainer, told)
+        trainer.check()
+        self._tell_losses(trainer, told)
+
+    def _tell_losses(self, trainer: Trainer, told: int) -> int:
+        for step, entry in enumerate(trainer.log[told : trainer.checked], start=told + 1):
+            values = {f"train/{name}": value for name, value in entry.items() if name != "task"}
+            self.progress.measured(self.earlier_steps + step, values)
+        return trainer.checked
+
+    def _checkpoint(self) -> Snapshot | None:
+        if not self.stage.checkpoint_file.exists():
+            return None
+        try:
+            checkpoint = Snapshot.read(self.stage.checkpoint_file)
+        except InputError:
+            self.progress.say(
+                f"{self.stage.checkpoint_file} is damaged, so this task starts again. "
+                "Earlier tasks are kept."
             )
-        if not stage.weights_file.exists():
-            raise InputError(f"{stage.weights_file} was not kept. Choose the last --stage.")
-        return Snapshot.read(stage.weights_file)
+            return None
+        return checkpoint if checkpoint.notes["key"] == self.stage.plan.key else None
+
+    def _write_checkpoint(self, trainer: Trainer) -> None:
+        trainer.check()
+        weights = Snapshot.take(self.learner, self.strategy, self.stage.plan.key)
+        Snapshot(
+            weights.tensors | copied(add_prefix("trainer", trainer.state())),
+            weights.notes
+            | {"log": trainer.log, "tokens": trainer.tokens, "seconds": self._seconds},
+        ).write(self.stage.checkpoint_file)
+
+    def _write_steps(self, trainer: Trainer) -> None:
+        names = dict.fromkeys(name for entry in trainer.log for name in entry)
+        columns = {name: [entry.get(name) for entry in trainer.log] for name in names}
+        files.write_columns(self.stage.steps_file, columns, self.stage.plan.key)
+
+    def _store(self, trainer: Trainer) -> None:
+        info = StageInfo(
+            key=self.stage.plan.key,
+            train_seconds=self._seconds,
+            train_tokens=trainer.tokens,
+            adapter_parameters=self.strategy.stored_parameters(self.learner),
+            update_size=self.learner.adapter.update_size(),
+        )
+        self._write_steps(trainer)
+        Snapshot.take(self.learner, self.strategy, info.key).write(self.stage.weights_file)
+        write_json(self.stage.info_file, info)
+        self.stage.checkpoint_file.unlink(missing_ok=True)
 
     @property
-    def trained_tasks(self) -> list[str]:
-        return [task for stage in self.run.stages[: self.number] for task in stage.tasks]
+    def _seconds(self) -> float:
+        return time.perf_counter() - self._started
 
-    def task_info(self, name: str | None) -> TaskInfo:
-        """By default the task that was trained last."""
-        tasks = {task.name: task for task in self.manifest.tasks}
-        name = name or [next(iter(tasks)), *self.trained_tasks][-1]
-        if name not in tasks:
-            raise InputError(f'--task: there is no "{name}". {suggest(name, tasks)}')
-        if tasks[name].format == "head" and tasks[name].head not in self.snapshot.notes["heads"]:
-            raise InputError(
-                f"{name} is not trained by stage {self.number}. Choose a later --stage."
-            )
-        return tasks[name]
 
-    @property
-    def title(self) -> str:
-        return f"{self.run.title}, stage {self.number}"
+@contextmanager
+def deferred_interrupts() -> Iterator[list[int]]:
+    """Yields the signals received so far, and raises them on leaving. A second does not wait."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
 
-    def training(self, task: TaskInfo) -> Training:
-        return Training.model_validate(self.run.settings["training"].get(task.name, {}))
+    def defer(number: int, _: FrameType | None) -> None:
+        received.append(number)
+        signal.signal(number, previous[number])
 
-    @contextmanager
-    def load(self, info: TaskInfo, device: str, **model: str) -> Iterator[tuple[Learner, Task]]:
-        """The weights that scored this task. `model` replaces the recorded model settings."""
-        weights = self._weights_for(info)
-        with quiet_libraries():
-            bench = Workbench(self.model_files(model), Inputs({}, {}), device)
-            assert self.manifest.model
-            if bench.revision != self.manifest.model.revision:
-                raise InputError(
-                    f"model {bench.files.location}: is not the one that this run was trained on "
-                    f"({self.manifest.model.name}). Give that one with --model."
-                )
-            with bench.adapted(*weights.adapter(), self.run.seed) as learner:
-                data = TaskData(
-                    recorded_task(info.name, info.settings), info.classes, Split([]), Split([])
-                )
-                task = FORMATS[info.format](data, self.training(info), learner.model, {})
-                weights.restore(learner, Combined({}))
-                yield learner, task
-
-    @property
-    def is_isolated(self) -> bool:
-        return {"name": "isolated"} in self.run.settings.get("strategy", [])
-
-    def _weights_for(self, task: TaskInfo) -> Snapshot:
-        if self.run.own_scoring:
-            raise InputError(
-                f"{self.run.method}: its strategy chooses the weights for each task in code that "
-                "the folder does not hold, so its results cannot be reproduced from here."
-            )
-        if not self.is_isolated:
-            return self.snapshot
-        tensors, notes = self.snapshot.tensors, self.snapshot.notes
-        own = below(f"strategy/isolated/{file_name(task.name)}", tensors)
-        if not own and "start_from" in self.run.settings:
-            raise InputError(f"{task.name} is scored by the adapter in `start_from`. Use that.")
-        tensors = under("adapter", own) | under("head", below("head", tensors))
-        return Snapshot(tensors, notes if own else notes | {"peft_config": None})
-
-    def model_files(self, changes: dict[str, str]) -> ModelFiles:
-        recorded = self.manifest.model
-        assert recorded
-        name, revision = self.model or recorded.name, None
-        if recorded.folder is None:
-            revision = None if self.model and Path(name).is_dir() else recorded.revision
-        elif not self.model:
-            places = (self.folder.path / recorded.folder, Path(name).expanduser())
-            if not (found := [place for place in places if place.is_dir()]):
-                raise InputError(f"model {name}: is no longer there. Give its folder with --model.")
-            name = str(found[0].absolute())
-        # A folder may come from anyone, so only a model that the user names runs its own code.
-        trust = {} if self.model else {"trust_remote_code": False}
-        settings = recorded.settings | changes | trust | {"name": name, "revision": revision}
-        settings.pop("gradient_checkpointing", None)
-        return find_model(ModelSettings.model_validate(settings), Path(), refresh=False)
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    handled = [n for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)]
+    previous = {int(number): signal.signal(number, defer) for number in handled}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    for number in received:
+        signal.raise_signal(number)

@@ -1,1 +1,69 @@
-"""One module for each kind of table. They return cells as typed, and give them no meaning."""
+"""Any file or folder of rows, as a table."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from curlora.config import Source
+from curlora.config.sources import FILE_SETTINGS
+from curlora.data.readers.arrow import read_parquet, read_saved_dataset
+from curlora.data.readers.base import Table
+from curlora.data.readers.delimited import read_delimited
+from curlora.data.readers.files import File, opened
+from curlora.data.readers.json_rows import read_json
+from curlora.data.readers.workbook import read_workbook
+from curlora.errors import InputError
+
+__all__ = ["Table", "kind_of", "read_table", "refuse_idle_settings"]
+
+_SETTINGS_OF = {
+    "a folder": {"split"},
+    "Parquet": set(),
+    "a workbook": {"sheet", "header", "columns"},
+    "JSON": {"encoding", "split"},
+    "delimited text": {"encoding", "separator", "quotes", "header", "columns"},
+    "plain text": {"encoding"},
+}
+_SIGNATURES = {b"PAR1": "Parquet", b"PK\x03\x04": "a workbook", b"\xd0\xcf\x11\xe0": "a workbook"}
+
+
+def read_table(
+    path: Path, source: Source | None = None, wanted: Sequence[str] = (), role: str = ""
+) -> Table:
+    """`source` has the reading options. The `wanted` columns help to find a header or sheet."""
+    source = source or Source(path=path)
+    if path.is_dir():
+        refuse_idle_settings(source, "a folder")
+        return read_saved_dataset(path, source.split, role)
+    with opened(path, source.encoding) as file:
+        kind = kind_of(file)
+        refuse_idle_settings(source, kind)
+        if kind == "Parquet":
+            return read_parquet(file)
+        if kind == "a workbook":
+            return read_workbook(file, source, wanted)
+        if kind == "JSON":
+            return read_json(file, source, role, wanted)
+        return read_delimited(file, source, wanted)
+
+
+def kind_of(file: File) -> str:
+    """By content where that tells, since files get renamed."""
+    if kind := _SIGNATURES.get(file.read_bytes(4)):
+        return kind
+    with file.open_text() as text:
+        start = text.read(4096).lstrip()
+    if start.startswith("version https://git-lfs"):
+        raise InputError(f"{file}: is a Git LFS pointer. Run `git lfs pull` to get the data.")
+    if start.lower().startswith(("<!doctype html", "<html", "<?xml")):
+        raise InputError(f"{file}: is a web page or XML. Save the rows as CSV or xlsx.")
+    if start.startswith("```"):
+        raise InputError(f"{file}: is wrapped in a Markdown fence. Remove the ``` lines.")
+    if file.suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', '[{"')):
+        return "JSON"
+    return "delimited text"
+
+
+def refuse_idle_settings(source: Source, kind: str) -> None:
+    for key in ("split", *FILE_SETTINGS):
+        if getattr(source, key) is not None and key not in _SETTINGS_OF[kind]:
+            raise InputError(f"{source.path}: is {kind}, so `{key}` has no effect. Remove it.")

@@ -5,9 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from curlora.data.limits import refuse_large_file, refuse_large_table
 from curlora.data.readers.base import Table, pick_split
-from curlora.data.readers.files import File
+from curlora.data.readers.files import File, refuse_large_file, refuse_large_table
 from curlora.errors import InputError
 
 

@@ -1,4 +1,4 @@
-"""A user's file, gzipped or not, as bytes or as text."""
+"""The largest inputs that are read. Below these, time and memory grow linearly."""
 
 import gzip
 import zlib
@@ -9,9 +9,44 @@ from functools import cached_property, partial
 from io import BufferedIOBase, TextIOWrapper
 from pathlib import Path
 
-from curlora.data import limits
+from curlora.config.charset import Decoding, find_decoding
 from curlora.errors import InputError
-from curlora.experiment.decoding import Decoding, find_decoding
+
+MAX_FILE_BYTES = 2_000_000_000
+"""After decompression."""
+MAX_CELL_CHARACTERS = 10_000_000
+MAX_ROWS = 20_000_000
+MAX_COLUMNS = 2_000
+MAX_SHEET_CELLS = 50_000_000
+MAX_CLASSES = 10_000
+
+
+def refuse_large_file(origin: object, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise InputError(
+            f"{origin}: holds more than {MAX_FILE_BYTES:,} bytes of data, which is the limit. "
+            "Give a sample of it."
+        )
+
+
+def refuse_large_table(origin: object, rows: int = 0, columns: int = 0, lines: int = 0) -> None:
+    for count, limit, unit in (
+        (rows, MAX_ROWS, "rows"),
+        (lines, MAX_ROWS, "lines"),
+        (columns, MAX_COLUMNS, "columns"),
+    ):
+        if count > limit:
+            raise InputError(
+                f"{origin}: has more than {limit:,} {unit}, which is the limit. Keep only the "
+                f"{unit} that are needed."
+            )
+
+
+def cell_too_long(where: str) -> InputError:
+    return InputError(
+        f"{where}: has more than {MAX_CELL_CHARACTERS:,} characters, which is the limit. Shorten "
+        "it, or close the quote that makes it run on."
+    )
 
 
 @dataclass(frozen=True)
@@ -50,26 +85,26 @@ class File:
             return _without_marks(text.read())
 
     def lines(self) -> Iterator[str]:
-        limit = limits.MAX_CELL_CHARACTERS
+        limit = MAX_CELL_CHARACTERS
         with self.open_text() as text:
             for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), start=1):
                 if len(line) > limit:
-                    raise limits.cell_too_long(f"{self}, line {number}")
+                    raise cell_too_long(f"{self}, line {number}")
                 yield _without_marks(line) if line[0] == "\ufeff" or line[-1] != "\n" else line
 
     def checked_size(self) -> int:
         """The size after decompression, from one quick pass that stops at the first limit."""
-        limits.refuse_large_file(self, self.path.stat().st_size)
+        refuse_large_file(self, self.path.stat().st_size)
         size = lines = unbroken = 0
         with self.open() as stream:
             for chunk in iter(partial(stream.read, 1 << 20), b""):
                 size, lines = size + len(chunk), lines + chunk.count(b"\n")
                 may_end_a_cell = any(byte in chunk for byte in b'\n\r"')
                 unbroken = 0 if may_end_a_cell else unbroken + len(chunk)
-                limits.refuse_large_file(self, size)
-                limits.refuse_large_table(self, lines=lines)
-                if unbroken > 4 * limits.MAX_CELL_CHARACTERS:  # a character has up to four bytes
-                    raise limits.cell_too_long(f"{self}, line {lines + 1}")
+                refuse_large_file(self, size)
+                refuse_large_table(self, lines=lines)
+                if unbroken > 4 * MAX_CELL_CHARACTERS:  # a character has up to four bytes
+                    raise cell_too_long(f"{self}, line {lines + 1}")
         return size
 
 
@@ -80,7 +115,7 @@ def _without_marks(text: str) -> str:
 
 @contextmanager
 def opened(path: Path, encoding: str | None = None) -> Iterator[File]:
-    """A file within the limits. Whatever stops it from being read becomes an `InputError`."""
+    """A file within the  Whatever stops it from being read becomes an `InputError`."""
     try:
         if not path.is_file():
             problem = "is not a regular file" if path.exists() else "there is no such file"

@@ -10,13 +10,13 @@ from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
-from curlora.data import limits
+from curlora.config import Source
 from curlora.data.cells import listed
+from curlora.data.readers import files
 from curlora.data.readers.base import Table
+from curlora.data.readers.delimited import SAMPLE_ROWS, Record, grid_table, matches
 from curlora.data.readers.files import File
-from curlora.data.readers.grid import SAMPLE_ROWS, Record, grid_table, matches
 from curlora.errors import InputError, suggest
-from curlora.experiment import Source
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})(\d{1,7})"[^>/]*>')
 
@@ -55,7 +55,7 @@ def filled_sheets(file: File, only: str | None = None) -> dict[str, Any]:
 
 def _refuse_large_workbook(file: File, archive: zipfile.ZipFile) -> None:
     """A sheet is loaded as a full rectangle, so one cell in a far corner costs gigabytes."""
-    limits.refuse_large_file(file, sum(member.file_size for member in archive.infolist()))
+    files.refuse_large_file(file, sum(member.file_size for member in archive.infolist()))
     for name in archive.namelist():
         if name.startswith("xl/worksheets/") and name.endswith(".xml"):
             column, row, tail = b"A", 1, b""
@@ -64,10 +64,10 @@ def _refuse_large_workbook(file: File, archive: zipfile.ZipFile) -> None:
                     cells = _FILLED_CELL.findall(tail + chunk)
                     column = max({column, *(it for it, _ in cells)}, key=_column_number)
                     row, tail = max([row, *(int(it) for _, it in cells[-1:])]), chunk[-200:]
-            if row * _column_number(column) > limits.MAX_SHEET_CELLS:
+            if row * _column_number(column) > files.MAX_SHEET_CELLS:
                 raise InputError(
                     f"{file}: a sheet reaches to column {column.decode()} and row {row:,}, and the "
-                    f"limit is {limits.MAX_SHEET_CELLS:,} cells. Clear the cells outside the table."
+                    f"limit is {files.MAX_SHEET_CELLS:,} cells. Clear the cells outside the table."
                 )
 
 
@@ -90,8 +90,8 @@ def _the_sheet(file: File, sheets: dict[str, Any], wanted: Collection[str]) -> s
 def _records(origin: str, sheet: Any) -> Iterator[Record]:
     for number, row in enumerate(sheet.to_python(), start=sheet.start[0] + 1):
         cells = [_as_shown(cell) for cell in row]
-        if max(map(len, cells)) > limits.MAX_CELL_CHARACTERS:
-            raise limits.cell_too_long(f"{origin}, row {number}")
+        if max(map(len, cells)) > files.MAX_CELL_CHARACTERS:
+            raise files.cell_too_long(f"{origin}, row {number}")
         yield number, cells
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curlora.engine.language_model import LanguageModel
-from curlora.engine.learner import Adapter
-from curlora.engine.tensors import Tensors, copied
+from curlora.model.language_model import LanguageModel
+from curlora.model.learner import Adapter
+from curlora.model.tensors import Tensors, copied
 
 
 class Full(Adapter):

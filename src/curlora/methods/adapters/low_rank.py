@@ -10,14 +10,14 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from curlora.adapter import CURLoRAConfig
-from curlora.adapter.targets import default_targets
-from curlora.engine.language_model import LanguageModel
+from curlora.adapter.config import default_targets
 from curlora.errors import InputError, suggest
 from curlora.methods.adapters.peft_adapter import PeftAdapter
+from curlora.model.language_model import LanguageModel
 
 
 class LoRA(PeftAdapter):
-    can_be_recorded = True
+    supports_cuda_graphs = True
 
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
         self._targets = _checked_targets(model.network, options)
@@ -43,7 +43,7 @@ class LoRA(PeftAdapter):
 
 
 class CURLoRA(PeftAdapter):
-    can_be_recorded = True
+    supports_cuda_graphs = True
 
     def config(self) -> PeftConfig:
         options = self.options

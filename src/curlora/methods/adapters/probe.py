@@ -14,13 +14,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 
-from curlora.engine.failures import require_finite
-from curlora.engine.formats import Task
-from curlora.engine.formats.head import HeadTask
-from curlora.engine.heads import Head
-from curlora.engine.learner import Learner
-from curlora.engine.training import ExtraLosses, Trainer
-from curlora.identity import stream_seed
+from curlora.hashing import stream_seed
+from curlora.model.learner import Head, Learner
+from curlora.model.tensors import require_finite
+from curlora.tasks.base import Task
+from curlora.tasks.head import HeadTask
+from curlora.training.trainer import ExtraLosses, Trainer
 
 _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-4, 2, 13)

@@ -1,37 +1,34 @@
 """How tasks follow each other, and what is done against forgetting."""
 
-from curlora.data.anchors import AnchorTexts
-from curlora.experiment import Method
-from curlora.experiment.strategies import PlugIn, StrategySettings
-from curlora.methods.strategies.anchor import Anchor
-from curlora.methods.strategies.base import Strategy
-from curlora.methods.strategies.combined import Combined
-from curlora.methods.strategies.distill import Distill
-from curlora.methods.strategies.ewc import Ewc
-from curlora.methods.strategies.isolated import Isolated
-from curlora.methods.strategies.joint import Joint
-from curlora.methods.strategies.orthogonal import Orthogonal
-from curlora.methods.strategies.plugins import load_plugin
-from curlora.methods.strategies.replay import Replay
+from curlora.config import Method
+from curlora.config.strategies import PlugIn
+from curlora.config.user_code import load_object
+from curlora.data.inputs import Inputs
+from curlora.errors import InputError
+from curlora.methods.strategies.base import Combined, Strategy
 
 __all__ = ["Strategy", "build_strategy"]
 
-STRATEGIES: dict[str, type[Strategy]] = {
-    "joint": Joint,
-    "isolated": Isolated,
-    "replay": Replay,
-    "ewc": Ewc,
-    "distill": Distill,
-    "anchor": Anchor,
-    "orthogonal": Orthogonal,
-}
+
+def build_strategy(method: Method, inputs: Inputs) -> Combined:
+    """Make a method's strategies, with empty state, and combine them into one."""
+    parts = {
+        each.name: _load_plugin(each)
+        if isinstance(each, PlugIn)
+        else each.spec.load()(each, inputs.anchor_text(each))
+        for each in method.strategies
+    }
+    return Combined(parts)
 
 
-def build_strategy(method: Method, texts: AnchorTexts) -> Combined:
-    return Combined({each.name: _build(each, texts) for each in method.strategies})
-
-
-def _build(settings: StrategySettings, texts: AnchorTexts) -> Strategy:
-    if isinstance(settings, PlugIn):
-        return load_plugin(settings)
-    return STRATEGIES[settings.name](**texts.filled_in(settings))
+def _load_plugin(settings: PlugIn) -> Strategy:
+    code = load_object(settings.file, settings.name) if settings.file else settings.code
+    if not (isinstance(code, type) and issubclass(code, Strategy)):
+        raise InputError(f"strategy {settings.name}: it must be a subclass of `curlora.Strategy`.")
+    try:
+        return code(**settings.arguments)
+    except Exception as error:
+        raise InputError(
+            f"strategy {settings.name}: it cannot be made from the settings {settings.arguments} "
+            f"({type(error).__name__}: {error})."
+        ) from None

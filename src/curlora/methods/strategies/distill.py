@@ -1,27 +1,22 @@
 """Learning without Forgetting (Li and Hoiem, 2016)."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from curlora.engine.batches import Batch
-from curlora.engine.formats.base import Row, Task
-from curlora.engine.formats.head import HeadTask
-from curlora.engine.learner import Learner
-from curlora.methods.strategies.base import Strategy
-from curlora.methods.strategies.divergence import kl_divergence
+from curlora.config.strategies import DistillSettings
+from curlora.evaluation.drift import kl_divergence
+from curlora.methods.strategies.base import BuiltIn
+from curlora.model.learner import Learner
+from curlora.tasks.base import Row, Task
+from curlora.tasks.head import HeadTask
+from curlora.training.batches import Batch
 
 
-@dataclass
-class Distill(Strategy):
+class Distill(BuiltIn[DistillSettings]):
     """Adds weight x T^2 x the sum over earlier heads of KL(before || now), at temperature T.
 
     What each head said of the new task's rows is noted before the stage, so no second model runs.
     """
-
-    weight: float
-    temperature: float
 
     def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
         known: dict[str, set[str]] = {}
@@ -40,7 +35,15 @@ class Distill(Strategy):
         for name, noted in self._before.items():
             before = torch.stack([noted[row] for row in batch.rows])
             now = learner.heads[name](batch.hidden)[:, : before.shape[1]]
-            terms.append(kl_divergence(before / self.temperature, now / self.temperature).mean())
+            terms.append(
+                kl_divergence(
+                    before / self.settings.temperature, now / self.settings.temperature
+                ).mean()
+            )
         if not terms:
             return {}
-        return {"distill": self.weight * self.temperature**2 * torch.stack(terms).sum()}
+        return {
+            "distill": self.settings.weight
+            * self.settings.temperature**2
+            * torch.stack(terms).sum()
+        }

@@ -1,21 +1,19 @@
 """Elastic weight consolidation (Kirkpatrick et al., 2017)."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from curlora.engine.batches import Batch
-from curlora.engine.formats import Task
-from curlora.engine.learner import Learner
-from curlora.engine.tensors import Tensors, below, copied, under
-from curlora.methods.strategies.base import Strategy
+from curlora.config.strategies import EwcSettings
+from curlora.methods.strategies.base import BuiltIn
+from curlora.model.learner import Learner
+from curlora.model.tensors import Tensors, add_prefix, copied, strip_prefix
+from curlora.tasks.base import Task
+from curlora.training.batches import Batch
 
 _EXACT_ANSWERS = 5
 
 
-@dataclass
-class Ewc(Strategy):
+class Ewc(BuiltIn[EwcSettings]):
     """Adds weight / 2 x the sum over earlier tasks k and weights i of F_ki (w_i - w_ki)^2.
 
     F is the diagonal Fisher information: the squared gradient of a single row's log-likelihood,
@@ -25,14 +23,11 @@ class Ewc(Strategy):
     A sum of parabolas is one parabola, so the state does not grow with the tasks.
     """
 
-    weight: float
-    rows: int
-
     def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
-        weights, centres = learner.trainable(), below("centre", self.state)
+        weights, centres = learner.trainable(), strip_prefix("centre", self.state)
         self._held = [
             (name, fisher.to(weights[name].device), centres[name].to(weights[name].device))
-            for name, fisher in sorted(below("fisher", self.state).items())
+            for name, fisher in sorted(strip_prefix("fisher", self.state).items())
             if name in weights
         ]
 
@@ -46,7 +41,7 @@ class Ewc(Strategy):
             + self.state[f"floor/{name}"]
             for name, fisher, centre in self._held
         ]
-        return {"ewc": self.weight / 2 * torch.stack(terms).sum()}
+        return {"ewc": self.settings.weight / 2 * torch.stack(terms).sum()}
 
     def after_stage(self, learner: Learner, tasks: list[Task]) -> None:
         for task in tasks:
@@ -57,7 +52,7 @@ class Ewc(Strategy):
     def _fisher(self, learner: Learner, task: Task) -> Tensors:
         random = learner.random(task.name, "fisher")
         order = torch.randperm(len(task.rows), generator=random)
-        rows = [task.rows[index] for index in order[: self.rows]]
+        rows = [task.rows[index] for index in order[: self.settings.rows]]
         weights = learner.trainable()
         fisher: Tensors = {}
         with learner.model.training(dropout=False):
@@ -79,9 +74,9 @@ class Ewc(Strategy):
         share = torch.where(total > 0, fisher / total, 1)
         floor = (old_fisher * share * (centre - old_centre).square()).sum()
         self.state.update(
-            under("fisher", {name: total})
-            | under("centre", {name: torch.lerp(old_centre, centre, share)})
-            | under("floor", {name: self.state.get(f"floor/{name}", 0) + floor})
+            add_prefix("fisher", {name: total})
+            | add_prefix("centre", {name: torch.lerp(old_centre, centre, share)})
+            | add_prefix("floor", {name: self.state.get(f"floor/{name}", 0) + floor})
         )
 
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, zip_longest
 
@@ -10,21 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from curlora.engine.batches import Batch
-from curlora.engine.formats.base import Row, Task, widest
-from curlora.engine.learner import Learner
-from curlora.engine.tensors import Tensors, below, under
-from curlora.experiment import file_name
-from curlora.methods.strategies.base import Strategy
+from curlora.config import file_name
+from curlora.config.strategies import ReplaySettings
+from curlora.methods.strategies.base import BuiltIn
+from curlora.model.learner import Learner
+from curlora.model.tensors import Tensors, add_prefix, strip_prefix
+from curlora.tasks.base import Row, Task, widest
+from curlora.training.batches import Batch
 
 
-@dataclass
-class Replay(Strategy):
+class Replay(BuiltIn[ReplaySettings]):
     """The memory's `size` is shared equally by the tasks, and a task's part by its classes."""
-
-    weight: float
-    size: int
-    batch_size: int | None
 
     def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
         self._earlier = earlier
@@ -37,27 +32,33 @@ class Replay(Strategy):
             return {}
         random = learner.random(batch.task.name, "replay", batch.step)
         drawn = torch.randperm(len(self.memory), generator=random)
-        rows = [self.memory[index] for index in drawn[: self.batch_size or len(batch.whole)]]
+        rows = [
+            self.memory[index] for index in drawn[: self.settings.batch_size or len(batch.whole)]
+        ]
         width = widest([row for _, row in rows])
-        return {"replay": self.weight * batch.mean_over(rows, partial(_losses, learner, width))}
+        return {
+            "replay": self.settings.weight * batch.mean_over(rows, partial(_losses, learner, width))
+        }
 
     def after_stage(self, learner: Learner, tasks: list[Task]) -> None:
         for task in tasks:
             order = torch.randperm(len(task.rows), generator=learner.random(task.name, "memory"))
-            kept = _classes_in_turn(task.rows, order.tolist())[: self.size]
+            kept = _classes_in_turn(task.rows, order.tolist())[: self.settings.size]
             entry = {"indices": torch.tensor(kept)}
             if learner.may_store_text:
                 entry |= _as_tensors([task.rows[index] for index in kept])
-            self.state.update(under(file_name(task.name), entry))
+            self.state.update(add_prefix(file_name(task.name), entry))
         seen = [*self._earlier, *tasks]
         for position, task in enumerate(seen):
-            share = len(range(position, self.size, len(seen)))
-            entry = below(file_name(task.name), self.state)
-            self.state.update(under(file_name(task.name), {k: entry[k][:share] for k in entry}))
+            share = len(range(position, self.settings.size, len(seen)))
+            entry = strip_prefix(file_name(task.name), self.state)
+            self.state.update(
+                add_prefix(file_name(task.name), {k: entry[k][:share] for k in entry})
+            )
 
     def _recall(self, task: Task) -> list[Row]:
         """From the stored tokens, so that a later task can be appended without this one's file."""
-        entry = {k: v.tolist() for k, v in below(file_name(task.name), self.state).items()}
+        entry = {k: v.tolist() for k, v in strip_prefix(file_name(task.name), self.state).items()}
         if "tokens" not in entry:
             return [task.rows[index] for index in entry["indices"]]
         columns = (entry[key] for key in ("tokens", "lengths", "labels", "answers"))

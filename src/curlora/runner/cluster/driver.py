@@ -9,13 +9,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from curlora.config.strategies import PlugIn
 from curlora.errors import InputError
-from curlora.experiment.strategies import PlugIn
-from curlora.records.types import RunInfo
-from curlora.runner.cluster.mirror import Watcher
-from curlora.runner.cluster.shipment import Shipment
-from curlora.runner.cluster.worker import dtype_here, run_here
-from curlora.runner.execution import Executor, Work, ending
+from curlora.runner.cluster.worker import Shipment, Watcher, dtype_here, run_here
+from curlora.runner.execution import Executor, PendingRuns, ending
+from curlora.store.types import RunInfo
 
 _ATTEMPTS = 4
 
@@ -46,9 +44,9 @@ class RayExecutor(Executor):
     def environment(self) -> dict[str, str]:
         return {"device": f"{self._worker_device}, through Ray", "threads": str(self._cpus)}
 
-    def execute(self, work: Work) -> Iterator[RunInfo]:
+    def execute(self, work: PendingRuns) -> Iterator[RunInfo]:
         bench = work.bench
-        content = (bench.files, bench.inputs, bench.anchors, work.runs, work.settings)
+        content = (bench.files, bench.inputs, work.runs, work.settings)
         shipment = ray.put(Shipment.of(content, _named_paths(work)))
         # A worker waits for a stage to arrive here before it starts on the next.
         task = self._remote(run_here).options(_generator_backpressure_num_objects=1)
@@ -92,7 +90,7 @@ class RayExecutor(Executor):
         return ray.remote(**self._needs)(function)
 
 
-def _named_paths(work: Work) -> set[Path]:
+def _named_paths(work: PendingRuns) -> set[Path]:
     methods = [run.method for run, _ in work.runs]
     paths = {
         work.bench.files.folder,

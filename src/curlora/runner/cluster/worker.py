@@ -1,22 +1,100 @@
 """One run on a Ray worker, in a scratch folder whose changes go back after each stage."""
 
+import io
+import pickle
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+from uuid import uuid4
 
+import ray
 import torch
+from ray.cloudpickle import CloudPickler
 
-from curlora.engine.loading import choose_device, choose_dtype, quiet_libraries
+from curlora.model.loading import choose_device, choose_dtype, quiet_libraries
 from curlora.progress import Progress
-from curlora.records.folder import RunFolder
-from curlora.runner.cluster.mirror import Changes, Watcher
-from curlora.runner.cluster.shipment import Shipment
-from curlora.runner.execution import Work, advance_run
-from curlora.runner.workbench import Workbench
+from curlora.runner.execution import PendingRuns, advance_run
+from curlora.runner.resources import RunResources
+from curlora.store.files import write_atomically
+from curlora.store.folder import RunFolder
+
+_UNSAFE_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")  # never loaded
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """Pickled, as all that Ray carries is, between a driver and its own workers. Never stored."""
+
+    id: str
+    content: bytes
+    files: dict[str, Any]
+    """A reference in Ray's store to each file's bytes, by its place on the worker."""
+
+    @classmethod
+    def of(cls, content: object, paths: set[Path]) -> "Shipment":
+        places = {path: f"{number}/{path.absolute().name}" for number, path in enumerate(paths)}
+        files = {}
+        for path, place in places.items():
+            for file in path.iterdir() if path.is_dir() else [path]:
+                if file.is_file() and file.suffix not in _UNSAFE_WEIGHTS:
+                    name = f"{place}/{file.name}" if path.is_dir() else place
+                    files[name] = ray.put(file.read_bytes())
+
+        class Packer(CloudPickler):
+            def persistent_id(self, value: object) -> str | None:
+                return places.get(value) if isinstance(value, Path) else None
+
+        buffer = io.BytesIO()
+        packer: Any = Packer
+        packer(buffer).dump(content)
+        return cls(uuid4().hex, buffer.getvalue(), files)
+
+    def unpack(self, folder: Path) -> Any:
+        """The content, with each shipped path pointing to its copy under `folder`."""
+        for name, reference in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(ray.get(reference))
+
+        class Unpacker(pickle.Unpickler):
+            def persistent_load(self, place: str) -> Path:
+                return folder / place
+
+        return Unpacker(io.BytesIO(self.content)).load()
+
+
+@dataclass(frozen=True)
+class Changes:
+    written: dict[str, bytes]
+    removed: list[str]
+
+    def apply(self, folder: Path) -> None:
+        # The JSON files say that the others are there, and run.json that the stages are.
+        for name in sorted(self.written, key=lambda n: (n.endswith(".json"), n == "run.json")):
+            write_atomically(folder / name, self.written[name])
+        for name in self.removed:
+            (folder / name).unlink(missing_ok=True)
+
+
+class Watcher:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._seen: dict[str, tuple[int, int]] = {}
+
+    def changes(self) -> Changes:
+        """Since the last call; at first, every file."""
+        files = (file for file in self._folder.rglob("*") if file.is_file())
+        stats = {file.relative_to(self._folder).as_posix(): file.stat() for file in files}
+        before, self._seen = self._seen, {n: (s.st_ino, s.st_mtime_ns) for n, s in stats.items()}
+        changed = (name for name, mark in self._seen.items() if before.get(name) != mark)
+        written = {name: (self._folder / name).read_bytes() for name in changed}
+        return Changes(written, [name for name in before if name not in self._seen])
+
 
 # Ray gives a worker run after run, and these keep the model loaded between them.
-_unpacked: dict[str, tuple[TemporaryDirectory[str], Work]] = {}
+_unpacked: dict[str, tuple[TemporaryDirectory[str], PendingRuns]] = {}
 
 
 def dtype_here(wanted: str, device: str) -> str:
@@ -44,14 +122,14 @@ def run_here(
         shutil.rmtree(stage.path, ignore_errors=True)
 
 
-def _work(shipment: Shipment, device: str) -> Work:
+def _work(shipment: Shipment, device: str) -> PendingRuns:
     if shipment.id not in _unpacked:
         _unpacked.clear()
         scratch = TemporaryDirectory(prefix="curlora-")
-        files, inputs, anchors, runs, settings = shipment.unpack(Path(scratch.name, "shipped"))
-        bench = Workbench(files, inputs, device, anchors)
+        files, inputs, runs, settings = shipment.unpack(Path(scratch.name, "shipped"))
+        bench = RunResources(files, inputs, device)
         # Only whole stages go back to the driver, so a checkpoint would be of no use.
         settings = settings.model_copy(update={"checkpoint_seconds": float("inf")})
-        work = Work(bench, runs, RunFolder(Path(scratch.name)), settings, Progress())
+        work = PendingRuns(bench, runs, RunFolder(Path(scratch.name)), settings, Progress())
         _unpacked[shipment.id] = (scratch, work)
     return _unpacked[shipment.id][1]

@@ -1,0 +1,77 @@
+"""All that can be read and checked before torch is imported."""
+
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from curlora.analysis.checks import check_findings
+from curlora.config import Experiment, ModelSettings
+from curlora.data.examples import AbsentSplit
+from curlora.data.inputs import Inputs, load_inputs, refuse_long_inputs
+from curlora.data.model_files import find_model
+from curlora.errors import InputError
+from curlora.progress import Progress
+from curlora.store.folder import RunFolder
+from curlora.store.stored_tasks import StoredTaskLoader
+from curlora.store.types import Finding, Manifest
+
+if TYPE_CHECKING:
+    from curlora.runner.session import Session
+
+
+def output_folder(out: str | PathLike[str] | None, name: str) -> RunFolder:
+    folder = RunFolder(Path("runs", name) if out is None else Path(out).expanduser())
+    if folder.path.is_file():
+        raise InputError(f"--out {folder.path}: is a file. Give a folder.")
+    if not folder.manifest_file.exists():
+        for file in ("experiment.yaml", "results.json", "report.html", "inputs"):
+            if (folder.path / file).exists():
+                raise InputError(
+                    f"--out {folder.path}: is not a run folder, and its {file} would be replaced. "
+                    "Give a new folder."
+                )
+    return folder
+
+
+def prepare(
+    experiment: Experiment, folder: RunFolder, data_dir: Path | None, progress: Progress
+) -> "Session":
+    earlier = folder.manifest()
+    inputs = load_inputs(
+        experiment, data_dir, StoredTaskLoader(folder, earlier, experiment, data_dir)
+    )
+    files = find_model(_pinned(experiment.model, earlier), experiment.document.folder)
+    refuse_long_inputs(experiment, inputs, files.max_length)
+    findings = check_findings(experiment, inputs, files.tokenizer(), files.max_length)
+    findings += _remembered_findings(inputs, earlier, findings)
+    for message in (*inputs.notices, *(finding.message for finding in findings)):
+        progress.say(message)
+    progress.say(f"Loading {experiment.model.name}")
+
+    from curlora.runner.session import Session
+
+    return Session(experiment, files, inputs, findings, folder, progress)
+
+
+def _remembered_findings(
+    inputs: Inputs, earlier: Manifest | None, found: list[Finding]
+) -> list[Finding]:
+    """What was seen in training rows that can no longer be read."""
+    if not (earlier and any(isinstance(d.train, AbsentSplit) for d in inputs.tasks.values())):
+        return []
+    rows = {name: data.eval.digest for name, data in inputs.tasks.items()}
+    unchanged = {task.name for task in earlier.tasks if rows.get(task.name) == task.eval.digest}
+    codes = ("train-eval-overlap", "inputs-truncated")
+    return [
+        f for f in earlier.findings if f.code in codes and f.task in unchanged and f not in found
+    ]
+
+
+def _pinned(settings: ModelSettings, earlier: Manifest | None) -> ModelSettings:
+    """The commit that the folder's runs used, even if the Hub's branch has moved since."""
+    recorded = earlier and earlier.model
+    if not recorded or recorded.folder or recorded.name != settings.name:
+        return settings
+    if settings.revision not in (None, recorded.settings.get("revision")):
+        return settings
+    return settings.model_copy(update={"revision": recorded.revision})

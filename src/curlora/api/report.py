@@ -1,0 +1,88 @@
+"""Results and reports, from the records alone."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from curlora.analysis.merging import merge
+from curlora.analysis.metrics import run_metrics
+from curlora.analysis.results import Results, RunResult, run_result, summarise
+from curlora.analysis.statistics import Trajectory
+from curlora.analysis.study import Study
+from curlora.errors import InputError
+from curlora.report.html import as_html
+from curlora.report.report import Report
+from curlora.store.files import write_atomically
+from curlora.store.folder import RunFolder, write_json
+from curlora.store.types import RunInfo
+
+
+def load_results(folder: str | PathLike[str]) -> Results:
+    """The results of a run folder, finished or not, worked out from its records."""
+    return summarise(Study(RunFolder(Path(folder).expanduser()).read()))
+
+
+def write_report(folder: RunFolder) -> Results:
+    """Bring the folder's results.json and report.html up to date."""
+    report = Report(folder.read())
+    save(report, folder.path)
+    return report.results
+
+
+def compare(*folders: str | PathLike[str], out: str | PathLike[str] | None = None) -> Results:
+    """The results of one or more run folders, with their methods compared with each other.
+
+    `out` is a folder to write results.json and report.html to. Folders that were scored on
+    different examples raise `curlora.InputError`.
+    """
+    return deliver(report_on(folders), out)
+
+
+def report_on(folders: Sequence[str | PathLike[str]]) -> Report:
+    paths = [Path(folder).expanduser() for folder in folders]
+    if not paths:
+        raise InputError("Give at least one run folder.")
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError("A folder is given twice. Give each once.")
+    names = [path.resolve().name for path in paths]
+    if len(set(names)) < len(names):
+        names = [path.as_posix() for path in paths]
+    return Report(merge({n: RunFolder(path).read() for n, path in zip(names, paths, strict=True)}))
+
+
+def deliver(report: Report, out: str | PathLike[str] | None) -> Results:
+    """Write the report to a folder of the user's choosing, if there is one."""
+    if out is not None:
+        folder = RunFolder(Path(out).expanduser())
+        if folder.path.is_file():
+            raise InputError(f"--out {out}: is a file. Give a folder.")
+        if folder.manifest_file.exists():
+            raise InputError(
+                f"--out {out}: is a run folder, and its own report would be replaced. Give another."
+            )
+        save(report, folder.path)
+    return report.results
+
+
+def save(report: Report, folder: Path) -> None:
+    write_json(folder / "results.json", report.results)
+    write_atomically(folder / "report.html", as_html(report))
+
+
+class LiveResults:
+    """Keeps results.json current while an experiment runs, reading each run only as it ends.
+
+    Whatever compares runs with each other waits for `write_report`.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._runs: dict[str, RunResult] = {}
+
+    def update(self, changed: RunInfo | None) -> None:
+        folder, manifest = self._folder, self._folder.require_manifest()
+        for info in [changed] if changed else filter(None, map(folder.run_info, manifest.runs)):
+            run = Trajectory(manifest, folder.read_run(info))
+            self._runs[info.id] = run_result(run, run_metrics(run))
+        results = Results(runs=list(self._runs.values()), findings=manifest.findings)
+        write_json(folder.path / "results.json", results)

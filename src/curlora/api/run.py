@@ -1,0 +1,106 @@
+"""`curlora.run`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from curlora.analysis.results import Results
+from curlora.api.prepare import output_folder, prepare
+from curlora.api.report import LiveResults, write_report
+from curlora.config import Experiment, ExperimentSource, load_experiment
+from curlora.data.inputs import data_folder
+from curlora.errors import InputError
+from curlora.progress import Progress
+from curlora.report.console import terminal_progress
+from curlora.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from curlora.runner.execution import Executor
+
+
+def run(
+    experiment: ExperimentSource,
+    out: str | PathLike[str] | None = None,
+    *,
+    model: str | PathLike[str] | None = None,
+    methods: Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    data_dir: str | PathLike[str] | None = None,
+    device: str = "auto",
+    overrides: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    track: Sequence[str] = (),
+    shard: str | None = None,
+    ray: str | None = None,
+    cpus_per_run: int | None = None,
+    gpus_per_run: float | None = None,
+    progress: bool = True,
+) -> Results:
+    """Run an experiment, or whatever `out` still lacks of it, and return the results.
+
+    `experiment` is a file, a preset's name, or a mapping with the file's keys. The other
+    arguments are those of `curlora run`; `overrides` is `--set`, as `{"training.epochs": 1}`.
+    Bad input raises `curlora.InputError`. A run that fails or diverges raises nothing: see its
+    `status`.
+    """
+    loaded = load_experiment(
+        experiment, model=model, methods=methods, seeds=seeds, overrides=overrides
+    ).sharded(shard)
+    how = Execution(device, overwrite, track, ray, cpus_per_run, gpus_per_run)
+    display = terminal_progress() if progress else Progress()
+    folder = output_folder(out, loaded.name)
+    return run_experiment(loaded, folder, data_folder(data_dir), how, display)
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How runs are carried out. None of it changes what they are."""
+
+    device: str = "auto"
+    overwrite: bool = False
+    track: Sequence[str] = ()
+    ray: str | None = None
+    cpus_per_run: int | None = None
+    gpus_per_run: float | None = None
+
+    def __post_init__(self) -> None:
+        if not self.ray and (self.cpus_per_run, self.gpus_per_run) != (None, None):
+            raise InputError("--cpus-per-run and --gpus-per-run have no effect without --ray.")
+        if self.ray and self.track:
+            raise InputError("--track does not reach Ray's workers. Leave out one of the two.")
+
+    @contextmanager
+    def executor(self) -> Iterator["Executor"]:
+        from curlora.runner.cluster import connected
+        from curlora.runner.execution import Executor
+
+        if not self.ray:
+            yield Executor(self.device)
+            return
+        with connected(self.ray):
+            from curlora.runner.cluster.driver import RayExecutor
+
+            yield RayExecutor(self.device, self.cpus_per_run or 1, self.gpus_per_run or 0)
+
+
+def run_experiment(
+    experiment: Experiment,
+    folder: RunFolder,
+    data_dir: Path | None,
+    how: Execution,
+    progress: Progress,
+) -> Results:
+    session = prepare(experiment, folder, data_dir, progress)
+    if how.track:
+        from curlora.runner.tracking import Tracked
+
+        session = replace(session, progress=Tracked(progress, how.track, folder.path))
+    with how.executor() as executor, session.running(executor, how.overwrite) as runs:
+        results = LiveResults(folder)
+        results.update(None)
+        for ended in runs:
+            results.update(ended)
+        return write_report(folder)

@@ -1,0 +1,26 @@
+"""`curlora.score`: the analysis, for predictions that another framework made."""
+
+from os import PathLike
+from pathlib import Path
+
+from curlora.analysis.imported import records_from
+from curlora.analysis.results import Results
+from curlora.api.report import deliver
+from curlora.data.readers import read_table
+from curlora.errors import InputError
+from curlora.report.report import Report
+
+
+def score(file: str | PathLike[str], out: str | PathLike[str] | None = None) -> Results:
+    """The results of a table of predictions, laid out as docs/score.md describes.
+
+    `out` is a folder to write results.json and report.html to.
+    """
+    return deliver(report_on_table(Path(file)), out)
+
+
+def report_on_table(file: Path) -> Report:
+    path = file.expanduser()
+    if not path.is_file():
+        raise InputError(f"{path}: there is no such file. Give a table of predictions.")
+    return Report(records_from(read_table(path, wanted=("stage", "task", "example"))))

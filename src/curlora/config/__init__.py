@@ -1,0 +1,23 @@
+"""The validated experiment, the presets, and their expansion into runs."""
+
+from curlora.config.experiment import Experiment, ExperimentSource, Run, file_name, load_experiment
+from curlora.config.methods import Method
+from curlora.config.schema import ModelSettings
+from curlora.config.sources import RowSource, Source, TextConfig
+from curlora.config.tasks import TaskConfig
+from curlora.config.training import TrainingConfig
+
+__all__ = [
+    "Experiment",
+    "ExperimentSource",
+    "Method",
+    "ModelSettings",
+    "RowSource",
+    "Run",
+    "Source",
+    "TaskConfig",
+    "TextConfig",
+    "TrainingConfig",
+    "file_name",
+    "load_experiment",
+]

@@ -1,0 +1,211 @@
+"""The data sets that an experiment can name without describing them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from curlora.config.base import config_error
+from curlora.config.specs import FORMATS
+from curlora.errors import suggest
+
+
+@dataclass(frozen=True)
+class BuiltinData:
+    repo: str
+    file: str
+    """The Parquet file of a `{split}` in the Hub repository."""
+    splits: tuple[str, ...]
+    revision: str | None = None
+    text_from: tuple[str, ...] = ()
+    """The Hub's columns that are joined to make `text`."""
+    task: dict[str, Any] = field(default_factory=dict)
+    """The task that the data set's name stands for."""
+    prompt: str | None = None
+    words: tuple[str, ...] = ()
+    """For `format: label_words`, each class's word in order. By default the class names."""
+
+
+def _classification(text: list[str], classes: list[str], eval_split: str) -> dict[str, Any]:
+    return {
+        "train": {"split": "train"},
+        "eval": {"split": eval_split},
+        "text": text,
+        "labels": dict(enumerate(classes)),
+    }
+
+
+def _glue(
+    name: str, text: list[str], classes: list[str], prompt: str, words: tuple[str, ...] = ()
+) -> BuiltinData:
+    return BuiltinData(
+        "nyu-mll/glue",
+        f"{name}/{{split}}-00000-of-00001.parquet",
+        ("train", "validation", "test"),
+        task=_classification(text, classes, "validation"),
+        prompt=prompt,
+        words=words,
+    )
+
+
+_NEWS_SECTIONS = ["World", "Sports", "Business", "Science or Technology"]
+_ENTITY_KINDS = [
+    *("Company", "Educational Institution", "Artist", "Athlete", "Office Holder"),
+    *("Mean of Transportation", "Building", "Natural Place", "Village", "Animal", "Plant"),
+    *("Album", "Film", "Written Work"),
+]
+
+# The prompts of mrpc and sst2 are lm-evaluation-harness's, so that scores can be compared.
+BUILTIN = {
+    "mrpc": _glue(
+        "mrpc",
+        ["sentence1", "sentence2"],
+        ["not_equivalent", "equivalent"],
+        "Sentence 1: {sentence1}\nSentence 2: {sentence2}\n"
+        "Question: Do both sentences mean the same thing?\nAnswer:",
+        ("no", "yes"),
+    ),
+    "sst2": _glue(
+        "sst2",
+        ["sentence"],
+        ["negative", "positive"],
+        "{sentence}\nQuestion: Is this sentence positive or negative?\nAnswer:",
+    ),
+    "rte": _glue(
+        "rte",
+        ["sentence1", "sentence2"],
+        ["entailment", "not_entailment"],
+        "Text: {sentence1}\nClaim: {sentence2}\n"
+        "Question: Does the claim follow from the text?\nAnswer:",
+        ("yes", "no"),
+    ),
+    "cola": _glue(
+        "cola",
+        ["sentence"],
+        ["unacceptable", "acceptable"],
+        "{sentence}\nQuestion: Is this sentence grammatical?\nAnswer:",
+        ("no", "yes"),
+    ),
+    # The repository holds a loading script; the Hub's Parquet conversion is on another branch.
+    "sentiment140": BuiltinData(
+        "stanfordnlp/sentiment140",
+        "sentiment140/{split}/0000.parquet",
+        ("train", "test"),
+        revision="refs/convert/parquet",
+        task={
+            # Swapped, as in the benchmark: only the 498 test rows have all three classes.
+            "train": {"split": "test"},
+            "eval": {"split": "train", "limit": 2000, "sample": "balanced"},
+            "text": ["text"],
+            "label": "sentiment",
+            "labels": {0: "negative", 2: "neutral", 4: "positive"},
+        },
+        prompt="{text}\nQuestion: Is this tweet positive, negative or neutral?\nAnswer:",
+    ),
+    "ag_news": BuiltinData(
+        "fancyzhx/ag_news",
+        "data/{split}-00000-of-00001.parquet",
+        ("train", "test"),
+        task=_classification(["text"], _NEWS_SECTIONS, "test"),
+        prompt="{text}\nQuestion: In which section of the news does this belong?\nAnswer:",
+        words=("World", "Sports", "Business", "Technology"),
+    ),
+    "dbpedia": BuiltinData(
+        "fancyzhx/dbpedia_14",
+        "dbpedia_14/{split}-00000-of-00001.parquet",
+        ("train", "test"),
+        text_from=("title", "content"),
+        task=_classification(["text"], _ENTITY_KINDS, "test"),
+        prompt="{text}\nQuestion: What kind of thing does this describe?\nAnswer:",
+        words=(
+            *("company", "school", "artist", "athlete", "politician", "vehicle", "building"),
+            *("landform", "village", "animal", "plant", "album", "film", "publication"),
+        ),
+    ),
+    "squad": BuiltinData(
+        "rajpurkar/squad",
+        "plain_text/{split}-00000-of-00001.parquet",
+        ("train", "validation"),
+        task={
+            "format": "generation",
+            "train": {"split": "train"},
+            "eval": {"split": "validation"},
+            "answer": "answers",
+            "group": "context",
+            "truncate": "context",
+        },
+        prompt="Passage: {context}\nQuestion: {question}\nAnswer:",
+    ),
+    "wikitext2": BuiltinData(
+        "Salesforce/wikitext",
+        "wikitext-2-raw-v1/{split}-00000-of-00001.parquet",
+        ("test", "validation", "train"),
+    ),
+}
+BUILTIN_TASKS = [name for name, data in BUILTIN.items() if data.task]
+
+
+_ROLES = ("train", "eval")
+
+
+def with_builtin(entry: Any) -> Any:
+    task = {"name": entry} if isinstance(entry, str) else entry
+    if not isinstance(task, dict):
+        return task
+    name = task.get("builtin", task.get("name"))
+    if not isinstance(name, str):
+        return task
+    own = [role for role in _ROLES if _names_another_place(task.get(role), name)]
+    # A user's own cola.csv is not the built-in cola, unless the entry asks for that.
+    is_all_own = "train" in own and ("eval" in own or task.get("eval") is None)
+    if "builtin" not in task and (is_all_own or (own and name not in BUILTIN_TASKS)):
+        return task
+    if name not in BUILTIN_TASKS:
+        raise config_error(
+            f'"{name}" is not a built-in task. {suggest(name, BUILTIN_TASKS)} '
+            "For a task of your own, give its `train` file."
+        )
+    defaults = _defaults(name, task)
+    filled = {"name": name, **defaults, **task}
+    for role in _ROLES:
+        if role not in own and isinstance(filled[role], dict):
+            filled[role] = {"builtin": name, **defaults[role], **filled[role]}
+    return filled
+
+
+def _names_another_place(source: Any, name: str) -> bool:
+    if not isinstance(source, dict):
+        return source is not None
+    return source.get("builtin") != name and bool(source.keys() - {"split", "limit", "sample"})
+
+
+def _defaults(name: str, task: dict[str, Any]) -> dict[str, Any]:
+    data = BUILTIN[name]
+    defaults = dict(data.task)
+    if task.get("watch") is True and "head" not in task:
+        defaults.setdefault("format", "label_words")
+    chosen = task.get("format", defaults.get("format", "head"))
+    if not (isinstance(chosen, str) and chosen in FORMATS):
+        return defaults  # validation lists the formats
+    own = FORMATS[data.task.get("format", "head")]
+    possible = [spec.name for spec in FORMATS.values() if spec.generates == own.generates]
+    if chosen not in possible:
+        raise config_error(f"{name} can have the format `{'` or `'.join(possible)}`.", "format")
+    if not FORMATS[chosen].has_head:
+        defaults.pop("text", None)
+        defaults |= _wording(data, task)
+    if "prompt" in task or "text" in task:
+        cut = defaults.get("truncate")
+        if f"{{{cut}}}" not in str(task.get("prompt")):
+            defaults.pop("truncate", None)
+    return defaults
+
+
+def _wording(data: BuiltinData, task: dict[str, Any]) -> dict[str, Any]:
+    """The default prompt and words, where the entry keeps the columns and classes they are for."""
+    wording: dict[str, Any] = {}
+    if "text" not in task:
+        wording["prompt"] = data.prompt
+        if task.get("prompt", ...) is None and "text" in data.task:
+            wording["text"] = data.task["text"]
+    if data.words and not {"labels", "classes"} & task.keys():
+        wording["words"] = dict(zip(data.task["labels"].values(), data.words, strict=True))
+    return wording

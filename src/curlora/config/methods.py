@@ -1,0 +1,132 @@
+"""A method as an experiment file gives it: an adapter, and settings of its own."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from curlora.config.base import Count, Name, NotNegative, OneOrMore, Positive, config_error, one_of
+from curlora.config.sources import UserPath
+from curlora.config.specs import ADAPTERS, EXTERNAL, AdapterSpec
+from curlora.config.strategies import AnyStrategy, StrategySettings, StrategySpec, refuse_clashes
+from curlora.config.training import TrainingConfig
+
+
+class MethodEntry(TrainingConfig):
+    shorthand = "adapter"
+
+    name: Name | None = None
+    """By default the adapter and rank, then whatever else tells the method from the others."""
+    adapter: Annotated[str, one_of(ADAPTERS)]
+    rank: Count = 16
+    alpha: Positive = 1.0
+    """Multiplies the update directly; it is not divided by the rank."""
+    target_modules: list[str] | str | None = None
+    """Layer names, a pattern or `all-linear`. By default the query, key and value projections."""
+    init: Literal["peft", "rank"] = "peft"
+    """LoRA's A is uniform within 1/sqrt(inputs) (`peft`) or within 1/sqrt(rank) (`rank`)."""
+    sampling: Literal["inverted", "uniform", "norm"] = "inverted"
+    """How CURLoRA draws its columns and rows."""
+    smoothing: NotNegative = 0.0
+    """Added to each probability before CURLoRA inverts it."""
+    replacement: bool = False
+    """Let CURLoRA draw an index more than once."""
+    config: dict[str, Any] = {}
+    """For `adapter: peft`: the `peft_type`, and the arguments of its configuration class."""
+    start_from: UserPath | None = None
+    """Go on from a saved PEFT adapter, or from a stage folder of another run."""
+    strategy: Annotated[list[AnyStrategy], OneOrMore] = []
+    """What is done against forgetting: one strategy, or several. By default nothing."""
+    tasks: dict[str, TrainingConfig] = Field(default_factory=dict)
+    """Training settings for this method on one task, by the task's name."""
+
+    @model_validator(mode="after")
+    def _refuse_foreign_settings(self) -> Self:
+        spec = ADAPTERS[self.adapter]
+        takes_config = "config" in spec.settings
+        foreign = {key for other in ADAPTERS.values() for key in other.settings}
+        for key in self.given():
+            if key in spec.unused_training or (key in foreign and key not in spec.settings):
+                cure = "Give PEFT's setting in `config`" if takes_config else "Remove it"
+                raise config_error(f"has no effect on `{self.adapter}`. {cure}.", key)
+        if self.smoothing and self.sampling == "uniform":
+            raise config_error("has no effect with `sampling: uniform`. Remove it.", "smoothing")
+        if takes_config and not (self.start_from or "peft_type" in self.config):
+            raise config_error("needs a `peft_type`, as in `{peft_type: VERA, r: 64}`.", "config")
+        refuse_clashes(spec, self.strategy)
+        return self
+
+    def options(self) -> dict[str, Any]:
+        """The adapter's settings. A saved adapter brings its own, which any given must match."""
+        keys = [key for key in ADAPTERS[self.adapter].settings if key != "start_from"]
+        return {
+            key: getattr(self, key) for key in keys if not self.start_from or key in self.given()
+        }
+
+    def strategies(self) -> tuple[StrategySettings, ...]:
+        return tuple(strategy for strategy in self.strategy if strategy.name != "sequential")
+
+    def training(self) -> dict[str, Any]:
+        return {
+            key: value for key, value in self.given().items() if key in TrainingConfig.model_fields
+        }
+
+
+@dataclass(frozen=True)
+class Method:
+    """One column of the results: no sweep is left, and every task's settings are resolved."""
+
+    name: str
+    family: str
+    """What the variants of one sweep have in common: the name without the swept settings."""
+    adapter: str
+    options: dict[str, Any]
+    training: dict[str, TrainingConfig]
+    swept: dict[str, Any]
+    strategies: tuple[StrategySettings, ...] = ()
+    start_from: Path | None = None
+    unused_settings: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each task, the training settings that its format does not use, and why."""
+
+    @property
+    def spec(self) -> AdapterSpec:
+        return EXTERNAL if self.adapter == EXTERNAL.name else ADAPTERS[self.adapter]
+
+    @property
+    def strategy_specs(self) -> list[StrategySpec]:
+        return [strategy.spec for strategy in self.strategies]
+
+    @property
+    def is_joint(self) -> bool:
+        return any(spec.one_stage for spec in self.strategy_specs)
+
+    def settings(self) -> dict[str, Any]:
+        """Everything that has an effect, as plain values."""
+        training = {task: self.training_settings(task) for task in self.training}
+        start = {"start_from": self.start_from.name} if self.start_from else {}
+        strategy = [each.summary() for each in self.strategies]
+        return {
+            "adapter": self.adapter,
+            **self.options,
+            **start,
+            "strategy": strategy,
+            "training": training,
+        }
+
+    def training_settings(self, task: str) -> dict[str, Any]:
+        training = self.training[task]
+        unused = self.spec.unused_training.union(
+            training.idle_settings(), self.unused_settings.get(task, ())
+        )
+        return training.model_dump(exclude=set(unused))
+
+
+def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """What identifies a method's settings, also once later versions have added more."""
+    fields = MethodEntry.model_fields
+    return {
+        key: value
+        for key, value in settings.items()
+        if key not in fields or value != fields[key].get_default(call_default_factory=True)
+    }

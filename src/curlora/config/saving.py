@@ -1,0 +1,124 @@
+"""The experiment as it was run, in a form that runs again."""
+
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from ruamel.yaml import YAML
+
+from curlora.config.document import Document
+from curlora.config.experiment import Experiment
+from curlora.config.sources import FROM_PYTHON, TextConfig
+from curlora.config.tasks import TaskConfig
+from curlora.hashing import digest
+
+
+def as_yaml(experiment: Experiment, folder: Path, revision: str | None) -> str:
+    """With the command line's changes, the model's commit, and paths relative to `folder`."""
+    move = _Move(experiment.document, folder)
+    values = dict(experiment.document.values)
+    values["model"] = experiment.model.model_dump(exclude_unset=True)
+    if revision:
+        values["model"]["revision"] = revision
+    else:
+        values["model"]["name"] = move.written_path(experiment.model.name)
+    values["methods"] = move.method_setting("methods", values["methods"])
+    written = values["tasks"]
+    values["tasks"] = [move.validated(task) for task in experiment.tasks]
+    for task, entry in zip(values["tasks"], written, strict=True):
+        if "training" in task:
+            task["training"] = entry["training"]  # with its sweeps
+    values["perplexity"] = [move.validated(text) for text in experiment.texts] or None
+
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.dump(_storable(values), text)
+    return text.getvalue()
+
+
+def _storable(value: Any) -> Any:
+    """Rows, functions and classes from Python leave only a note that they were there."""
+    if isinstance(value, dict):
+        return {key: _storable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_storable(item) for item in value]
+    kind = next((kind for kind in (bool, int, float, str) if isinstance(value, kind)), None)
+    if kind:  # not NumPy's or an enum's subclass of it
+        return kind(getattr(value, "value", value))
+    return None if value is None else FROM_PYTHON
+
+
+@dataclass(frozen=True)
+class _Move:
+    """Rewrites paths for a file in `folder`."""
+
+    document: Document
+    folder: Path
+
+    def path(self, path: Path) -> str:
+        try:
+            return Path(os.path.relpath(path, self.folder)).as_posix()
+        except ValueError:  # on another Windows drive
+            return path.absolute().as_posix()
+
+    def written_path(self, path: str) -> str:
+        return self.path(self.document.folder / Path(path).expanduser())
+
+    def validated(self, value: Any) -> Any:
+        if not isinstance(value, BaseModel):
+            return self.path(value) if isinstance(value, Path) else value
+        kept = value.model_fields_set | {"source"}
+        block = {key: self.validated(item) for key, item in value if key in kept}
+        if isinstance(value, TaskConfig) and value.metric_function:
+            file, function = value.metric_function
+            block["metric"] = f"{self.path(file)}:{function}"
+        return block
+
+    def method_setting(self, key: str, value: Any) -> Any:
+        """Methods are kept as written, since validating them expands their sweeps."""
+        if isinstance(value, list):
+            return [self.method_setting(key, item) for item in value]
+        match key, value:
+            case _, {"sweep": values}:
+                return {"sweep": self.method_setting(key, values)}
+            case "methods", dict():
+                return {name: self.method_setting(name, item) for name, item in value.items()}
+            case "start_from", str():
+                return self.written_path(value)
+            case "strategy", str() if ":" in value:
+                file, _, name = value.rpartition(":")
+                return f"{self.written_path(file)}:{name}"
+            case "strategy", {"name": "anchor", "text": text}:
+                return value | {"text": self.method_setting("anchor", text)}
+            case "strategy", {"name": name}:
+                return value | {"name": self.method_setting(key, name)}
+            case "anchor", str() | dict():
+                return self.validated(self.document.validate(TextConfig, value))
+        return value
+
+
+_SCORING = ("eval", "metric", "max_new_tokens", "stop", "decoding", "normalize")
+
+
+def task_settings(task: TaskConfig) -> dict[str, Any]:
+    settings = task.model_dump(mode="json", exclude_defaults=True, exclude={"name", "training"})
+    for source in (settings.get("train"), settings.get("eval")):
+        if source and "path" in source:
+            source["path"] = Path(source["path"]).name
+    return settings
+
+
+def training_rows_key(task: TaskConfig, data_seed: int, dev: float | None) -> str:
+    """Covers the settings that decide which training rows a file gives."""
+    settings = {key: value for key, value in task_settings(task).items() if key not in _SCORING}
+    return digest(settings, task.eval is None, data_seed, dev)
+
+
+def recorded_task(name: str, settings: dict[str, Any]) -> TaskConfig:
+    """The task as far as it takes to put new rows to the model. Its sources are not real."""
+    dropped = ("builtin", "eval", "holdout", "metric", "watch")
+    kept = {key: value for key, value in settings.items() if key not in dropped}
+    return TaskConfig.model_validate(kept | {"name": name, "train": "unused"})

@@ -1,0 +1,155 @@
+"""The experiment file, key by key."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from curlora.config.base import Count, NotNegative, OneOrMore, Seed, Settings, as_list, config_error
+from curlora.config.builtin import with_builtin
+from curlora.config.methods import MethodEntry
+from curlora.config.sources import Portion, TextConfig
+from curlora.config.strategies import StrategySettings
+from curlora.config.tasks import TaskConfig
+from curlora.config.training import TrainingConfig
+
+DEFAULT_METHODS = ("frozen", "probe", "lora", "curlora")
+
+
+class ModelSettings(Settings):
+    shorthand = "name"
+
+    name: Annotated[str, Field(min_length=1)]
+    """A Hub id, or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Hold the frozen weights as bitsandbytes does, for QLoRA and QCURLoRA."""
+    device_map: Literal["auto", "balanced", "sequential"] | None = None
+    """Let Accelerate spread the model over several GPUs."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+
+
+def _texts(value: Any) -> Any:
+    return [] if value is None else as_list(value)
+
+
+class ExperimentFile(Settings):
+    note: str | None = None
+    """A few words to show with the results."""
+    model: ModelSettings
+    methods: Annotated[list[MethodEntry], OneOrMore, Field(min_length=1)] = [
+        MethodEntry.model_validate(adapter) for adapter in DEFAULT_METHODS
+    ]
+    seeds: Annotated[list[Seed], OneOrMore, Field(min_length=1)] = [0]
+    orders: Literal["all"] | Count | Annotated[list[list[str]], Field(min_length=1)] = 1
+    """The task orders to run: all of them, a number of them, or a list."""
+    data_seed: Seed = 0
+    """Decides which rows a `limit` keeps, so that every run is scored on the same ones."""
+    dev: Portion | None = None
+    """Training rows to hold out of each task, for choosing settings: a share, or a number."""
+    select: Literal["average_score", "learning_score"] | None = None
+    """The metric, on the `dev` rows, by which the best method of each sweep is picked."""
+    training: TrainingConfig = TrainingConfig()
+    tasks: Annotated[
+        list[Annotated[TaskConfig, BeforeValidator(with_builtin)]], OneOrMore, Field(min_length=1)
+    ]
+    perplexity: Annotated[list[TextConfig], BeforeValidator(_texts)] = [TextConfig()]
+    """A text, several, or null for none."""
+    store_text: bool = True
+    """Keep the evaluation rows' texts in the run folder, for the report to quote."""
+    keep_weights: Literal["all", "last"] = "all"
+    """Keep every stage's weights, or only each run's latest."""
+    checkpoint_seconds: NotNegative = 180.0
+    """How often training is saved, besides at the end of each task."""
+    published: Literal["gpt2-large", "mistral-7b"] | None = None
+    """The paper's table to show beside the results."""
+
+    @model_validator(mode="after")
+    def _select_on_held_out_rows(self) -> Self:
+        if self.select and self.dev is None:
+            raise config_error(
+                "needs rows to choose on. Hold some out, as with `dev: 0.2`.", "select"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_repeats(self) -> Self:
+        listed: dict[str, list[Any]] = {
+            "seeds": self.seeds,
+            "tasks": [task.name for task in self.tasks],
+            "perplexity": [text.title for text in self.perplexity],
+        }
+        for key, values in listed.items():
+            for index, value in enumerate(values):
+                if value in values[:index]:
+                    remedy = "Remove one." if key == "seeds" else "Give each its own `name`."
+                    raise config_error(f'"{value}" is there twice. {remedy}', key)
+        return self
+
+
+def json_schema() -> dict[str, Any]:
+    schema = ExperimentFile.model_json_schema(schema_generator=_AsWritten)
+    return {"$schema": _AsWritten.schema_dialect, **schema, "title": "curlora experiment"}
+
+
+class _AsWritten(GenerateJsonSchema):
+    """Adds what validators accept before the model sees it: shorthands, lone entries, sweeps."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def encode_default(self, dft: Any) -> Any:
+        """Editors insert a default as it is here, so a block lists only what must be written."""
+        if isinstance(dft, list):
+            return [self.encode_default(item) for item in dft]
+        if isinstance(dft, BaseModel):
+            return dft.model_dump(mode="json", exclude_unset=True)
+        return super().encode_default(dft)
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        block, model = super().model_schema(schema), schema["cls"]
+        properties = block["properties"]
+        if issubclass(model, TrainingConfig | StrategySettings):
+            properties.update({key: _or_sweep(it) for key, it in properties.items()})
+        if issubclass(model, TaskConfig):
+            del block["required"]  # `builtin` can stand in for the name
+            block["anyOf"] = [{"required": ["name"]}, {"required": ["builtin"]}]
+        if not (shorthand := getattr(model, "shorthand", None)):
+            return block
+        alone = {key: it for key, it in properties[shorthand].items() if key != "default"}
+        return {"anyOf": [{"type": "string", "allOf": [alone]}, block]}
+
+    def function_before_schema(
+        self, schema: core_schema.BeforeValidatorFunctionSchema
+    ) -> JsonSchemaValue:
+        written = super().function_before_schema(schema)
+        if written.get("type") != "array" or schema["function"]["type"] != "no-info":
+            return written
+        validator, forms = schema["function"]["function"], [written]
+        if validator("one") == ["one"]:
+            forms.append(written["items"])
+        if validator(None) == []:
+            forms.append({"type": "null"})
+        return {"anyOf": forms}
+
+
+def _or_sweep(setting: JsonSchemaValue) -> JsonSchemaValue:
+    about: JsonSchemaValue = {
+        key: setting[key] for key in ("description", "default") if key in setting
+    }
+    value = {key: it for key, it in setting.items() if key not in about}
+    values = {"type": "array", "items": value, "minItems": 1, "uniqueItems": True}
+    sweep = {
+        "type": "object",
+        "properties": {"sweep": values},
+        "required": ["sweep"],
+        "additionalProperties": False,
+    }
+    return {**about, "anyOf": [value, sweep]}

@@ -1,0 +1,227 @@
+"""Where rows and texts come from."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
+
+from curlora.config.base import Count, Name, Settings, config_error
+from curlora.config.builtin import BUILTIN
+
+FROM_PYTHON = "given from Python"
+"""What a saved experiment holds in place of rows or a function."""
+
+PLACES = ("path", "builtin", "hub", "rows")
+FILE_SETTINGS = ("separator", "quotes", "encoding", "header", "columns", "sheet")
+_FILE_NAME = re.compile(r"\S+\.(csv|tsv|jsonl?|parquet|xlsx|txt|md|gz)")
+_SETTINGS_OF = {
+    "path": {"split", *FILE_SETTINGS},
+    "builtin": {"split"},
+    "hub": {"split", "config", "revision"},
+    "rows": set(),
+}
+
+
+def beside_experiment(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str):
+        return value
+    if "://" in value:
+        raise config_error("is a web address. Download the file, or name a data set with `hub`.")
+    folder: Path = (info.context or {}).get("folder", Path())
+    try:
+        path = folder / Path(value).expanduser()
+        # An experiment written on Windows works elsewhere too.
+        return path if "\\" not in value or path.exists() else folder / value.replace("\\", "/")
+    except (RuntimeError, OSError) as error:
+        raise config_error(f"is not a usable path ({error}). Correct it.") from None
+
+
+def _portion(value: Any) -> Any:
+    if (type(value) is float and 0 < value < 1) or (type(value) is int and value >= 1):
+        return value
+    raise config_error(
+        f"should be a share below 1, like 0.2, or a number of rows, but is {value!r}."
+    )
+
+
+def _one_character(separator: str) -> str:
+    character = {"tab": "\t", "\\t": "\t"}.get(separator, separator)
+    if len(character) != 1 or character in '"\r\n':
+        raise config_error('should be one character, like ";", or `tab`.')
+    return character
+
+
+def _hub_id(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", name):
+        raise config_error("should be an id like `nyu-mll/glue`, with its owner and no address.")
+    return name
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise config_error(
+            f'"{name}" is not an encoding. Try utf-8, cp1252 or shift_jis.'
+        ) from None
+
+
+@dataclass(frozen=True, eq=False)
+class GivenRows:
+    """A list or a data frame, wrapped so that nothing prints, compares or stores it."""
+
+    data: Any
+
+    def __repr__(self) -> str:
+        return f"<rows at {id(self.data):#x}>"
+
+
+def holds_rows(value: Any) -> bool:
+    return not isinstance(value, str | dict) and hasattr(value, "__len__")
+
+
+def _is_file_name(value: Any) -> bool:
+    return isinstance(value, str) and bool(_FILE_NAME.fullmatch(value))
+
+
+def _given_rows(value: Any) -> GivenRows:
+    if isinstance(value, GivenRows):
+        return value
+    if isinstance(value, str) and value == FROM_PYTHON:
+        return GivenRows(None)
+    if not (holds_rows(value) or isinstance(value, dict)):
+        raise config_error("should be a list of rows or a data frame. For a file, use `path`.")
+    return GivenRows(value)
+
+
+UserPath = Annotated[Path, BeforeValidator(beside_experiment)]
+Portion = Annotated[
+    Annotated[float, Field(gt=0, lt=1)] | Count,
+    BeforeValidator(_portion),
+]
+Rows = Annotated[
+    GivenRows,
+    PlainValidator(_given_rows),
+    PlainSerializer(lambda _: FROM_PYTHON),
+    WithJsonSchema({"anyOf": [{"type": "array"}, {"const": FROM_PYTHON}]}),
+]
+
+
+class Source(Settings):
+    shorthand = "path"
+
+    path: UserPath | None = None
+    """A file or folder, relative to the experiment file."""
+    builtin: str | None = None
+    """A built-in data set, read from the Hub or from `--data-dir`."""
+    hub: Annotated[str, AfterValidator(_hub_id)] | None = None
+    """The id of a data set on the Hugging Face Hub."""
+    rows: Rows | None = None
+    """From Python: a list or a data frame. It is never stored with the results."""
+
+    config: str | None = None
+    """Which configuration of a Hub data set."""
+    revision: str | None = None
+    """A branch, tag or commit of a Hub data set."""
+    split: str | None = None
+    """Which split of a data set, or which list in a JSON file that holds several."""
+
+    separator: Annotated[str, AfterValidator(_one_character)] | None = None
+    """What separates a text file's cells, if detection fails."""
+    quotes: bool | None = None
+    """Whether a `"` at the start of a cell encloses it (true) or is ordinary text (false)."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    """A text file's encoding, if it is not Unicode or Windows-1252."""
+    header: Count | None = None
+    """The line that holds the column names, if detection fails."""
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
+    """Names for the columns of a file that has no header."""
+    sheet: str | None = None
+    """Which sheet of a workbook."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_rows(cls, value: Any) -> Any:
+        if isinstance(value, list) and value and all(map(_is_file_name, value)):
+            raise config_error("takes one file. Join them, or make a task of each.")
+        return {"rows": value} if holds_rows(value) else value
+
+    @model_validator(mode="after")
+    def _name_one_place(self) -> Self:
+        places = [place for place in PLACES if getattr(self, place) is not None]
+        if len(places) != 1:
+            raise config_error("give one of: a file's `path`, a `hub` id, or a `builtin` data set.")
+        for key in Source.model_fields:
+            if key not in (*PLACES, *_SETTINGS_OF[places[0]]) and getattr(self, key) is not None:
+                raise config_error(f"has no effect with `{places[0]}`. Remove it.", key)
+        if self.header and self.columns:
+            raise config_error("is for a file with no header. Remove it, or `header`.", "columns")
+        return self
+
+
+class RowSource(Source):
+    limit: Count | None = None
+    """Use at most this many rows."""
+    sample: Literal["stratified", "balanced", "first"] = "stratified"
+    """Which rows `limit` keeps: the classes in proportion, in equal numbers, or the first rows."""
+
+    @model_validator(mode="after")
+    def _sample_needs_limit(self) -> Self:
+        if self.limit is None and self.sample == "stratified" and "sample" in self.given():
+            raise config_error(
+                "has no effect without `limit`. Set a limit, or remove it.", "sample"
+            )
+        return self
+
+
+def _builtin_or_file(source: Any) -> Any:
+    return {"builtin": source} if isinstance(source, str) and source in BUILTIN else source
+
+
+TextSource = Annotated[Source, BeforeValidator(_builtin_or_file)]
+
+
+class TextConfig(Settings):
+    shorthand = "source"
+
+    source: TextSource = Source(builtin="wikitext2")
+    """`wikitext2`, a text file, a folder of them, or any source of a table."""
+    name: Name | None = None
+    """What the report calls the text. By default its file or data set."""
+    column: str = "text"
+    """The column to read, if the source is a table."""
+    join: str = "\n\n"
+    """What goes between a table's rows, or a folder's files."""
+    max_tokens: Annotated[int, Field(ge=2)] | None = None
+    """Use only the text's first tokens."""
+    window: Annotated[int, Field(ge=2)] | None = None
+    """Tokens in one forward pass. By default 1024, or the model's limit if that is lower."""
+    stride: Count | None = None
+    """Tokens from the start of one window to the next. By default the window."""
+    after_each_task: bool = False
+    """Measure after every task, not only before the first and after the last."""
+
+    @property
+    def title(self) -> str:
+        source = self.source
+        place = PurePath(source.path or source.hub or "text").name.removesuffix(".gz")
+        return self.name or source.builtin or PurePath(place).stem or "text"
+
+    @model_validator(mode="after")
+    def _refuse_gaps(self) -> Self:
+        if self.stride and self.window and self.stride > self.window:
+            raise config_error("is above the window, which would skip tokens. Lower it.", "stride")
+        return self

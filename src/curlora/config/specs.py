@@ -1,0 +1,154 @@
+"""The task formats and adapters that exist, and their traits.
+
+Code asks a spec for a trait (`task.spec.has_head`) and never compares names. A spec names its
+implementation as a string, so checking an experiment does not import torch. The table of
+strategies is in `strategies.py`, beside their settings.
+"""
+
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from curlora.config.training import INPUT_SETTINGS, TrainingConfig
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One choice that an experiment file can name.
+
+    Args:
+        name: The name in experiment files. It is stored and hashed, so it never changes.
+        impl: The class that implements it, as `module:Class` within the package.
+    """
+
+    name: str
+    impl: str
+
+    def load(self) -> Any:
+        """Import the implementing class."""
+        return pkgutil.resolve_name(f"curlora.{self.impl}")
+
+
+@dataclass(frozen=True)
+class FormatSpec(Spec):
+    """A task format: how a row is put to the model, and how the answer is read.
+
+    Args:
+        settings: The keys of `TaskConfig` that it reads, of those that not every format does.
+        has_head: It trains a classification head, and cannot be scored without one.
+        generates: Answers are free text scored by `metric`, and not one of a set of options.
+    """
+
+    settings: tuple[str, ...]
+    has_head: bool = False
+    generates: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodPartSpec(Spec):
+    """What adapters and strategies share: rules on which strategies they combine with.
+
+    Args:
+        clashes: The reason why each of these strategies, by name, has no meaning with it.
+        no_looking_back: The reason, if any, why no strategy that `looks_back` has a meaning.
+    """
+
+    clashes: Mapping[str, str] = field(default_factory=dict)
+    no_looking_back: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSpec(MethodPartSpec):
+    """An adapter: the weights that train.
+
+    Args:
+        settings: The keys of `MethodEntry` that it reads, of those that not every adapter does.
+        unused_training: The training settings that have no effect on it.
+        trainer: The `Trainer` that fits it, named as `impl` is.
+        changes_model: False for a control, which trains only the heads.
+        trains_all_weights: It trains the base model's own weights.
+        takes_steps: It is fitted by gradient steps, to which a strategy can add a loss.
+    """
+
+    settings: tuple[str, ...] = ()
+    unused_training: frozenset[str] = frozenset()
+    trainer: str = "training.trainer:GradientDescent"
+    changes_model: bool = True
+    trains_all_weights: bool = False
+    takes_steps: bool = True
+
+    def load_trainer(self) -> Any:
+        """Import the trainer's class."""
+        return pkgutil.resolve_name(f"curlora.{self.trainer}")
+
+
+_AnySpec = TypeVar("_AnySpec", bound=Spec)
+
+
+def by_name(*specs: _AnySpec) -> dict[str, _AnySpec]:
+    return {spec.name: spec for spec in specs}
+
+
+_CLASSES = ("label", "labels", "classes")
+_PROMPT = ("prompt", "chat", "truncate")
+DECODING_SETTINGS = ("max_new_tokens", "stop", "decoding")
+FORMATS = by_name(
+    FormatSpec("head", "tasks.head:HeadTask", (*_CLASSES, "head"), has_head=True),
+    FormatSpec(
+        "label_words",
+        "tasks.label_words:LabelWordsTask",
+        (*_CLASSES, *_PROMPT, "words", "choices", "normalize"),
+    ),
+    FormatSpec(
+        "generation",
+        "tasks.generation:GenerationTask",
+        (*_PROMPT, *DECODING_SETTINGS, "answer", "messages", "metric"),
+        generates=True,
+    ),
+)
+
+_NO_ADAPTER = "model.learner:Adapter"
+_LOW_RANK = ("rank", "alpha", "target_modules", "start_from")
+_ONE_STEP = "`probe` is fitted in one step"
+ADAPTERS = by_name(
+    AdapterSpec(
+        "frozen",
+        _NO_ADAPTER,
+        changes_model=False,
+        unused_training=frozenset({"learning_rate"}),
+        clashes=dict.fromkeys(("isolated", "anchor"), "`frozen` never changes the model"),
+    ),
+    AdapterSpec(
+        "probe",
+        _NO_ADAPTER,
+        trainer="methods.adapters.probe:LogisticFit",
+        changes_model=False,
+        takes_steps=False,
+        unused_training=frozenset(TrainingConfig.model_fields) - INPUT_SETTINGS,
+        clashes=dict.fromkeys(("isolated", "anchor"), _ONE_STEP),
+        no_looking_back=_ONE_STEP,
+    ),
+    AdapterSpec("lora", "methods.adapters.low_rank:LoRA", settings=(*_LOW_RANK, "init")),
+    AdapterSpec(
+        "curlora",
+        "methods.adapters.low_rank:CURLoRA",
+        settings=(*_LOW_RANK, "sampling", "smoothing", "replacement"),
+    ),
+    AdapterSpec(
+        "full", "methods.adapters.full:Full", settings=("start_from",), trains_all_weights=True
+    ),
+    AdapterSpec(
+        "peft",
+        "methods.adapters.peft_adapter:GenericPeftAdapter",
+        settings=("config", "start_from"),
+    ),
+)
+
+EXTERNAL = AdapterSpec("checkpoints", _NO_ADAPTER, unused_training=frozenset({"learning_rate"}))
+"""Stands for weights that were trained elsewhere. An experiment file cannot name it."""
+
+
+def is_control(adapter: object) -> bool:
+    """Whether `adapter` is the name of one that leaves the model as it is."""
+    return any(spec.name == adapter and not spec.changes_model for spec in ADAPTERS.values())

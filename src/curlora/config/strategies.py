@@ -1,0 +1,240 @@
+"""A strategy as an experiment file gives it, and which ones go together."""
+
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from operator import or_
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from curlora.config.base import Count, NotNegative, Positive, Settings, config_error
+from curlora.config.sources import TextConfig
+from curlora.config.specs import AdapterSpec, MethodPartSpec, by_name
+from curlora.config.user_code import class_source
+from curlora.errors import WHERE_PATHS_START, suggest
+
+
+class StrategySettings(Settings):
+    name: str
+
+    @property
+    def spec(self) -> "StrategySpec":
+        return STRATEGIES[self.name]
+
+    def options(self) -> dict[str, Any]:
+        return {key: value for key, value in self if key != "name"}
+
+    def summary(self) -> dict[str, Any]:
+        """The settings as plain values."""
+        return {"name": self.name, **self.options()}
+
+
+class Plain(StrategySettings):
+    name: Literal["sequential", "joint", "isolated"]
+
+
+class ReplaySettings(StrategySettings):
+    name: Literal["replay"]
+    weight: NotNegative = 1.0
+    size: Count = 200
+    """How many rows the memory holds, over all earlier tasks."""
+    batch_size: Count | None = None
+    """Rows replayed at each step. By default as many as the step's own."""
+
+
+class EwcSettings(StrategySettings):
+    name: Literal["ewc"]
+    weight: NotNegative = 100.0
+    rows: Count = 200
+    """How many of a task's rows estimate its Fisher information."""
+
+
+class DistillSettings(StrategySettings):
+    name: Literal["distill"]
+    weight: NotNegative = 1.0
+    temperature: Positive = 2.0
+
+
+class AnchorSettings(StrategySettings):
+    name: Literal["anchor"]
+    weight: NotNegative = 1.0
+    text: TextConfig | None = None
+    """General text, given as for `perplexity`. By default the base model writes it."""
+    passages: Count = 128
+    length: Annotated[int, Field(ge=2)] = 48
+    """Tokens in a passage."""
+    batch_size: Count = 2
+    """Passages at each step."""
+
+    @model_validator(mode="after")
+    def _refuse_measuring_settings(self) -> Self:
+        measuring = {"max_tokens", "window", "stride", "after_each_task"}
+        for key in measuring.intersection(self.text.given() if self.text else ()):
+            raise config_error(f"`{key}` has no effect on an anchor. Remove it.", "text")
+        return self
+
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | {"text": self.text and self.text.title}
+
+
+class OrthogonalSettings(StrategySettings):
+    name: Literal["orthogonal"]
+    weight: NotNegative = 0.5
+
+
+class PlugIn(StrategySettings):
+    """A user's own `curlora.Strategy`. Any further keys go to its constructor."""
+
+    file: SkipJsonSchema[Path | None] = None
+    code: SkipJsonSchema[type | None] = Field(None, exclude=True)
+    arguments: SkipJsonSchema[dict[str, Any]] = {}
+
+    @property
+    def spec(self) -> "StrategySpec":
+        return StrategySpec(self.name, "", settings=PlugIn)
+
+    def options(self) -> dict[str, Any]:
+        return self.arguments
+
+    def source(self) -> str:
+        """The code whose change makes a run stale."""
+        if self.file:
+            return self.file.read_text(encoding="utf-8", errors="replace")
+        return class_source(self.code or object)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrategySpec(MethodPartSpec):
+    """A strategy: what is done against forgetting.
+
+    Args:
+        settings: The block of settings that an experiment gives it.
+        looks_back: It works on what earlier stages trained.
+        one_stage: It trains all tasks at once, so their order does not matter.
+        adapter_per_task: It keeps an adapter for each task.
+        isolates_tasks: Each task is scored by its own adapter alone.
+        needs_heads: Every trained task must have a head.
+        needs_shared_weights: It has an effect only if later tasks train what earlier ones did.
+        only_adapter: The one adapter that it works with, if not all.
+        extra_batches: Batches of task rows that it adds to each step, for the memory forecast.
+        extra_copies: Copies of the adapter's weights in its state, for the disk forecast.
+    """
+
+    settings: type[StrategySettings] = Plain
+    looks_back: bool = False
+    one_stage: bool = False
+    adapter_per_task: bool = False
+    isolates_tasks: bool = False
+    needs_heads: bool = False
+    needs_shared_weights: bool = False
+    only_adapter: str | None = None
+    extra_batches: int = 0
+    extra_copies: int = 0
+
+
+STRATEGIES = by_name(
+    StrategySpec("sequential", "methods.strategies.base:BuiltIn"),
+    StrategySpec(
+        "joint",
+        "methods.strategies.base:Joint",
+        one_stage=True,
+        no_looking_back="`joint` has no earlier task",
+        clashes={"isolated": "`joint` has no earlier task"},
+    ),
+    StrategySpec(
+        "isolated",
+        "methods.strategies.adapter_per_task:Isolated",
+        adapter_per_task=True,
+        isolates_tasks=True,
+        no_looking_back="under `isolated` no task can harm another",
+        clashes={"anchor": "under `isolated` perplexity is the untouched model's"},
+    ),
+    StrategySpec(
+        "replay",
+        "methods.strategies.replay:Replay",
+        settings=ReplaySettings,
+        looks_back=True,
+        extra_batches=1,
+    ),
+    StrategySpec(
+        "ewc",
+        "methods.strategies.ewc:Ewc",
+        settings=EwcSettings,
+        looks_back=True,
+        needs_shared_weights=True,
+        extra_copies=2,
+    ),
+    StrategySpec(
+        "distill",
+        "methods.strategies.distill:Distill",
+        settings=DistillSettings,
+        looks_back=True,
+        needs_heads=True,
+        needs_shared_weights=True,
+    ),
+    StrategySpec("anchor", "methods.strategies.anchor:Anchor", settings=AnchorSettings),
+    StrategySpec(
+        "orthogonal",
+        "methods.strategies.adapter_per_task:Orthogonal",
+        settings=OrthogonalSettings,
+        looks_back=True,
+        adapter_per_task=True,
+        only_adapter="lora",
+        clashes={"ewc": "`orthogonal` freezes the weights that `ewc` would hold"},
+    ),
+)
+
+
+def _read_strategy(value: Any, info: ValidationInfo) -> StrategySettings:
+    block = dict(value) if isinstance(value, dict) else {"name": value}
+    name = block.get("name")
+    if isinstance(name, str) and name in STRATEGIES:
+        return STRATEGIES[name].settings.model_validate(block, context=info.context)
+    block.pop("name", None)
+    if isinstance(name, type):
+        return PlugIn(name=name.__name__, code=name, arguments=block)
+    if not isinstance(name, str):
+        raise config_error("give a strategy's name or class, or `{name: replay, size: 100}`.")
+    file, colon, class_name = name.rpartition(":")
+    if not colon:
+        raise config_error(
+            f'"{name}" is not a strategy. {suggest(name, STRATEGIES)} For one of your own, write '
+            "`file.py:Class`."
+        )
+    path = (info.context or {}).get("folder", Path()) / Path(file).expanduser()
+    if not path.is_file():
+        raise config_error(f"there is no file {path}. {WHERE_PATHS_START}")
+    return PlugIn(name=class_name, file=path, arguments=block)
+
+
+_Written = reduce(or_, [str, *(spec.settings for spec in STRATEGIES.values()), dict[str, Any]])
+AnyStrategy = Annotated[
+    StrategySettings, BeforeValidator(_read_strategy, json_schema_input_type=_Written)
+]
+
+
+def refuse_clashes(adapter: AdapterSpec, strategies: list[StrategySettings]) -> None:
+    """Raise a `config_error` if the adapter and the strategies have no meaning together."""
+    specs = [strategy.spec for strategy in strategies]
+    if len({spec.name for spec in specs}) < len(specs):
+        raise config_error("names a strategy twice. Remove one.", "strategy")
+    for first, other in product([*specs, adapter], specs):
+        if reason := first.clashes.get(other.name) or (other.looks_back and first.no_looking_back):
+            raise config_error(
+                f"`{first.name}` with `{other.name}` has no meaning: {reason}. Remove one.",
+                "strategy",
+            )
+    for spec in specs:
+        if spec.only_adapter not in (None, adapter.name):
+            raise config_error(
+                f"`{spec.name}` works with one adapter only. Use `adapter: {spec.only_adapter}`.",
+                "strategy",
+            )
+        if spec.settings is PlugIn and not adapter.takes_steps:
+            raise config_error(
+                f"`{adapter.name}` takes no training steps for it to change. Use `frozen`.",
+                "strategy",
+            )

@@ -1,0 +1,247 @@
+"""A task as an experiment file gives it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from string import Formatter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
+
+from curlora.config.base import Count, Name, OneOrMore, Settings, config_error, one_of
+from curlora.config.sources import FROM_PYTHON, Portion, RowSource, beside_experiment
+from curlora.config.specs import DECODING_SETTINGS, FORMATS, FormatSpec
+from curlora.config.training import TrainingConfig
+from curlora.errors import suggest
+
+METRICS = ("exact_match", "f1", "log_likelihood")
+
+
+def _as_typed(value: Any) -> Any:
+    """YAML reads the names 2024 and true as a number and a boolean."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _numbered(labels: Any) -> Any:
+    return dict(enumerate(labels)) if isinstance(labels, list) else labels
+
+
+def _metric(value: Any, info: ValidationInfo) -> Any:
+    if callable(value) or value in (*METRICS, FROM_PYTHON):
+        return value
+    file, _, function = str(value).rpartition(":")
+    if not (file.endswith(".py") and function.isidentifier()):
+        raise config_error(
+            f'"{value}" is not a metric. {suggest(str(value), METRICS)} '
+            "For a function of your own, write `file.py:function`."
+        )
+    return f"{beside_experiment(file, info)}:{function}"
+
+
+def _metric_name(metric: Any) -> str:
+    return Path(metric).name if isinstance(metric, str) else FROM_PYTHON
+
+
+def prompt_columns(prompt: str) -> list[str]:
+    """The columns that a template names, in order of first use."""
+    try:
+        fields = [part[1:] for part in Formatter().parse(prompt) if part[1] is not None]
+    except ValueError as error:
+        raise config_error(f"{error}. For a brace itself, write {{{{ or }}}}.", "prompt") from None
+    if not fields:
+        raise config_error("names no column. Put one in braces, like {text}.", "prompt")
+    for name, spec, conversion in fields:
+        if not name or name.isdecimal() or spec or conversion or {".", "["} & set(name):
+            raise config_error(
+                "may only have a column's name in braces, like {text}. For a brace itself, write "
+                "{{ or }}.",
+                "prompt",
+            )
+    return list(dict.fromkeys(str(name) for name, _, _ in fields))
+
+
+Word = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(_as_typed, json_schema_input_type=str | float | bool),
+]
+Words = Annotated[list[Word], OneOrMore, Field(min_length=1)]
+Labels = Annotated[
+    dict[Word, Word],
+    BeforeValidator(_numbered, json_schema_input_type=list[Word] | dict[str, Word]),
+]
+Metric = Annotated[
+    str | Callable[..., Any],
+    PlainValidator(_metric),
+    PlainSerializer(_metric_name, when_used="json"),
+    WithJsonSchema({"anyOf": [{"enum": [*METRICS]}, {"type": "string", "pattern": r"\.py:\w+$"}]}),
+]
+
+
+class TaskConfig(Settings):
+    shorthand = "name"
+
+    name: Name
+    builtin: str | None = None
+    """The built-in task to start from, where `name` is not already one."""
+    format: Annotated[str, one_of(FORMATS)] = "head"
+    """How the model answers: by a classification head, by the likeliest word, or by writing."""
+    watch: bool = False
+    """Only evaluate on this task, and never train on it."""
+    train: RowSource | None = None
+    eval: RowSource | None = None
+    """The rows to score. Without it, some of the `train` rows are held out."""
+    holdout: Portion | None = None
+    """Without `eval`, the share or number of rows to hold out. By default a fifth, up to 2,000."""
+    text: Words = ["text"]
+    """The column, or columns, that the model reads."""
+    group: Word | None = None
+    """A column whose equal values mark rows that are not independent of each other."""
+    skip_unlabelled: bool = False
+    """Leave out, and count, the rows that have no label or answer."""
+    skip_empty: bool = False
+    """Leave out, and count, the rows that have no text."""
+    training: TrainingConfig = TrainingConfig()
+
+    label: Word = "label"
+    """The column that holds each row's class."""
+    labels: Labels | None = None
+    """A class name for each value in the label column; a list names the values 0, 1, ..."""
+    classes: Annotated[list[Word], Field(min_length=2)] | None = None
+    """The classes in order, if not simply those of the training rows."""
+    head: Name | None = None
+    """Tasks that name the same head share it. By default each task has its own."""
+
+    prompt: str | None = None
+    """A template with columns in braces, like "{review}\\nStars:". By default the texts joined."""
+    chat: bool = False
+    """Put the prompt through the model's chat template."""
+    truncate: Word | None = None
+    """The column to cut when a prompt is too long. By default the longest."""
+
+    words: Annotated[dict[Word, Word], Field(min_length=2)] | None = None
+    """The word that stands for each class. By default its name."""
+    choices: Words | None = None
+    """For multiple choice: a column that holds a list of options, or a column for each."""
+    normalize: Literal["none", "tokens", "characters"] = "none"
+    """What a word's log-likelihood is divided by."""
+
+    answer: Word = "answer"
+    """The column with the answer, or a list of right answers."""
+    messages: Word | None = None
+    """In place of `prompt` and `answer`: a column of chats that end with the assistant's reply."""
+    metric: Metric = "f1"
+    """How an answer is scored. `file.py:function` is a function of your own."""
+    max_new_tokens: Count = 32
+    stop: Words | None = None
+    """An answer ends before the first of these strings."""
+    decoding: dict[str, JsonValue] = {}
+    """Arguments for Transformers' `generate`. By default decoding is greedy."""
+
+    @property
+    def spec(self) -> FormatSpec:
+        return FORMATS[self.format]
+
+    @property
+    def head_name(self) -> str:
+        return self.head or self.name
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether all rows are answered from one set of classes."""
+        return not (self.spec.generates or self.choices)
+
+    @property
+    def eval_source(self) -> RowSource | None:
+        """None where the evaluation rows are held out of the training rows."""
+        return self.eval or (self.train if self.watch else None)
+
+    @property
+    def metric_function(self) -> tuple[Path, str] | None:
+        """The file and the function's name, if `metric` is `file.py:function`."""
+        if callable(self.metric) or ":" not in self.metric:
+            return None
+        file, _, function = self.metric.rpartition(":")
+        return Path(file), function
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_what_follows(cls, task: Any) -> Any:
+        if isinstance(task, dict) and task.get("messages"):
+            return {"chat": True, **task}
+        if isinstance(task, dict) and isinstance(task.get("prompt"), str):
+            return {"text": prompt_columns(task["prompt"]), **task}
+        return task
+
+    @model_validator(mode="after")
+    def _refuse_idle_settings(self) -> Self:
+        idle = self._idle_settings()
+        for key, value in self.given().items():
+            if key in idle and value is not None:
+                raise config_error(f"has no effect, since {idle[key]}.", key)
+        return self
+
+    def _idle_settings(self) -> dict[str, str]:
+        idle = {
+            key: f"the format is `{self.format}`. Set `format: {other.name}`, or remove it"
+            for other in reversed(FORMATS.values())
+            for key in other.settings
+            if key not in self.spec.settings
+        }
+        for applies, keys, reason in (
+            (self.eval_source, ("holdout",), "the evaluation rows have their own source"),
+            (self.choices, ("words", "classes"), "each row has its own `choices`"),
+            (self.messages, ("text", "prompt", "answer", "truncate"), "`messages` is set"),
+            (self.metric == "log_likelihood", DECODING_SETTINGS, "nothing is generated"),
+        ):
+            if applies:
+                idle = dict.fromkeys(keys, f"{reason}. Remove it") | idle
+        return idle
+
+    @model_validator(mode="after")
+    def _require_rows(self) -> Self:
+        if not (self.train or (self.watch and self.eval)):
+            raise config_error(
+                "is missing. Add it, or set `watch: true` to only evaluate.", "train"
+            )
+        if self.watch and self.spec.has_head and not self.head:
+            raise config_error(
+                "a head that is never trained cannot be scored. Set `format: label_words`, or "
+                "name a trained task's `head`.",
+                "watch",
+            )
+        for role, source in (("train", self.train), ("eval", self.eval)):
+            if source and source.sample == "balanced" and not self.has_classes:
+                raise config_error("has no classes to balance. Remove its `sample`.", role)
+        return self
+
+    @model_validator(mode="after")
+    def _require_agreement(self) -> Self:
+        if self.prompt and self.text != prompt_columns(self.prompt):
+            raise config_error(
+                "has no effect, since `prompt` names the columns. Remove it.", "text"
+            )
+        if self.truncate and self.truncate not in self.text:
+            raise config_error(
+                f"is not in the prompt. {suggest(self.truncate, self.text)}", "truncate"
+            )
+        if self.messages and not self.chat:
+            raise config_error("cannot be false: `messages` need the chat template.", "chat")
+        if self.classes and len(set(self.classes)) < len(self.classes):
+            raise config_error("names a class twice. Name each once.", "classes")
+        classes = self.classes or list((self.labels or self.words or {}).values())
+        if self.words and (self.classes or self.labels) and set(self.words) != set(classes):
+            raise config_error(f"needs one word for each class: {', '.join(classes)}.", "words")
+        if self.words and len(set(self.words.values())) < len(self.words):
+            raise config_error("has one word for two classes. Give each its own.", "words")
+        return self

@@ -1,0 +1,1 @@
+"""Measure a model: task scores, perplexity, and drift from its base."""

@@ -1,0 +1,156 @@
+"""From a model's name to a checked `LanguageModel` on a device."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from curlora.adapter.base_weights import prevent_repacking
+from curlora.data.model_files import ModelFiles, not_causal
+from curlora.errors import InputError
+from curlora.model.cpu_speedups import fuse_activations, keep_freed_memory
+from curlora.model.language_model import LanguageModel
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.ones(1, device=name).add(1).to("cpu").to(name).device
+    except Exception as error:  # each backend has its own way to say that it is absent
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise InputError(f"--device {name}: cannot be used ({reason}). Try `auto`.") from None
+
+
+def choose_dtype(name: str, device: torch.device) -> str:
+    """Never the checkpoint's own: on a CPU without support, bfloat16 is a hundred times slower."""
+    if name != "auto":
+        return name
+    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if is_native else "float32"
+
+
+def load_model(
+    files: ModelFiles, device: torch.device, dtype: str, tokenizer: Any = None
+) -> LanguageModel:
+    network = load_network(files, device, dtype)
+    if device.type == "cpu":
+        keep_freed_memory()
+    prevent_repacking(network)
+    fuse_activations(network)
+    model = LanguageModel(network, tokenizer or load_tokenizer(files), files.max_length)
+    if _reads_ahead(model):
+        raise not_causal(files.settings.name, type(network).__name__)
+    if files.settings.gradient_checkpointing:
+        network.activation_checkpointing_enable()
+        # It adds a hook that makes even a frozen model's activations need gradients.
+        network.disable_input_require_grads()
+    return model
+
+
+def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrainedModel:
+    name, kind = files.settings.name, files.config.get("model_type")
+    if "auto_map" in files.config and kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        if not files.settings.trust_remote_code:
+            raise InputError(
+                f"model {name}: it comes with its own Python code. If you trust that code, set "
+                "`model.trust_remote_code: true`."
+            )
+    elif kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise not_causal(name, f"a model of type {kind}")
+    quantization = _quantization(files.settings.quantize, dtype)
+    with _loading(name, "weights"):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            files.location,
+            dtype=getattr(torch, dtype),
+            device_map=device if device.type == "cpu" else files.settings.device_map or device,
+            use_safetensors=True,
+            use_kernels=False,  # or else, on a GPU, code is fetched from the Hub and run
+            output_loading_info=True,
+            **_source(files),
+            **quantization,
+        )
+    network: PreTrainedModel = loaded[0]
+    if missing := sorted(loaded[1]["missing_keys"]):
+        raise InputError(
+            f"model {name}: its files lack {len(missing)} of the weights of a causal language "
+            f"model, such as {missing[0]}. Use a model that was saved with its language-model head."
+        )
+    return network
+
+
+def load_tokenizer(files: ModelFiles) -> Any:
+    with _loading(files.settings.name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(files.location, **_source(files))
+    # Given no files, Transformers builds a tokenizer that knows only its special tokens.
+    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(
+            f"model {files.settings.name}: it has no tokenizer.json. Save the tokenizer beside "
+            "the model, with `save_pretrained`."
+        )
+    return tokenizer
+
+
+def _quantization(bits: str | None, dtype: str) -> dict[str, Any]:
+    if bits is None:
+        return {}
+    if find_spec("bitsandbytes") is None:
+        raise InputError("`model.quantize` needs bitsandbytes. Run `pip install bitsandbytes`.")
+    config = BitsAndBytesConfig(
+        load_in_8bit=bits == "8bit",
+        load_in_4bit=bits == "4bit",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=getattr(torch, dtype),
+    )
+    return {"quantization_config": config}
+
+
+def _source(files: ModelFiles) -> dict[str, Any]:
+    return {"revision": files.commit, "trust_remote_code": files.settings.trust_remote_code}
+
+
+@contextmanager
+def _loading(name: str, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"model {name}: its {part} cannot be loaded. {reason}") from None
+
+
+def _reads_ahead(model: LanguageModel) -> bool:
+    """AutoModelForCausalLM also loads encoders such as BERT, which would see the answer."""
+    if model.packs:
+        return bool(getattr(model.network.config, "use_bidirectional_attention", False))
+    with model.eval_mode():
+        first, second = (model.hidden([[5, 6, ending]], [3])[0].float() for ending in (7, 8))
+    tolerance = 1e-5 if model.network.dtype == torch.float32 else 2e-2
+    return bool((first - second).norm() > tolerance * first.norm())
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Keep the libraries' advice and loading bars off the screen. Errors still show."""
+    settings = transformers.utils.logging
+    loggers = map(logging.getLogger, ("transformers", "huggingface_hub", "bitsandbytes"))
+    levels = {logger: logger.level for logger in loggers}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    # Only Transformers' own bars: the Hub's show a download that may take minutes.
+    hook = settings.set_tqdm_hook(lambda make, args, kw: make(*args, **kw | {"disable": True}))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="(torch|transformers|peft|bitsandbytes)")
+            yield
+    finally:
+        settings.set_tqdm_hook(hook)
+        for logger, level in levels.items():
+            logger.setLevel(level)

@@ -1,0 +1,141 @@
+"""Writes that either happen whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+
+from curlora.errors import InputError, StorageError
+from curlora.store.types import Predictions, Windows
+
+
+@contextmanager
+def storing(path: Path) -> Iterator[None]:
+    """Turn a failure to write into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"{path}: cannot be written ({error.strerror or error}). Free some space or make the "
+            "folder writable, then run the same command again. Earlier results are whole."
+        ) from None
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    with storing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            with suppress(OSError):
+                partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The operating system holds the lock, so it ends with the process, however that ends."""
+    lock = FileLock(folder / ".lock", blocking=False)
+    with storing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"{folder}: another curlora process is writing here. Wait for it, or use another "
+                "--out."
+            ) from None
+    try:
+        with storing(folder):
+            for leftover in folder.rglob("*.[0-9]*.partial"):
+                leftover.unlink(missing_ok=True)
+        yield
+    finally:
+        lock.release()
+
+
+def damaged(path: Path, reason: object) -> InputError:
+    return InputError(
+        f"{path}: is damaged ({reason}). Restore it from a copy, or delete it and run the "
+        "experiment again to redo that part."
+    )
+
+
+def write_columns(path: Path, columns: dict[str, Any], key: str, **notes: Any) -> None:
+    metadata = {"curlora": json.dumps({"key": key, **notes})}
+    buffer = pa.BufferOutputStream()
+    pq.write_table(pa.table(columns, metadata=metadata), buffer, compression="zstd")
+    write_atomically(path, buffer.getvalue().to_pybytes())
+
+
+def read_table(path: Path, key: str | None) -> pa.Table | None:
+    """The table at `path`, or None if there is none for `key`."""
+    if not path.exists():
+        return None
+    try:
+        table = pq.ParquetFile(path).read(use_threads=False)
+        return table if key in (None, _notes(table)["key"]) else None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(path, error) from None
+
+
+def _notes(table: pa.Table) -> Any:
+    return json.loads(table.schema.metadata[b"curlora"])
+
+
+def as_arrays(table: pa.Table) -> dict[str, np.ndarray]:
+    return {name: table[name].to_numpy() for name in table.column_names}
+
+
+def write_predictions(path: Path, rows: Predictions, key: str) -> None:
+    columns = {
+        "example": rows.examples,
+        "prediction": rows.predictions,
+        "gold": rows.gold,
+        "score": rows.scores,
+        **rows.measures,
+    }
+    if rows.groups is not None:
+        columns["group"] = rows.groups
+    if rows.probabilities is not None:
+        flat = pa.array(rows.probabilities.ravel(), pa.float32())
+        columns["probabilities"] = pa.FixedSizeListArray.from_arrays(
+            flat, rows.probabilities.shape[1]
+        )
+    write_columns(path, columns, key, classes=rows.classes, measures=list(rows.measures))
+
+
+def as_predictions(table: pa.Table) -> Predictions:
+    notes, probabilities = _notes(table), None
+    if "probabilities" in table.column_names:
+        flat = table["probabilities"].combine_chunks().flatten()
+        probabilities = flat.to_numpy().reshape(len(table), -1)
+    return Predictions(
+        examples=table["example"].to_pylist(),
+        predictions=table["prediction"].to_pylist(),
+        gold=table["gold"].to_pylist(),
+        scores=table["score"].to_numpy(),
+        groups=table["group"].to_pylist() if "group" in table.column_names else None,
+        classes=notes["classes"],
+        probabilities=probabilities,
+        measures={name: table[name].to_numpy() for name in notes["measures"]},
+    )
+
+
+def write_windows(path: Path, windows: Windows, key: str) -> None:
+    write_columns(path, {"log_likelihood": windows.log_likelihood, "tokens": windows.tokens}, key)
+
+
+def as_windows(table: pa.Table) -> Windows:
+    return Windows(table["log_likelihood"].to_numpy(), table["tokens"].to_numpy())

@@ -1,0 +1,230 @@
+"""What a run observes. Every metric, interval and picture is derived from these."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from curlora.config.specs import EXTERNAL, is_control
+from curlora.config.strategies import STRATEGIES
+
+FORMAT = 1
+
+Status = Literal["unfinished", "done", "diverged", "failed"]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One task's evaluation rows, as the model at one stage answered them."""
+
+    examples: list[str]
+    predictions: list[str]
+    gold: list[str]
+    scores: np.ndarray
+    """Each row's score: 1 or 0 for a classification."""
+    groups: list[str] | None = None
+    """Rows of one group are not independent."""
+    classes: list[str] | None = None
+    probabilities: np.ndarray | None = None
+    """Rows x classes."""
+    measures: dict[str, np.ndarray] = field(default_factory=dict)
+    """Further numbers for each row, by name."""
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A text's windows: how many tokens each scored, and the sum of their log-probabilities."""
+
+    log_likelihood: np.ndarray
+    tokens: np.ndarray
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(-self.log_likelihood.sum() / self.tokens.sum())
+
+
+@dataclass
+class Evaluation:
+    predictions: dict[str, Predictions] = field(default_factory=dict)
+    """By task."""
+    windows: dict[str, Windows] = field(default_factory=dict)
+    """By perplexity text."""
+    dev: dict[str, Predictions] = field(default_factory=dict)
+    """By task, on rows held out from training, for choosing between settings."""
+
+
+class StageInfo(BaseModel):
+    key: str
+    train_seconds: float = 0.0
+    train_tokens: int = 0
+    adapter_parameters: int = 0
+    """The numbers that the adapter stores by now, trainable or not."""
+    update_size: float | None = None
+    """|delta W| / |W| over the adapted layers, in Frobenius norms."""
+
+
+@dataclass
+class Stage(Evaluation):
+    """The training of one stage, and the evaluation after it."""
+
+    tasks: list[str] = field(default_factory=list)
+    info: StageInfo | None = None
+    """None until the stage is trained."""
+    steps: dict[str, np.ndarray] = field(default_factory=dict)
+    """A value for each step: `task`, `loss`, `learning_rate`, and any further loss terms."""
+    title: str | None = None
+    """The name of a checkpoint that was trained elsewhere."""
+
+
+class PlannedStage(BaseModel):
+    tasks: list[str]
+    title: str | None = None
+    key: str = ""
+    identity: dict[str, Any] = {}
+    """What the key is the hash of, so that a change can be named."""
+    scores: dict[str, str] = {}
+    """The key of each task's evaluation."""
+    dev: dict[str, str] = {}
+    perplexity: dict[str, str] = {}
+    """The key of each text's evaluation."""
+
+
+class Traits(BaseModel):
+    """What readers of a folder need to know about a method, without knowing its name."""
+
+    is_control: bool = False
+    """It leaves the model as it is."""
+    is_joint: bool = False
+    """It trains all tasks at once."""
+    is_isolated: bool = False
+    """Each task is scored by an adapter of its own."""
+    is_external: bool = False
+    """Its weights were trained elsewhere."""
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> "Traits":
+        """Look the traits up by the adapter's and strategies' names in a method's settings."""
+        names = [entry["name"] for entry in settings.get("strategy") or ()]
+        strategies = [STRATEGIES[name] for name in names if name in STRATEGIES]
+        return cls(
+            is_control=is_control(settings.get("adapter")),
+            is_joint=any(spec.one_stage for spec in strategies),
+            is_isolated=any(spec.isolates_tasks for spec in strategies),
+            is_external=settings.get("adapter") == EXTERNAL.name,
+        )
+
+
+class RunInfo(BaseModel):
+    id: str
+    method: str
+    seed: int
+    order: int = 0
+    tasks: list[str]
+    """The trained tasks, in this run's order."""
+    family: str | None = None
+    """Shared by the methods of one sweep."""
+    swept: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+    traits: Traits = Field(default_factory=lambda fields: Traits.of(fields["settings"]))
+    """Stored, and inferred from `settings` for a folder that lacks them."""
+    status: Status = "unfinished"
+    problem: str | None = None
+    """Why the run diverged or failed."""
+    trainable_parameters: int | None = None
+    own_scoring: bool = False
+    """Whether a user's strategy chose the weights that score each task."""
+    position: int = 0
+    """The run's place in the whole experiment, by which shards are joined."""
+    initial: PlannedStage = PlannedStage(tasks=[])
+    stages: list[PlannedStage] = []
+
+    @property
+    def title(self) -> str:
+        return f"{self.method}, seed {self.seed}" + (f", order {self.order}" if self.order else "")
+
+
+@dataclass
+class RunRecord:
+    info: RunInfo
+    initial: Evaluation
+    """The model before any training."""
+    stages: list[Stage]
+    """One for each planned stage; those not reached are empty."""
+
+
+class SplitInfo(BaseModel):
+    rows: int
+    classes: dict[str, int]
+    digest: str
+
+
+class TaskInfo(BaseModel):
+    name: str
+    format: str = "head"
+    metric: str = "accuracy"
+    head: str | None = None
+    classes: list[str]
+    train: SplitInfo | None
+    """None for a task that is only evaluated."""
+    eval: SplitInfo
+    dev: SplitInfo | None = None
+    train_key: str | None = None
+    """Covers the settings by which the training rows were read."""
+    scoring_key: str | None = None
+    """Covers the evaluation rows and how they are scored."""
+    settings: dict[str, Any] = {}
+
+
+class TextInfo(BaseModel):
+    name: str
+    digest: str
+    window: int | None = None
+    stride: int | None = None
+    scored_tokens: int
+
+
+class ModelInfo(BaseModel):
+    name: str
+    revision: str
+    dtype: str
+    folder: str | None = None
+    """A local model's place, relative to the run folder."""
+    settings: dict[str, Any] = {}
+
+
+class Finding(BaseModel):
+    code: str
+    method: str | None = None
+    task: str | None = None
+    message: str
+
+
+class Manifest(BaseModel):
+    """What the runs in a folder have in common."""
+
+    format: int = FORMAT
+    name: str
+    note: str | None = None
+    published: str | None = None
+    store_text: bool = True
+    shard: str | None = None
+    """Set if the folder holds only a share of the experiment's runs."""
+    select: str | None = None
+    """The metric, on held-out training rows, that picks the best method of each sweep."""
+    model: ModelInfo | None = None
+    tasks: list[TaskInfo]
+    texts: list[TextInfo] = []
+    runs: list[str] = []
+    findings: list[Finding] = []
+    """Those that need the data and settings, and so cannot be derived from the records."""
+    environment: dict[str, str] = {}
+
+
+@dataclass
+class Records:
+    manifest: Manifest
+    runs: list[RunRecord]
+    inputs: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The text of each task's evaluation rows by example id, if the folder keeps it."""

@@ -1,0 +1,1 @@
+"""Task formats. Each encodes rows, computes their loss and predicts their answers."""

@@ -1,0 +1,100 @@
+"""Classification by a linear head on the last hidden state, as in the paper."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from curlora.data.examples import Example, Split, TaskData
+from curlora.data.tokenization import encode_examples
+from curlora.hashing import stream_seed
+from curlora.model.learner import Head, Learner
+from curlora.model.tensors import retry_on_oom
+from curlora.progress import Advance, ignore
+from curlora.store.types import Predictions
+from curlora.tasks.base import Row, Task, classified, widest
+
+
+class HeadTask(Task):
+    @classmethod
+    def identity(cls, data: TaskData) -> dict[str, Any]:
+        return {"classes": data.classes, "head": data.task.head_name}
+
+    @property
+    def head_name(self) -> str:
+        return self.data.task.head_name
+
+    def encode(self, examples: Sequence[Example]) -> list[Row]:
+        index = {name: number for number, name in enumerate(self.classes)}
+        encoded = encode_examples(self.model.raw_tokenizer, examples, self.training)
+        return [
+            Row(row.tokens, index.get(example.label, -1))
+            for example, row in zip(examples, encoded, strict=True)
+        ]
+
+    def begin_training(self, learner: Learner) -> None:
+        seed = stream_seed(learner.seed, self.name, "head")
+        head = Head.new(self.classes, learner.model.width, self.training, seed)
+        head.to(learner.model.device)
+        if shared := learner.heads.get(self.head_name):
+            head = shared.extended(head)
+        learner.heads[self.head_name] = head.requires_grad_()
+
+    def rows_to_precompute(self, learner: Learner) -> int:
+        is_exact = self._features_are_fixed(learner) and not self.training.dropout
+        return len(self.rows) if is_exact and self.rows[-1].base_features is None else 0
+
+    def precompute(self, learner: Learner, advance: Advance) -> None:
+        self.features(learner, self.rows, advance)
+
+    def read(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
+        known = [row.base_features for row in rows if row.base_features is not None]
+        is_exact = self._features_are_fixed(learner) and not self.training.dropout
+        if is_exact and len(known) == len(rows):
+            return torch.stack(known)
+        return self._read_out(learner, rows, width or widest(rows))
+
+    def logits(self, learner: Learner, hidden: Tensor) -> Tensor:
+        logits: Tensor = learner.heads[self.head_name](hidden)
+        return logits
+
+    def losses(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Tensor:
+        logits, outputs = self.logits(learner, hidden), learner.heads[self.head_name].classes
+        targets = torch.tensor([outputs.index(self.classes[row.label]) for row in rows])
+        return cross_entropy(logits, targets.to(logits.device, non_blocking=True), reduction="none")
+
+    def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
+        head = learner.heads[self.head_name]
+        with torch.no_grad():
+            logits = head(self.features(learner, self.encoded(split), advance))
+        return classified(split.examples, logits, head.classes)
+
+    def features(self, learner: Learner, rows: list[Row], advance: Advance = ignore) -> Tensor:
+        """The read-out of a whole split, on the CPU. The untouched model's is computed once."""
+        is_fixed = self._features_are_fixed(learner)
+        if is_fixed and rows[-1].base_features is not None:
+            return torch.stack([row.base_features for row in rows])  # type: ignore[misc]
+        parts = []
+        with learner.model.eval_mode():
+            for batch in self.eval_batches(len(rows)):
+                read_out = partial(self._read_out, learner, width=widest(rows[batch]))
+                parts += [part.cpu() for part in retry_on_oom(read_out, rows[batch])]
+                advance(len(rows[batch]))
+        features = torch.cat(parts)
+        if is_fixed:
+            for row, vector in zip(rows, features, strict=True):
+                row.base_features = vector
+        return features
+
+    def _features_are_fixed(self, learner: Learner) -> bool:
+        # What a padded position holds depends on the rest of the batch.
+        return not learner.adapter.changes_model and self.training.readout == "last_token"
+
+    def _read_out(self, learner: Learner, rows: Sequence[Row], width: int) -> Tensor:
+        sequences = [row.tokens for row in rows]
+        if self.training.readout == "last_token":
+            return learner.model.hidden(sequences)
+        return learner.model.hidden_at_padded_end(sequences, width, self.training.padding_side)

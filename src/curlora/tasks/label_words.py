@@ -1,0 +1,71 @@
+"""Classification by the likelihood of each class's words, under the model's own output layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curlora.data.examples import Example, Split, TaskData
+from curlora.model.learner import Learner
+from curlora.progress import Advance, ignore
+from curlora.store.types import Predictions
+from curlora.tasks.base import Row, chosen, classified
+from curlora.tasks.prompted import PromptedTask
+
+
+class LabelWordsTask(PromptedTask):
+    @classmethod
+    def identity(cls, data: TaskData) -> dict[str, Any]:
+        # The rows' digest is blind to a class's spelling, and here that is what the model says.
+        words = data.task.words or {name: name for name in data.classes}
+        return super().identity(data) | {"words": words}
+
+    @classmethod
+    def scoring_identity(cls, data: TaskData) -> dict[str, Any]:
+        return cls.identity(data) | {"classes": data.classes, "normalize": data.task.normalize}
+
+    def encode(self, examples: Sequence[Example]) -> list[Row]:
+        rows = []
+        for example in examples:
+            gold = self._options(example).index(example.label)
+            rows.append(self.answered(example, self._words(example), end=[])[gold])
+            rows[-1].label = gold
+        return rows
+
+    def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
+        scores, gold = [], []
+        for batch in self.eval_batches(len(split)):
+            examples = split.examples[batch]
+            rows = [self.answered(example, self._words(example), end=[]) for example in examples]
+            sums = self.log_likelihoods(learner, [row for own in rows for row in own])
+            by_example = sums.split([len(own) for own in rows])
+            for example, own, likelihoods in zip(examples, rows, by_example, strict=True):
+                scores.append(likelihoods / self._lengths(example, own))
+                options = self._options(example)
+                gold.append(likelihoods[options.index(example.label)] if example.label else np.nan)
+            advance(len(examples))
+        if self.classes:
+            predictions = classified(split.examples, torch.stack(scores), self.classes)
+        else:
+            pairs = zip(split.examples, scores, strict=True)
+            predictions = chosen(split.examples, [e.choices[own.argmax()] for e, own in pairs])
+            predictions.measures["probability"] = np.array([s.softmax(0).max() for s in scores])
+        predictions.measures["log_likelihood"] = np.array(gold, dtype=float)
+        return predictions
+
+    def _options(self, example: Example) -> Sequence[str]:
+        return example.choices or self.classes
+
+    def _words(self, example: Example) -> list[str]:
+        words = self.data.task.words or {}
+        return [words.get(option, option) for option in self._options(example)]
+
+    def _lengths(self, example: Example, rows: list[Row]) -> Tensor:
+        lengths = {
+            "none": [1] * len(rows),
+            "tokens": [row.answer for row in rows],
+            "characters": [len(word) for word in self._words(example)],
+        }
+        return torch.tensor(lengths[self.data.task.normalize])

@@ -1,0 +1,1 @@
+"""Fit one stage: batches, the optimizer loop, and CUDA graphs."""

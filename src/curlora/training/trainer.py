@@ -1,0 +1,162 @@
+"""Training one stage, a step at a time, in a way that can be saved and taken up again."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curlora.hashing import stream_seed
+from curlora.model.learner import Learner, seeded
+from curlora.model.tensors import DivergedError, Tensors, is_out_of_memory
+from curlora.tasks.base import Task
+from curlora.training.batches import Batch, rate_factor, stage_batches
+from curlora.training.cuda_graphs import CudaGraphs
+
+ExtraLosses = Callable[[Learner, Batch], dict[str, Tensor]]
+
+# Reading a loss makes the host wait for the GPU, so several are read at once.
+_STEPS_BETWEEN_CHECKS = 16
+
+
+class Trainer(ABC):
+    steps: int
+
+    def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
+        self.learner, self.tasks, self.extra_losses = learner, tasks, extra_losses
+        self.tokens = 0
+        self.log: list[dict[str, Any]] = []
+        """For each step taken: its task, loss, and whatever else was measured."""
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    @property
+    def checked(self) -> int:
+        """How many of the log's entries are up to date."""
+        return len(self.log)
+
+    def check(self) -> None:  # noqa: B027
+        """Bring the log up to date, and raise `DivergedError` if a loss in it is not finite."""
+
+    def state(self) -> Tensors:
+        """What a resumed trainer needs besides the weights, the log and the token count."""
+        return {}
+
+    def load(self, state: Tensors) -> None:  # noqa: B027
+        pass
+
+
+class GradientDescent(Trainer):
+    """AdamW, new for each stage. Order, rate and dropout all follow from the step's number."""
+
+    def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
+        super().__init__(learner, tasks, extra_losses)
+        self._batches = stage_batches(learner, tasks)
+        self.steps = len(self._batches)
+        groups = [[*learner.adapter.parameters().values()], [*learner.trainable_heads().values()]]
+        self._parameters = [*groups[0], *groups[1]]
+        self._optimizer = torch.optim.AdamW(
+            [{"params": group} for group in groups],
+            fused=learner.model.device.type in ("cpu", "cuda"),
+        )
+        self._parts = 1
+        self._graphs = _graphs_for(learner, tasks)
+        self._unread: list[dict[str, Any]] = []
+
+    def step(self) -> None:
+        batch = self._batches[len(self.log)]
+        training = batch.task.training
+        factor = rate_factor(training, batch.step, self.steps)
+        rates = (training.learning_rate * factor, training.head_learning_rate * factor)
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group.update(lr=rate, eps=training.adam_epsilon, weight_decay=training.weight_decay)
+
+        losses = self._gradient(batch)
+        if training.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(self._parameters, training.max_grad_norm)
+        self._optimizer.step()
+        self.learner.adapter.after_step()
+        self._optimizer.zero_grad()
+
+        self.tokens += sum(len(row.tokens) for row in batch.whole)
+        rate = rates[0] if self.learner.adapter.changes_model else rates[1]
+        self.log.append({"task": batch.task.name, "learning_rate": rate, **losses})
+        self._unread.append(self.log[-1])
+        if len(self.log) % _STEPS_BETWEEN_CHECKS == 0:
+            self.check()
+        if len(self.log) == self.steps:
+            self._graphs = None  # what follows the stage may need their memory
+
+    @property
+    def checked(self) -> int:
+        return len(self.log) - len(self._unread)
+
+    def check(self) -> None:
+        unread, self._unread = self._unread, []
+        for entry in unread:
+            entry.update({key: float(entry[key]) for key in entry if key != "task"})
+        for step, entry in enumerate(unread, start=len(self.log) - len(unread) + 1):
+            if not all(abs(entry[key]) < torch.inf for key in entry if key != "task"):
+                del self.log[step:]
+                raise DivergedError(f"the loss is not finite at step {step} of {entry['task']}")
+
+    def _gradient(self, batch: Batch) -> dict[str, Tensor]:
+        """Accumulate the whole batch's gradient, in as many parts as memory demands."""
+        while True:
+            try:
+                return self._gradient_in_parts(batch)
+            except (RuntimeError, MemoryError) as error:
+                can_shrink = self._graphs or self._parts < len(batch.whole)
+                if not (is_out_of_memory(error) and can_shrink):
+                    raise
+            self._optimizer.zero_grad()
+            self.learner.model.network.zero_grad()
+            if self._graphs:
+                self._graphs = None  # they hold on to memory of their own
+            else:
+                self._parts *= 2
+
+    def _gradient_in_parts(self, batch: Batch) -> dict[str, Tensor]:
+        learner, task = self.learner, batch.task
+        seed = stream_seed(learner.seed, task.name, "dropout", batch.step)
+        totals: dict[str, Any] = defaultdict(float)
+        with (
+            learner.model.training(dropout=task.training.dropout),
+            seeded(seed, learner.model.device),
+        ):
+            for part in batch.split(self._parts):
+                with learner.model.use_graph_forward(self._graphs.hidden if self._graphs else None):
+                    part = replace(part, hidden=task.read(learner, part.rows, part.width))
+                terms = {"loss": task.losses(learner, part.rows, part.hidden).mean()}
+                terms |= self.extra_losses(learner, part)
+                torch.autograd.backward([t * part.share for t in terms.values() if t.requires_grad])
+                for name, term in terms.items():
+                    totals[name] += term.detach() * part.share
+        return totals
+
+    def state(self) -> Tensors:
+        moments = self._optimizer.state_dict()["state"]
+        state = {f"{i}/{name}": value for i in moments for name, value in moments[i].items()}
+        has_graphs = torch.tensor(self._graphs is not None)
+        return state | {"parts": torch.tensor(self._parts), "graphs": has_graphs}
+
+    def load(self, state: Tensors) -> None:
+        self._parts = int(state["parts"])
+        if not state.get("graphs"):
+            self._graphs = None
+        moments: dict[int, Tensors] = defaultdict(dict)
+        for key in state.keys() - {"parts", "graphs"}:
+            index, name = key.split("/")
+            moments[int(index)][name] = state[key]
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+
+
+def _graphs_for(learner: Learner, tasks: Sequence[Task]) -> CudaGraphs | None:
+    is_fixed = learner.adapter.supports_cuda_graphs and not any(t.training.dropout for t in tasks)
+    if is_fixed and CudaGraphs.suit(learner.model):
+        return CudaGraphs(learner.model, {**learner.adapter.parameters()})
+    return None

@@ -1,0 +1,92 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.activations import NewGELUActivation
+
+from curlora.config import ModelSettings
+from curlora.data.model_files import find_model
+from curlora.errors import InputError
+from curlora.model.cpu_speedups import fuse_activations
+from curlora.model.loading import choose_device, choose_dtype, load_model
+from tests.support import save_tiny_model, tiny_network, tiny_tokenizer
+
+CPU = torch.device("cpu")
+
+
+def load(folder):
+    files = find_model(ModelSettings(name=str(folder)), folder)
+    return load_model(files, CPU, choose_dtype("auto", CPU))
+
+
+def test_no_kernel_is_fetched_from_the_hub(tiny_model):
+    assert AutoModelForCausalLM.from_pretrained(tiny_model).use_kernels
+    assert not load(tiny_model).network.use_kernels
+
+
+def test_the_fused_activation_changes_no_logit(tiny_model):
+    model, tokens = load(tiny_model), list(range(5, 25))
+    expected = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([tokens])).logits[0]
+    actual = model.logits(model.hidden([tokens], [20]))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_fused_activation_has_the_same_values_and_slopes():
+    fused = torch.nn.Sequential(NewGELUActivation())
+    fuse_activations(fused)
+    x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e4, 1e4])]).requires_grad_()
+    actual, expected = fused(x), NewGELUActivation()(x.double()).float()
+    assert not isinstance(fused[0], NewGELUActivation)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x)[0] for y in (actual, expected)))
+
+
+def test_a_bfloat16_checkpoint_loads_as_float32_on_a_cpu(tmp_path):
+    tiny_network("llama").bfloat16().save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    assert load(tmp_path).network.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "t5", "is_encoder_decoder": True},
+        {"model_type": "bert", "architectures": ["BertForMaskedLM"]},
+        {"model_type": "vit"},
+    ],
+)
+def test_other_kinds_of_model_are_refused(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="not a causal language model"):
+        load(tmp_path)
+
+
+def test_an_encoder_that_loads_as_a_causal_model_is_refused(tmp_path):
+    with pytest.raises(InputError, match="not a causal language model"):
+        load(save_tiny_model(tmp_path, "bert", intermediate_size=32))
+
+
+def test_a_model_without_its_head_is_refused(tmp_path):
+    tiny_network("llama", tie_word_embeddings=False).model.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"lm_head\.weight"):
+        load(tmp_path)
+
+
+def test_a_model_without_a_tokenizer_is_refused(tmp_path):
+    tiny_network().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="tokenizer"):
+        load(tmp_path)
+
+
+def test_remote_code_needs_permission(tmp_path):
+    config = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="trust_remote_code"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:99", "meta"])
+def test_a_device_that_is_not_there_is_refused(name):
+    with pytest.raises(InputError, match=f"--device {name}"):
+        choose_device(name)
