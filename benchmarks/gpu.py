@@ -19,8 +19,8 @@ from curlora.config import TaskConfig, TrainingConfig
 from curlora.data.examples import Example, Split, TaskData
 from curlora.model import packing
 from curlora.model.cpu_speedups import fuse_activations
-from curlora.model.language_model import LanguageModel
-from curlora.model.loading import choose_device, choose_dtype
+from curlora.model.loading import choose_device, choose_dtype, prepare_model
+from curlora.tasks.base import ModelTokenizer
 from curlora.tasks.head import HeadTask
 
 SMALL = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 1001}
@@ -61,7 +61,7 @@ def check_against_cpu(family, settings, device, dtype, tokenizer):
     rows = [tokenizer.encode(row.texts[0]) for row in random_task(8, 30, 15).train.examples]
     found = []
     for place, precision in (("cpu", torch.float32), (device, dtype)):
-        model = LanguageModel(copy.deepcopy(network).to(place, precision), tokenizer)
+        model = prepare_model(copy.deepcopy(network).to(place, precision), tokenizer)
         embeddings = model.network.get_input_embeddings().weight.requires_grad_()
         with model.training(dropout=False):
             log_probs = model.log_probs(rows, [len(row) - 1 for row in rows])
@@ -80,13 +80,13 @@ def time_ours(family, settings, training, tasks, device, dtype, tokenizer):
     """Seconds for every step of the tasks, with the time that recording CUDA graphs takes."""
     network = build(transformers.AutoModelForCausalLM, family, settings, device, dtype)
     fuse_activations(network)
-    model, first = LanguageModel(network, tokenizer), tasks[0]
+    model, first = prepare_model(network, tokenizer), tasks[0]
     peers.train_ours(model, "lora", first, training, first.train.examples[:4])  # loads the kernels
     seconds = {
         adapter: sum(peers.train_ours(model, adapter, t, training, t.train.examples) for t in tasks)
         for adapter in ("curlora", "lora")
     }
-    return seconds, [HeadTask(data, training, model, {}).rows for data in tasks]
+    return seconds, [HeadTask(data, training, ModelTokenizer(tokenizer)).rows for data in tasks]
 
 
 def time_peers(family, settings, batch_size, tasks, device, dtype, tokenizer):

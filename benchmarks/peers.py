@@ -13,6 +13,7 @@ from curlora.adapter.config import default_targets
 from curlora.config.specs import ADAPTERS
 from curlora.data.examples import Split
 from curlora.model.learner import Learner
+from curlora.tasks.base import ModelTokenizer
 from curlora.tasks.head import HeadTask
 from curlora.training.trainer import GradientDescent
 
@@ -37,7 +38,7 @@ def train_ours(model, adapter, data, training, examples):
     """Seconds to train on `examples`, in order, once they are tokenized."""
     training = training.model_copy(update={"epochs": 1, "shuffle": False})
     learner = Learner(model, ADAPTERS[adapter].load()(model, OPTIONS, 0), 0)
-    task = HeadTask(replace(data, train=Split(examples)), training, model, {})
+    task = HeadTask(replace(data, train=Split(examples)), training, ModelTokenizer(model.tokenizer))
     task.begin_training(learner)
     trainer = GradientDescent(learner, [task], lambda *_: {})
     started = clock()

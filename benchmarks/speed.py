@@ -50,7 +50,7 @@ def useful_flops(model, rows):
     return 2 * (tokens * (2 * (len(blocks) - 1) * block + qkv) + len(rows) * 2 * (block - qkv))
 
 
-def compare_training(bench, tasks, classifier, tokenizer, batches, rounds):
+def compare_training(resources, tasks, classifier, tokenizer, batches, rounds):
     systems = ("curlora", "Trainer", "lora", "length-grouped Trainer")
     fastest, tokens = defaultdict(lambda: math.inf), {}
     for turn, task, batch in itertools.product(range(rounds), tasks.values(), range(batches)):
@@ -62,7 +62,7 @@ def compare_training(bench, tasks, classifier, tokenizer, batches, rounds):
                 taken = peers.train_with_trainer(classifier, tokenizer, rows, 32)
             else:
                 examples = [task.data.train.examples[index] for index in picked]
-                taken = peers.train_ours(bench.model, name, task.data, task.training, examples)
+                taken = peers.train_ours(resources.model, name, task.data, task.training, examples)
             # Other load only ever adds time, so the fastest round is the truest.
             fastest[key], tokens[key] = min(fastest[key], taken), count_tokens(rows)
 
@@ -71,7 +71,7 @@ def compare_training(bench, tasks, classifier, tokenizer, batches, rounds):
         return sum(tokens[key] for key in keys) / sum(fastest[key] for key in keys)
 
     weight = {name: count_tokens(task.rows) * task.training.epochs for name, task in tasks.items()}
-    flops = sum(useful_flops(bench.model, t.rows) * t.training.epochs for t in tasks.values())
+    flops = sum(useful_flops(resources.model, t.rows) * t.training.epochs for t in tasks.values())
     total = {name: sum(weight[task] / rate(name, task) for task in tasks) for name in systems}
     for name in systems:
         rates = ", ".join(f"{task} {rate(name, task):.0f}" for task in tasks)
@@ -82,9 +82,9 @@ def compare_training(bench, tasks, classifier, tokenizer, batches, rounds):
     print(f"  useful FLOP/s: {achieved / best:.0%} ({achieved / 1e9:.0f} of {best / 1e9:.0f} G)")
 
 
-def compare_scoring(bench, method, tasks, classifier, tokenizer, rounds):
+def compare_scoring(resources, method, tasks, classifier, tokenizer, rounds):
     seconds = defaultdict(float)
-    with bench.learner(method, 0) as learner:
+    with resources.learner(method, 0) as learner:
         for _, task in itertools.product(range(rounds), tasks.values()):
             # An eighth of each evaluation set, so that the tasks weigh as they do in a run.
             split = Split(task.data.eval.examples[::8])
@@ -103,10 +103,10 @@ def extra_memory(work):
     return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
 
 
-def compare_perplexity(bench, network, rounds):
-    text = bench.windows["wikitext2"]
+def compare_perplexity(resources, network, rounds):
+    text = resources.tokenizer.windows(resources.inputs.texts["wikitext2"])
     work = {
-        "ours": lambda: score_windows(bench.model, text).perplexity,
+        "ours": lambda: score_windows(resources.model, text).perplexity,
         "guide": lambda: peers.guide_perplexity(network, text.tokens, text.window),
     }
     memory = {name: extra_memory(work[name]) for name in work}
@@ -137,9 +137,9 @@ def main():
     overrides = {"perplexity.max_tokens": 2048}
     experiment = load_experiment("standard", model=name, methods=["curlora"], overrides=overrides)
     inputs = load_inputs(experiment, arguments.data_dir)
-    bench = RunResources(find_model(experiment.model, Path()), inputs, "cpu")
+    resources = RunResources(find_model(experiment.model, Path()), inputs, "cpu")
     [method] = experiment.methods
-    tasks = bench.tasks(method)
+    tasks = resources.tasks(method)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
@@ -147,10 +147,10 @@ def main():
     network = kind.from_pretrained(name, num_labels=3, dtype=torch.float32)
     classifier = peers.lora_classifier(network, tokenizer)
     print(f"{name}, {torch.get_num_threads()} threads")
-    compare_scoring(bench, method, tasks, classifier, tokenizer, 1)  # first, as a warm-up too
-    compare_training(bench, tasks, classifier, tokenizer, arguments.batches, rounds)
+    compare_scoring(resources, method, tasks, classifier, tokenizer, 1)  # first, as a warm-up too
+    compare_training(resources, tasks, classifier, tokenizer, arguments.batches, rounds)
     network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    compare_perplexity(bench, network, rounds)
+    compare_perplexity(resources, network, rounds)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import SHARED_DATA, save_tiny_model, write_prose, write_task
+from tests.support import (
+    SHARED_DATA,
+    save_tiny_model,
+    task_rows,
+    write_prose,
+    write_rows,
+    write_task,
+)
 
 # Tiny models gain nothing from threads, and the test processes would fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -61,6 +68,25 @@ def experiment(tmp_path, tiny_model):
         "tasks": [write_task(tmp_path, "mood"), write_task(tmp_path, "thing")],
         "perplexity": {"source": str(write_prose(tmp_path)), "window": 64},
     }
+
+
+@pytest.fixture
+def mixed(experiment, tmp_path):
+    """A head, label words, generation with a metric of the user's, and a watched task."""
+    (tmp_path / "mine.py").write_text(
+        "def length(prediction, answers):\n    return len(prediction)"
+    )
+    copies = [{"text": row["text"], "answer": row["label"]} for row in task_rows("size", 24)]
+    generation = {"name": "size", "format": "generation", "max_new_tokens": 2, "holdout": 6}
+    generation |= {
+        "train": write_rows(tmp_path / "g.jsonl", copies),
+        "metric": f"{tmp_path}/mine.py:length",
+    }
+    watched = {"name": "seen", "format": "label_words", "watch": True}
+    watched["eval"] = write_rows(tmp_path / "w.jsonl", task_rows("size", 8, seed=2))
+    experiment["tasks"][1]["format"] = "label_words"
+    experiment["tasks"] += [generation, watched]
+    return experiment
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from curlora.adapter import CURLoRAConfig
     from curlora.analysis.metrics import compute_accuracy, compute_perplexity
     from curlora.api.evaluate import evaluate
+    from curlora.api.export import export_model
     from curlora.api.gate import gate
-    from curlora.api.predict import export_model, predict
+    from curlora.api.predict import predict
     from curlora.api.report import compare, load_results
     from curlora.api.run import run
     from curlora.api.score import score
@@ -40,7 +41,7 @@ _HOMES = {
     "compute_accuracy": "curlora.analysis.metrics",
     "compute_perplexity": "curlora.analysis.metrics",
     "evaluate": "curlora.api.evaluate",
-    "export_model": "curlora.api.predict",
+    "export_model": "curlora.api.export",
     "gate": "curlora.api.gate",
     "load_results": "curlora.api.report",
     "predict": "curlora.api.predict",

@@ -13,11 +13,11 @@ class InputError(ValueError):
 
 
 class StorageError(OSError):
-    """A result could not be written. What was stored before is whole."""
+    """A result could not be written. What was stored before is intact."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `choices`, or lists them if none is near."""
+    """Return a sentence that offers the nearest of `choices`, or lists them if none is near."""
     options = list(choices)
     nearest = get_close_matches(word, options, n=1)
     if nearest:

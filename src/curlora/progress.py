@@ -1,4 +1,4 @@
-"""How long work tells of itself. This base class stays silent."""
+"""The interface through which long work reports its progress."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,25 +8,27 @@ Advance = Callable[[int], None]
 
 
 def ignore(_: int) -> None:
-    """An `Advance` for work that nobody watches."""
+    """An `Advance` that does nothing."""
 
 
 class Progress:
+    """Reports nothing. Subclasses show progress in a terminal or send it to trackers."""
+
     def say(self, message: str) -> None:
-        """A line that stays on the screen."""
+        """Print a line that stays on the screen."""
 
     @contextmanager
     def activity(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
-        """One piece of work; call what this yields with each amount finished."""
+        """Show a bar of `total` units. Call what this yields with each amount finished."""
         yield ignore
 
     @contextmanager
     def run(self, name: str, settings: Mapping[str, Any]) -> Iterator[None]:
-        """One run, to which all that is `measured` meanwhile belongs."""
+        """Attribute everything that is `measured` inside the context to this run."""
         yield
 
     def measured(self, step: int, values: Mapping[str, float]) -> None:
-        """Losses or scores, after this many of the run's steps."""
+        """Log losses or scores, after `step` of the run's steps."""
 
 
 def duration(seconds: float) -> str:

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from curlora.hashing import digest
-from curlora.store.files import write_columns, write_predictions, write_windows
+from curlora.store.files import write_columns, write_predictions
 from curlora.store.folder import RunFolder, write_json
 from curlora.store.types import (
+    EvalItem,
     Evaluation,
     Manifest,
     ModelInfo,
@@ -139,9 +140,9 @@ def write_folder(path, records):
         folder.write_run_info(run.info)
         for stage, files in zip(evaluations, folder.stages(run.info), strict=True):
             for task, rows in stage.predictions.items():
-                write_predictions(files.predictions_file(task), rows, "k")
+                write_predictions(files.evaluation_file(EvalItem("scores", task)), rows, "k")
             for text, found in stage.windows.items():
-                write_windows(files.windows_file(text), found, "k")
+                write_columns(files.evaluation_file(EvalItem("perplexity", text)), vars(found), "k")
             if getattr(stage, "info", None):
                 write_json(files.info_file, stage.info)
                 write_columns(files.steps_file, stage.steps, "k")

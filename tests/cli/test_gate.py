@@ -5,8 +5,10 @@ import pytest
 
 import curlora
 from curlora.store import files
-from curlora.store.folder import RunFolder, write_json
+from curlora.store.files import write_json
+from curlora.store.folder import RunFolder
 from curlora.store.types import (
+    EvalItem,
     Manifest,
     PlannedStage,
     Predictions,
@@ -61,10 +63,12 @@ def write_folder(path, right=RIGHT, statuses=("done",), perplexity=22.0, rows="r
                 found = Predictions(
                     [*map(str, range(100))], answers, ["x"] * 100, (np.arange(100) < count) * 1.0
                 )
-                files.write_predictions(stage.predictions_file(task), found, "k")
+                files.write_predictions(stage.evaluation_file(EvalItem("scores", task)), found, "k")
             if level:
                 windows = Windows(np.full(2, -10 * np.log(level)), np.full(2, 10))
-                files.write_windows(stage.windows_file("prose"), windows, "k")
+                files.write_columns(
+                    stage.evaluation_file(EvalItem("perplexity", "prose")), vars(windows), "k"
+                )
     return path
 
 

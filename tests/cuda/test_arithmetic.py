@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from curlora.model import packing
-from curlora.model.language_model import LanguageModel
+from curlora.model.loading import prepare_model
 from curlora.model.packing import PACKED_FAMILIES
 from tests.support import SHAPES, tiny_network, tiny_tokenizer
 
@@ -32,7 +32,7 @@ def each_alone(family, device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("family", SHAPES)
 def test_logits_and_gradients_equal_each_example_alone(family, dtype, monkeypatch):
-    model = LanguageModel(tiny_network(family).to("cuda", dtype), tiny_tokenizer())
+    model = prepare_model(tiny_network(family).to("cuda", dtype), tiny_tokenizer())
     model.network.requires_grad_()
     calls, attend = [], packing.varlen_attention
     monkeypatch.setattr(packing, "varlen_attention", lambda *a: calls.append(a[3]) or attend(*a))

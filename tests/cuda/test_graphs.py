@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from curlora.methods.adapters.low_rank import CURLoRA, LoRA
-from curlora.model.language_model import LanguageModel
+from curlora.model.loading import prepare_model
 from curlora.model.packing import PACKED_FAMILIES
 from curlora.training.cuda_graphs import CudaGraphs
 from tests.support import records, run, tiny_network, tiny_tokenizer
@@ -19,7 +19,7 @@ OPTIONS |= {"sampling": "inverted", "smoothing": 0.0, "replacement": False}
 def adapted(family="llama", kind=LoRA, options=None, **changes):
     """In float16, whose rounding hides less than bfloat16's."""
     network = tiny_network(family, **changes).to("cuda", torch.float16)
-    model = LanguageModel(network, tiny_tokenizer())
+    model = prepare_model(network, tiny_tokenizer())
     weights = kind(model, OPTIONS | (options or {}), 0).parameters()
     torch.manual_seed(0)
     for weight in weights.values():
@@ -99,7 +99,7 @@ def test_a_run_replays_every_step_and_learns_the_same(
     experiment["model"] = {"name": experiment["model"], "dtype": "float16"}
     run(experiment, tmp_path / "replayed")
     assert len(replays) == 2 * 12
-    monkeypatch.setattr(LoRA, "can_be_recorded", False)
+    monkeypatch.setattr(LoRA, "supports_cuda_graphs", False)
     run(experiment, tmp_path / "usual")
     assert len(replays) == 2 * 12
     [replayed], [usual] = (records(tmp_path / name).values() for name in ("replayed", "usual"))
@@ -120,7 +120,7 @@ def test_graphs_are_the_first_thing_given_up_for_memory(experiment, tmp_path, mo
     monkeypatch.setattr("curlora.training.cuda_graphs._Recording.forward", full)
     run(experiment, tmp_path / "cramped")
     assert len(attempts) == 2
-    monkeypatch.setattr(LoRA, "can_be_recorded", False)
+    monkeypatch.setattr(LoRA, "supports_cuda_graphs", False)
     run(experiment, tmp_path / "usual")
     [cramped], [usual] = (records(tmp_path / name).values() for name in ("cramped", "usual"))
     assert cramped.stages[1].steps["loss"].tolist() == usual.stages[1].steps["loss"].tolist()

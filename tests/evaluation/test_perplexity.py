@@ -10,8 +10,7 @@ from curlora.data.tokenization import literal
 from curlora.data.windows import cut_into_windows
 from curlora.errors import InputError
 from curlora.evaluation.evaluator import score_windows
-from curlora.model.language_model import LanguageModel
-from curlora.model.loading import load_model
+from curlora.model.loading import load_model, prepare_model
 from tests.support import SHARED_DATA, WORDS, tiny_network, tiny_tokenizer
 
 
@@ -55,7 +54,7 @@ def test_the_mean_is_over_tokens_as_in_a_plain_loop():
         start = max(0, math.ceil((position - 15) / 6) * 6)
         logits = network(ids[None, start:position]).logits[0, -1]
         losses.append(-logits.log_softmax(-1)[ids[position]].item())
-    actual = score_windows(LanguageModel(tiny_network(), tiny_tokenizer()), text)
+    actual = score_windows(prepare_model(tiny_network(), tiny_tokenizer()), text)
     assert perplexity(actual) == pytest.approx(math.exp(sum(losses) / 44), rel=1e-5)
 
 

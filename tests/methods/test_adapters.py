@@ -4,7 +4,7 @@ import torch
 import curlora
 from curlora import InputError
 from curlora.methods.adapters.full import Full
-from curlora.model.language_model import LanguageModel
+from curlora.model.loading import prepare_model
 from tests.support import (
     observations,
     records,
@@ -89,7 +89,7 @@ def test_quantised_models(experiment, tmp_path, llama, bits, adapter):
 
 
 def test_full_in_bfloat16_keeps_updates_that_the_weights_cannot_hold():
-    model = LanguageModel(tiny_network("llama").bfloat16(), tiny_tokenizer())
+    model = prepare_model(tiny_network("llama").bfloat16(), tiny_tokenizer())
     adapter = Full(model, {}, seed=0)
     norm, optimizer = (
         model.network.model.norm.weight,

@@ -22,9 +22,9 @@ from tests.support import tiny_network
 def setting(experiment, tmp_path):
     """A LoRA learner with heads at zero, and its two tasks."""
     loaded = load_experiment(experiment, methods=["lora"])
-    bench = RunResources(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
-    with bench.learner(loaded.methods[0], seed=0) as learner:
-        tasks = bench.tasks(loaded.methods[0]).values()
+    resources = RunResources(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
+    with resources.learner(loaded.methods[0], seed=0) as learner:
+        tasks = resources.tasks(loaded.methods[0]).values()
         for task in tasks:
             task.begin_training(learner)
         yield learner, *tasks

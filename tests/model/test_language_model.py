@@ -8,7 +8,7 @@ from accelerate.utils import send_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from curlora.model import packing
-from curlora.model.language_model import LanguageModel
+from curlora.model.loading import prepare_model
 from curlora.model.packing import PACKED_FAMILIES, pack
 from curlora.training.cuda_graphs import FilledBatch, model_arguments
 from tests.support import SHAPES, tiny_network, tiny_tokenizer
@@ -39,7 +39,7 @@ def test_logits_and_gradients_equal_each_example_alone(
     if device == "as on a GPU":
         monkeypatch.setattr("curlora.model.packing._CALLS_ARE_CHEAP", ())
     reference = tiny_network(family, attention="eager")
-    model = LanguageModel(tiny_network(family), tokenizer)
+    model = prepare_model(tiny_network(family), tokenizer)
     model.network.requires_grad_()
     assert model.packs == (family in PACKED_FAMILIES)
 
@@ -57,7 +57,7 @@ def test_logits_and_gradients_equal_each_example_alone(
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2"])
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padded_batches_use_the_models_own_attention(family, side, tokenizer):
-    model = LanguageModel(tiny_network(family), tokenizer)
+    model = prepare_model(tiny_network(family), tokenizer)
     batch = model.padded(SEQUENCES, 13, side)
     assert batch["attention_mask"].sum(1).tolist() == [3, 1, 13, 4, 9]
     expected = tiny_network(family, attention="eager")(**batch).logits[:, -1]
@@ -94,7 +94,7 @@ def test_the_layout_for_variable_length_attention(family, tokenizer, monkeypatch
     monkeypatch.setattr("curlora.model.packing._CALLS_ARE_CHEAP", ())
     monkeypatch.setattr(packing, "can_use_varlen", lambda *_: True)
     monkeypatch.setattr("curlora.model.packing.scaled_dot_product_attention", None)
-    model, reference = LanguageModel(tiny_network(family), tokenizer), tiny_network(family)
+    model, reference = prepare_model(tiny_network(family), tokenizer), tiny_network(family)
     expected = torch.stack([alone(reference, tokens)[-1] for tokens in SEQUENCES])
     torch.testing.assert_close(
         model.logits(model.hidden(SEQUENCES)), expected, atol=1e-4, rtol=1e-4
@@ -104,7 +104,7 @@ def test_the_layout_for_variable_length_attention(family, tokenizer, monkeypatch
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
 def test_the_filler_of_a_cuda_graph_changes_no_row(family, tokenizer, monkeypatch):
     monkeypatch.setattr(packing, "varlen_attn", rows_in_turn)
-    model, reference = LanguageModel(tiny_network(family), tokenizer), tiny_network(family)
+    model, reference = prepare_model(tiny_network(family), tokenizer), tiny_network(family)
     last = [3, 1, 12, 2, 9]
     batch = FilledBatch.of(SEQUENCES, last)
     states = model.states(model_arguments(batch.shape, batch.values))[0, batch.wanted]
@@ -129,7 +129,7 @@ def test_batches_are_rounded_up_to_few_shapes(lengths, shape):
 def test_rows_that_start_alike_score_as_each_alone(family, tokenizer):
     start = list(range(20, 29))
     rows = [[*start, 4, 5], [*start, 6], start, start, start[:3], [9, *start]]
-    model, reference = LanguageModel(tiny_network(family), tokenizer), tiny_network(family)
+    model, reference = prepare_model(tiny_network(family), tokenizer), tiny_network(family)
     expected = torch.cat([alone(reference, tokens)[-2:] for tokens in rows])
     with model.eval_mode():
         actual = model.logits(model.hidden(rows, [2] * 6))
@@ -139,7 +139,7 @@ def test_rows_that_start_alike_score_as_each_alone(family, tokenizer):
 def test_gradient_checkpointing_replays_each_batch_with_its_own_layout(tokenizer):
     gradients = []
     for checkpointing in (False, True):
-        model = LanguageModel(tiny_network("gpt2"), tokenizer)
+        model = prepare_model(tiny_network("gpt2"), tokenizer)
         model.network.requires_grad_()
         if checkpointing:
             model.network.activation_checkpointing_enable()
@@ -154,7 +154,7 @@ def test_gradient_checkpointing_replays_each_batch_with_its_own_layout(tokenizer
 
 @pytest.mark.parametrize("family", ["gpt2", "opt"])
 def test_dropout_is_on_only_when_asked_for(family, tokenizer):
-    model = LanguageModel(tiny_network(family), tokenizer)
+    model = prepare_model(tiny_network(family), tokenizer)
     with model.eval_mode():
         plain = model.hidden(SEQUENCES)
     with model.training(dropout=False):
@@ -182,7 +182,7 @@ def test_logits_are_never_formed_for_a_whole_window(tokenizer, monkeypatch, fami
         network.lm_head.bias.data = torch.linspace(-1, 1, 512)
     expected = alone(network, tokens).log_softmax(-1)[range(199), tokens[1:]]
     [gradient] = torch.autograd.grad(expected.sum(), network.get_input_embeddings().weight)
-    model = LanguageModel(network, tokenizer)
+    model = prepare_model(network, tokenizer)
     embeddings = network.get_input_embeddings().weight.requires_grad_()
     with model.training(dropout=False) if training else model.eval_mode():
         hidden = model.hidden([tokens[:-1]], [199])

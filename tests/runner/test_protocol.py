@@ -72,8 +72,8 @@ def test_training_equals_a_plain_padded_loop_with_stock_peft(
     experiment["tasks"].pop()
     experiment["training"] |= {"shuffle": False, "head_learning_rate": 0.02, **settings}
     loaded = load_experiment(experiment, methods=["lora"])
-    bench = RunResources(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
-    with bench.learner(loaded.methods[0], seed=0) as learner:
+    resources = RunResources(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
+    with resources.learner(loaded.methods[0], seed=0) as learner:
         start = [weight.detach().clone() for weight in learner.adapter.parameters().values()]
     run(experiment, tmp_path / "out", methods=["lora"])
 
@@ -106,11 +106,11 @@ def test_training_equals_a_plain_padded_loop_with_stock_peft(
 
 def test_untrained_adapters_change_no_logit_and_runs_leave_the_base_intact(experiment, tmp_path):
     loaded = load_experiment(experiment)
-    bench = RunResources(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
-    model, tokens = bench.model, [[5, 6, 7, 8]]
+    resources = RunResources(find_model(loaded.model, tmp_path), load_inputs(loaded, None), "cpu")
+    model, tokens = resources.model, [[5, 6, 7, 8]]
     before = model.logits(model.hidden(tokens, [4]))
     for method in loaded.methods:
-        with bench.learner(method, seed=1):
+        with resources.learner(method, seed=1):
             assert torch.equal(model.logits(model.hidden(tokens, [4])), before)
 
 
@@ -119,7 +119,7 @@ def test_base_weights_and_earlier_heads_stay_bit_identical(
 ):
     models, original = [], LanguageModel.__init__
     monkeypatch.setattr(
-        LanguageModel, "__init__", lambda s, *a: models.append(s) or original(s, *a)
+        LanguageModel, "__init__", lambda s, *a, **k: models.append(s) or original(s, *a, **k)
     )
     experiment["training"]["weight_decay"] = 0.1
     run(experiment, tmp_path / "out")

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from torchmetrics.functional.text import squad
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
-import curlora
 from curlora import InputError
 from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
@@ -55,19 +53,19 @@ def loaded(chat_model, tmp_path):
         task = {"name": "t", "watch": True, "eval": write_rows(tmp_path / "t.jsonl", rows)}
         values = {"model": chat_model, "tasks": [task | settings], "training": training or {}}
         experiment = load_experiment(values | {"perplexity": None, "methods": ["frozen"]})
-        bench = RunResources(
+        resources = RunResources(
             find_model(experiment.model, tmp_path), load_inputs(experiment, None), "cpu"
         )
-        bench.validate(experiment.methods)
-        with bench.learner(experiment.methods[0], 0) as learner:
-            return bench.tasks(experiment.methods[0])["t"], learner
+        resources.validate(experiment.methods)
+        with resources.learner(experiment.methods[0], 0) as learner:
+            return resources.tasks(experiment.methods[0])["t"], learner
 
     return build
 
 
 def encoded(task):
     """Each row as text: its prompt and its answer."""
-    decode = task.model.tokenizer.decode
+    decode = task.tokenizer.pretrained.decode
     rows = task.encoded(task.data.eval)
     return [(decode(row.tokens[: -row.answer]), decode(row.tokens[-row.answer :])) for row in rows]
 
@@ -197,25 +195,6 @@ def test_text_scores_equal_torchmetrics(prediction, answers):
     assert 100 * token_f1(prediction, answers) == pytest.approx(expected["f1"].item())
 
 
-@pytest.fixture
-def mixed(experiment, tmp_path):
-    """A head, label words, generation with a metric of the user's, and a watched task."""
-    (tmp_path / "mine.py").write_text(
-        "def length(prediction, answers):\n    return len(prediction)"
-    )
-    copies = [{"text": row["text"], "answer": row["label"]} for row in task_rows("size", 24)]
-    generation = {"name": "size", "format": "generation", "max_new_tokens": 2, "holdout": 6}
-    generation |= {
-        "train": write_rows(tmp_path / "g.jsonl", copies),
-        "metric": f"{tmp_path}/mine.py:length",
-    }
-    watched = {"name": "seen", "format": "label_words", "watch": True}
-    watched["eval"] = write_rows(tmp_path / "w.jsonl", task_rows("size", 8, seed=2))
-    experiment["tasks"][1]["format"] = "label_words"
-    experiment["tasks"] += [generation, watched]
-    return experiment
-
-
 def test_formats_mix_under_every_strategy(mixed, tmp_path):
     anchor = {"name": "anchor", "passages": 2, "length": 4}
     strategies = ["joint", "isolated", "orthogonal", ["replay", {"name": "ewc", "rows": 4}, anchor]]
@@ -237,50 +216,6 @@ def test_formats_mix_under_every_strategy(mixed, tmp_path):
     assert after.scores.tolist() == [len(text) for text in after.predictions]
     with pytest.raises(InputError, match="`distill` keeps the outputs of heads"):
         run(mixed | {"methods": [{"adapter": "lora", "strategy": "distill"}]}, tmp_path / "no")
-
-
-@pytest.mark.parametrize("forms", [("peft", "merged"), ("lora", "peft")])
-def test_checkpoints_from_elsewhere_score_as_the_run_that_made_them(mixed, tmp_path, forms):
-    mixed["tasks"].pop(0)
-    mixed["perplexity"]["after_each_task"] = True
-    [own] = run(mixed, tmp_path / "run", methods=["curlora"]).runs
-    series = [
-        curlora.export_model(tmp_path / "run", tmp_path / f"step-{n}", stage=n, format=form)
-        for n, form in enumerate(forms, start=1)
-    ]
-    [found] = curlora.evaluate(mixed, series, tmp_path / "out", progress=False).runs
-    assert (found.status, found.stages) == ("done", [["thing"], ["size"]])
-    assert (found.initial_scores, found.scores) == (own.initial_scores, own.scores)
-    assert found.perplexity.after_task == pytest.approx(own.perplexity.after_task, rel=1e-4)
-    assert found.metrics["forgetting"] == own.metrics["forgetting"]
-
-    with pytest.raises(InputError, match="`checkpoint 1` was step-1"):
-        curlora.evaluate(mixed, series[::-1], tmp_path / "out", progress=False)
-    [one] = curlora.evaluate(mixed, series[1:], tmp_path / "one", progress=False).runs
-    assert (one.scores, one.metrics["forgetting"]) == (own.scores[1:], None)
-
-
-def test_an_adapter_on_the_output_layer_is_evaluated(mixed, tmp_path, tiny_model):
-    config = LoraConfig(target_modules=["lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
-    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), config).eval()
-    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
-    mixed["tasks"] = mixed["tasks"][-1:]
-    mixed["training"]["epochs"] = {"sweep": [1, 2]}
-    mixed["perplexity"]["max_tokens"] = 30
-    [found] = curlora.evaluate(mixed, [tmp_path / "adapter"], tmp_path / "out", progress=False).runs
-    ids = torch.tensor([tiny_tokenizer().encode((tmp_path / "prose.txt").read_text())[:30]])
-    expected = adapted(ids, labels=ids).loss.exp().item()
-    assert found.perplexity.after_task == [pytest.approx(expected, rel=1e-4)]
-
-
-def test_checkpoints_that_cannot_be_compared_are_refused(mixed, tmp_path, tiny_model):
-    with pytest.raises(InputError, match="Set `format: label_words`"):
-        curlora.evaluate(mixed, [tiny_model], tmp_path / "out", progress=False)
-    mixed["tasks"].pop(0)
-    AutoModelForCausalLM.from_pretrained(tiny_model).save_pretrained(tmp_path / "other")
-    tiny_tokenizer().train_new_from_iterator(["zebra"], 300).save_pretrained(tmp_path / "other")
-    with pytest.raises(InputError, match="its vocabulary is not that of"):
-        curlora.evaluate(mixed, [tmp_path / "other"], tmp_path / "out", progress=False)
 
 
 @pytest.mark.real_data

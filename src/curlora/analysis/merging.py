@@ -1,16 +1,23 @@
-"""Several folders' records as one set, if they can be compared."""
+"""Join several run folders into one set of records, so that one report compares them."""
 
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 from curlora.errors import InputError
-from curlora.hashing import digest
+from curlora.store.identity import ModelIdentity, RunIdentity
 from curlora.store.types import Manifest, Records, RunRecord, TextInfo
 
 
 def merge(folders: dict[str, Records]) -> Records:
-    """`folders` is by a short name for each, which goes before a method's name where needed."""
+    """Join folders that were scored on the same examples, and raise `InputError` for others.
+
+    Runs of one method are pooled as seeds if their `RunIdentity` is the same. Otherwise the
+    method is shown apart for each folder, as `folder/method`.
+
+    Args:
+        folders: Each folder's records, by a short name for it.
+    """
     (first_name, first), *others = folders.items()
     if not others:
         return first
@@ -97,33 +104,31 @@ def _refuse_other_examples(name: str, manifest: Manifest, other_name: str, other
 
 
 def _clashing_methods(folders: dict[str, Records]) -> set[str]:
-    """Names that mean different things, or repeat a run. Any other's seeds are pooled."""
-    meanings, slots = defaultdict(set), defaultdict(list)
+    """Find the method names that mean different things in two folders, or repeat a run."""
+    identities: dict[str, RunIdentity] = {}
+    seen, clashing = set(), set()
     for records in folders.values():
-        data = {
-            t.name: [t.train and t.train.digest, t.format, t.head] for t in records.manifest.tasks
-        }
         for run in records.runs:
-            titles = [stage.title for stage in run.stages if stage.title]
-            meanings[run.info.method].add(digest(run.info.settings, data, titles))
-            slots[run.info.method].append((run.info.seed, _sequence(records, run)))
-    return {
-        method
-        for method, taken in slots.items()
-        if len(meanings[method]) > 1 or len(set(taken)) < len(taken)
-    }
-
-
-def _sequence(records: Records, run: RunRecord) -> tuple[str, ...]:
-    """The run's task order, in full even if the run stopped before a task was appended."""
-    same_order = (r.info.tasks for r in records.runs if r.info.order == run.info.order)
-    longest = max(same_order, key=len)
-    return tuple(longest)
+            method, identity = run.info.method, RunIdentity.of(records.manifest, run.info)
+            slot = (method, run.info.seed, _sequence(records, run))
+            if slot in seen or identities.setdefault(method, identity).differences(identity):
+                clashing.add(method)
+            seen.add(slot)
+    return clashing
 
 
 def _model(manifest: Manifest) -> str | None:
-    model = manifest.model
-    return f"{model.name} at {model.revision}, {model.dtype}" if model else None
+    """Describe a folder's model, as the report tells models apart."""
+    if model := manifest.model:
+        return f"{model.name} at {model.revision}, {ModelIdentity.of(model).precision}"
+    return None
+
+
+def _sequence(records: Records, run: RunRecord) -> tuple[str, ...]:
+    """Return the run's task order, in full even if it stopped before a task was appended."""
+    same_order = (r.info.tasks for r in records.runs if r.info.order == run.info.order)
+    longest = max(same_order, key=len)
+    return tuple(longest)
 
 
 def _text(manifest: Manifest, name: str) -> TextInfo | None:

@@ -1,1 +1,1 @@
-"""The public functions, which join the layers. Each module loads only what it needs."""
+"""The public functions, one module for each command. Each imports torch only when it must."""

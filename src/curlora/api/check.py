@@ -1,4 +1,4 @@
-"""`curlora check`: the experiment and its data, without loading a model."""
+"""`curlora check`: validate an experiment and its data, without loading a model."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from curlora.errors import WHERE_PATHS_START, InputError
 def check_experiment(
     experiment: Experiment, data_dir: Path | None, rows: int = 0, download: bool = False
 ) -> Preview:
+    """Read the data, and return a preview with `rows` rows of each split."""
     for method in experiment.methods:
         if method.start_from and not method.start_from.is_dir():
             raise InputError(

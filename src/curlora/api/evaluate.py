@@ -1,4 +1,4 @@
-"""`curlora.evaluate`: the same analysis for checkpoints that were trained elsewhere."""
+"""`curlora.evaluate`: the same analysis, for checkpoints that were trained elsewhere."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,15 +9,15 @@ from typing import Any
 from curlora.analysis.results import Results
 from curlora.api.prepare import output_folder, prepare
 from curlora.api.report import write_report
-from curlora.config import Experiment, ExperimentSource, load_experiment
-from curlora.config.training import INPUT_SETTINGS
+from curlora.config import Experiment, ExperimentSource
+from curlora.config.document import open_document
+from curlora.config.experiment import resolve_for_scoring
+from curlora.config.overrides import Overrides
 from curlora.data.inputs import Inputs, data_folder
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.report.console import terminal_progress
 from curlora.store.folder import RunFolder
-
-_NO_TRAINING = {"methods": ["frozen"], "seeds": [0], "orders": 1, "select": None, "dev": None}
 
 
 def evaluate(
@@ -32,9 +32,21 @@ def evaluate(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Results:
-    """Score the experiment's model, then each checkpoint: a model or PEFT adapter, local or not.
+    """Score the experiment's model, and then each checkpoint, on its tasks and texts.
 
-    With one checkpoint for each trained task, they count as the model after those tasks, in order.
+    Args:
+        experiment: An experiment file, a preset's name, or a mapping with the file's keys.
+        checkpoints: Whole models or PEFT adapters, as folders or Hub ids. With one for each
+            trained task, they count as the model after those tasks, in order.
+        out: The run folder. By default one under `runs/`.
+        model: A Hub id or a folder, in place of the experiment's model.
+        data_dir: A folder to read the built-in data sets from, in place of the Hub.
+        device: `auto` (CUDA if there is one, else the CPU), or any of torch's device names.
+        overrides: Settings that win over the file's, as `{"training.epochs": 1}`.
+        overwrite: Replace work in `out` that was done differently, instead of raising.
+        progress: Show progress on stderr.
+    Returns:
+        The results, with the checkpoints as the stages of one run.
     """
     loaded, folder = open_evaluation(experiment, out, model, overrides or {})
     display = terminal_progress() if progress else Progress()
@@ -48,28 +60,8 @@ def open_evaluation(
     model: str | PathLike[str] | None,
     overrides: Mapping[str, Any],
 ) -> tuple[Experiment, RunFolder]:
-    for key in overrides:
-        if key.partition(".")[0] in _NO_TRAINING:
-            raise InputError(f"--set {key}: has no effect, since nothing is trained. Remove it.")
-    experiment = load_experiment(source, model=model, overrides={**_NO_TRAINING, **overrides})
-    for index, task in enumerate(experiment.tasks):
-        if task.spec.has_head:
-            raise experiment.document.error(
-                ("tasks", index),
-                "needs a trained head, which these checkpoints lack. Set `format: label_words`, "
-                "or give their predictions to `curlora score`.",
-            )
-    shown = {
-        tuple(
-            each.model_dump_json(include=set(INPUT_SETTINGS)) for each in method.training.values()
-        )
-        for method in experiment.methods
-    }
-    if len(shown) > 1:
-        raise experiment.document.error(
-            ("training",), "a sweep changes what the checkpoints are shown. Give one value."
-        )
-    experiment = replace(experiment, methods=experiment.methods[:1])
+    """Resolve the experiment, and choose the run folder."""
+    experiment = resolve_for_scoring(open_document(source), Overrides(model, (), overrides))
     return experiment, output_folder(out, f"{experiment.name}-checkpoints")
 
 
@@ -82,6 +74,7 @@ def evaluate_series(
     overwrite: bool,
     progress: Progress,
 ) -> Results:
+    """Read the data, score the checkpoints, and write the report."""
     if not checkpoints:
         raise InputError("There is no checkpoint to evaluate. Give at least one.")
     session = prepare(experiment, folder, data_dir, progress)
@@ -92,10 +85,7 @@ def evaluate_series(
             "compared with the base model. For `forgetting`, give one checkpoint after each task."
         )
         session = replace(session, inputs=_all_watched(session.inputs))
-
-    from curlora.runner.external import scored_checkpoints
-
-    with scored_checkpoints(session, checkpoints, device, overwrite):
+    with session.evaluate(checkpoints, device, overwrite):
         return write_report(folder)
 
 

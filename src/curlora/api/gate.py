@@ -1,4 +1,4 @@
-"""`curlora.gate`."""
+"""`curlora.gate`: check a run against limits before it is released."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from curlora.analysis.gate import Gate, Side, Verdict
 from curlora.analysis.statistics import Trajectory
 from curlora.errors import InputError
 from curlora.store.folder import RunFolder
-from curlora.store.selection import runs_of, stage_number
+from curlora.store.selection import select_runs, stage_number
 
 
 def gate(
@@ -25,10 +25,20 @@ def gate(
     order: int | None = None,
     stage: str | int | None = None,
 ) -> Verdict:
-    """Judge one method's runs, over all their seeds and orders unless one is named.
+    """Check one method's runs against limits, on their mean over seeds and orders.
 
-    `against` is a stage of the same runs or another run folder. The verdict has `passed`, and
-    `checks`, each with its `subject`, `limit`, `estimate` and `passed`.
+    Args:
+        folder: The run folder.
+        max_drop: The most that any one task's score may fall.
+        max_perplexity_ratio: The most that perplexity may grow, as a factor.
+        min_scores: The least that each of these tasks may score.
+        against: The baseline for the first two limits: another run folder, or a stage.
+        method: The method, as `--method` names it. By default the only one besides the controls.
+        seed: Judge only this seed.
+        order: Judge only this task order.
+        stage: A stage's number, or the task that it trained. By default the last.
+    Returns:
+        A verdict with `passed`, and `checks` with `subject`, `limit`, `estimate` and `passed`.
     """
     limits = [max_drop, max_perplexity_ratio, *(min_scores or {}).values()]
     if all(limit is None for limit in limits):
@@ -50,7 +60,7 @@ def _side(
     stage: str | int | None = None,
 ) -> Side:
     manifest = folder.require_manifest()
-    infos = runs_of(folder.run_infos(manifest), method, seed, order)
+    infos = select_runs(folder.run_infos(manifest), method, seed, order)
     runs = [Trajectory(manifest, folder.read_run(info)) for info in infos]
     return Side(manifest, runs, stage, is_one_seed=seed is not None)
 

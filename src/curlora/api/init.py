@@ -1,4 +1,4 @@
-"""`curlora init`: a first experiment file for a user's own tables."""
+"""`curlora init`: write a first experiment file for a user's own tables."""
 
 import json
 import os
@@ -36,7 +36,7 @@ perplexity: {perplexity}
 def write_experiment(
     files: Sequence[Path], out: Path, model: str, data_dir: Path | None, overwrite: bool
 ) -> list[str]:
-    """Writes `out`, and returns what the user should be told about it."""
+    """Write an experiment to `out` with a task for each file, and return notices for the user."""
     for file in files:
         if not file.exists():
             raise InputError(f"{file}: there is no such file. Check the path.")
@@ -62,17 +62,23 @@ def write_experiment(
 
 
 def _paired(files: Sequence[Path]) -> dict[str, dict[str, Path]]:
-    """A task for each file, except that `a-train.csv` and `a-test.csv` make one."""
+    """Make a task of each file, except that `a-train.csv` and `a-test.csv` make one."""
     roles = {file: _name_and_role(file) for file in files}
     tasks: dict[str, dict[str, Path]] = {}
     for file, (name, role) in roles.items():
-        kin = {other: it[1] for other, it in roles.items() if it[0] == name and it[1]}
-        kin = {other: it for other, it in kin.items() if other.parent == file.parent}
-        if role and sorted(kin.values()) == ["eval", "train"]:
+        siblings = {
+            other: value[1] for other, value in roles.items() if value[0] == name and value[1]
+        }
+        siblings = {
+            other: value for other, value in siblings.items() if other.parent == file.parent
+        }
+        if role and sorted(siblings.values()) == ["eval", "train"]:
             if role == "train":
-                tasks[_unused(name, tasks)] = {it: other for other, it in kin.items()}
+                tasks[_unused(name, tasks)] = {value: other for other, value in siblings.items()}
         else:
-            tasks[_unused(_stem(file) if kin.keys() - {file} else name, tasks)] = {"train": file}
+            tasks[_unused(_stem(file) if siblings.keys() - {file} else name, tasks)] = {
+                "train": file
+            }
     return tasks
 
 
@@ -113,7 +119,7 @@ def _entry(name: str, files: dict[str, Path], folder: Path, notices: list[str]) 
         f"{key}: {_yaml(value)}" + (f"  # {_one_line(remarks[key])}" if key in remarks else "")
         for key, value in settings.items()
     ]
-    shown = (f"{key}: {_yaml(it)}" for key, it in guesses["train"].settings.items())
+    shown = (f"{key}: {_yaml(value)}" for key, value in guesses["train"].settings.items())
     notices.append(f"{name}: {'; '.join(shown) or 'set `text` and `label` to its columns'}")
     if "label" in remarks:
         notices.append(f"{name}: the label is {remarks['label']}.")
@@ -121,7 +127,7 @@ def _entry(name: str, files: dict[str, Path], folder: Path, notices: list[str]) 
 
 
 def _guess(file: Path, notices: list[str]) -> Guess:
-    """A file that cannot be read still gets its entry, where the setting that it needs can go."""
+    """Guess a file's task. One that cannot be read still gets an entry, for the user to fix."""
     try:
         return guess_task(file)
     except InputError as error:
@@ -150,7 +156,7 @@ def _one_line(text: str) -> str:
 
 
 def _yaml(value: Any) -> str:
-    """On one line, and quoted only where YAML might read something else."""
+    """Write a value on one line, quoted only where YAML might read something else."""
     if isinstance(value, list):
         return f"[{', '.join(map(_yaml, value))}]"
     if isinstance(value, dict):

@@ -1,6 +1,6 @@
-"""All that can be read and checked before torch is imported."""
+"""The first steps that commands share, which read and check input before torch is imported."""
 
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,14 +12,17 @@ from curlora.data.model_files import find_model
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.store.folder import RunFolder
+from curlora.store.selection import select_runs, stage_number
 from curlora.store.stored_tasks import StoredTaskLoader
 from curlora.store.types import Finding, Manifest
 
 if TYPE_CHECKING:
     from curlora.runner.session import Session
+    from curlora.runner.stored import Stored
 
 
 def output_folder(out: str | PathLike[str] | None, name: str) -> RunFolder:
+    """Choose the run folder, and refuse one whose other files would be replaced."""
     folder = RunFolder(Path("runs", name) if out is None else Path(out).expanduser())
     if folder.path.is_file():
         raise InputError(f"--out {folder.path}: is a file. Give a folder.")
@@ -36,6 +39,7 @@ def output_folder(out: str | PathLike[str] | None, name: str) -> RunFolder:
 def prepare(
     experiment: Experiment, folder: RunFolder, data_dir: Path | None, progress: Progress
 ) -> "Session":
+    """Read the experiment's data, find its model, and tell the user what looks wrong."""
     earlier = folder.manifest()
     inputs = load_inputs(
         experiment, data_dir, StoredTaskLoader(folder, earlier, experiment, data_dir)
@@ -53,10 +57,30 @@ def prepare(
     return Session(experiment, files, inputs, findings, folder, progress)
 
 
+def open_stored(
+    path: str | PathLike[str],
+    method: str | None,
+    seed: int | None,
+    order: int | None,
+    stage: str | int | None,
+    model: str | PathLike[str] | None,
+    device: str,
+    dtype: str | None = None,
+) -> tuple["Stored", int]:
+    """Open the stored run that the arguments of `predict` name, and find the stage's number."""
+    folder = RunFolder(Path(path).expanduser())
+    run = select_runs(folder.run_infos(folder.require_manifest()), method, seed, order)[0]
+    number = stage_number(run, stage)
+
+    from curlora.runner.stored import Stored
+
+    return Stored(folder, run, None if model is None else fspath(model), device, dtype), number
+
+
 def _remembered_findings(
     inputs: Inputs, earlier: Manifest | None, found: list[Finding]
 ) -> list[Finding]:
-    """What was seen in training rows that can no longer be read."""
+    """Return the stored findings about training rows whose file is gone."""
     if not (earlier and any(isinstance(d.train, AbsentSplit) for d in inputs.tasks.values())):
         return []
     rows = {name: data.eval.digest for name, data in inputs.tasks.items()}
@@ -68,7 +92,7 @@ def _remembered_findings(
 
 
 def _pinned(settings: ModelSettings, earlier: Manifest | None) -> ModelSettings:
-    """The commit that the folder's runs used, even if the Hub's branch has moved since."""
+    """Keep to the commit that the folder's runs used, even if the Hub's branch has moved."""
     recorded = earlier and earlier.model
     if not recorded or recorded.folder or recorded.name != settings.name:
         return settings

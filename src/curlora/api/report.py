@@ -1,4 +1,4 @@
-"""Results and reports, from the records alone."""
+"""`curlora.load_results` and `curlora.compare`: results and reports from stored records."""
 
 from collections.abc import Sequence
 from os import PathLike
@@ -12,13 +12,19 @@ from curlora.analysis.study import Study
 from curlora.errors import InputError
 from curlora.report.html import as_html
 from curlora.report.report import Report
-from curlora.store.files import write_atomically
-from curlora.store.folder import RunFolder, write_json
+from curlora.store.files import write_atomically, write_json
+from curlora.store.folder import RunFolder
 from curlora.store.types import RunInfo
 
 
 def load_results(folder: str | PathLike[str]) -> Results:
-    """The results of a run folder, finished or not, worked out from its records."""
+    """Work out the results of a run folder, finished or not. No model is loaded.
+
+    Args:
+        folder: The run folder.
+    Returns:
+        What its results.json holds, as objects.
+    """
     return summarise(Study(RunFolder(Path(folder).expanduser()).read()))
 
 
@@ -30,15 +36,19 @@ def write_report(folder: RunFolder) -> Results:
 
 
 def compare(*folders: str | PathLike[str], out: str | PathLike[str] | None = None) -> Results:
-    """The results of one or more run folders, with their methods compared with each other.
+    """Compare the methods of one or more run folders with each other.
 
-    `out` is a folder to write results.json and report.html to. Folders that were scored on
-    different examples raise `curlora.InputError`.
+    Args:
+        *folders: Run folders. `InputError` is raised unless they were scored on the same examples.
+        out: A folder to write results.json and report.html to.
+    Returns:
+        The results of all their runs. Runs that differ only in their seed are pooled.
     """
     return deliver(report_on(folders), out)
 
 
 def report_on(folders: Sequence[str | PathLike[str]]) -> Report:
+    """Read run folders, and join them into one report."""
     paths = [Path(folder).expanduser() for folder in folders]
     if not paths:
         raise InputError("Give at least one run folder.")
@@ -51,7 +61,7 @@ def report_on(folders: Sequence[str | PathLike[str]]) -> Report:
 
 
 def deliver(report: Report, out: str | PathLike[str] | None) -> Results:
-    """Write the report to a folder of the user's choosing, if there is one."""
+    """Write the report to `out`, if that is given, and return its results."""
     if out is not None:
         folder = RunFolder(Path(out).expanduser())
         if folder.path.is_file():
@@ -72,7 +82,7 @@ def save(report: Report, folder: Path) -> None:
 class LiveResults:
     """Keeps results.json current while an experiment runs, reading each run only as it ends.
 
-    Whatever compares runs with each other waits for `write_report`.
+    Comparisons between runs wait for `write_report`.
     """
 
     def __init__(self, folder: RunFolder) -> None:

@@ -1,4 +1,4 @@
-"""`curlora.run`."""
+"""`curlora.run`: train the tasks in turn, and measure what is learned and forgotten."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -39,12 +39,28 @@ def run(
     gpus_per_run: float | None = None,
     progress: bool = True,
 ) -> Results:
-    """Run an experiment, or whatever `out` still lacks of it, and return the results.
+    """Run an experiment, or the part of it that `out` does not hold yet.
 
-    `experiment` is a file, a preset's name, or a mapping with the file's keys. The other
-    arguments are those of `curlora run`; `overrides` is `--set`, as `{"training.epochs": 1}`.
-    Bad input raises `curlora.InputError`. A run that fails or diverges raises nothing: see its
-    `status`.
+    Args:
+        experiment: An experiment file, a preset's name, or a mapping with the file's keys.
+        out: The run folder. By default `runs/` and the experiment's name.
+        model: A Hub id or a folder, in place of the experiment's model.
+        methods: Run only these, such as `lora` or `curlora-8+replay`. A new one is added.
+        seeds: Seeds in place of the experiment's.
+        data_dir: A folder to read the built-in data sets from, in place of the Hub.
+        device: `auto` (CUDA if there is one, else the CPU), or any of torch's device names.
+        overrides: Settings that win over the file's, as `{"training.epochs": 1}`.
+        overwrite: Replace work in `out` that was done differently, instead of raising.
+        track: Accelerate's trackers to log to as well, such as `tensorboard`.
+        shard: `I/N`, to run only share I of N of the runs.
+        ray: A Ray cluster to spread the runs over: `HOST:PORT`, `auto` or `local`.
+        cpus_per_run: The CPUs that Ray gives each run. By default 1.
+        gpus_per_run: The GPUs that Ray gives each run. By default 0.
+        progress: Show progress on stderr.
+    Returns:
+        The results of every run in the folder. One that failed or diverged says so in `status`.
+    Raises:
+        InputError: The experiment, its data or an argument is wrong.
     """
     loaded = load_experiment(
         experiment, model=model, methods=methods, seeds=seeds, overrides=overrides
@@ -57,7 +73,7 @@ def run(
 
 @dataclass(frozen=True)
 class Execution:
-    """How runs are carried out. None of it changes what they are."""
+    """How runs are carried out. None of it changes their results."""
 
     device: str = "auto"
     overwrite: bool = False
@@ -93,12 +109,13 @@ def run_experiment(
     how: Execution,
     progress: Progress,
 ) -> Results:
+    """Read the data, carry out the runs, and write the report."""
     session = prepare(experiment, folder, data_dir, progress)
     if how.track:
         from curlora.runner.tracking import Tracked
 
         session = replace(session, progress=Tracked(progress, how.track, folder.path))
-    with how.executor() as executor, session.running(executor, how.overwrite) as runs:
+    with how.executor() as executor, session.train(executor, how.overwrite) as runs:
         results = LiveResults(folder)
         results.update(None)
         for ended in runs:

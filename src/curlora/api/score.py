@@ -12,9 +12,13 @@ from curlora.report.report import Report
 
 
 def score(file: str | PathLike[str], out: str | PathLike[str] | None = None) -> Results:
-    """The results of a table of predictions, laid out as docs/score.md describes.
+    """Analyse predictions that another framework made.
 
-    `out` is a folder to write results.json and report.html to.
+    Args:
+        file: A table of predictions, laid out as docs/score.md describes.
+        out: A folder to write results.json and report.html to.
+    Returns:
+        The same results as for a run of our own.
     """
     return deliver(report_on_table(Path(file)), out)
 

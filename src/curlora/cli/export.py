@@ -26,7 +26,7 @@ def export(
     model: options.MovedModel = None,
 ) -> None:
     """Write what a run trained for PEFT or Transformers to load, and print where."""
-    from curlora.api.predict import export_model
+    from curlora.api.export import export_model
 
     print(
         export_model(

@@ -1,4 +1,4 @@
-"""The validated experiment, the presets, and their expansion into runs."""
+"""Read, validate and resolve an experiment's settings. Nothing here imports torch."""
 
 from curlora.config.experiment import Experiment, ExperimentSource, Run, file_name, load_experiment
 from curlora.config.methods import Method

@@ -1,4 +1,4 @@
-"""What every block of settings has in common."""
+"""The base class of every block of settings, and the field types that they share."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
@@ -35,11 +35,13 @@ def one_of(names: Iterable[str]) -> GetPydanticSchema:
 
 
 def config_error(message: str, key: str | None = None) -> PydanticCustomError:
-    """An error for a validator to raise, placed at `key` within the block being validated."""
-    return PydanticCustomError("mistake", "{message}", {"message": message, "key": key})
+    """Build an error for a validator to raise, placed at `key` within its block."""
+    return PydanticCustomError("config", "{message}", {"message": message, "key": key})
 
 
 class Settings(BaseModel):
+    """A block of an experiment file: immutable, strictly typed, and with no unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
@@ -58,5 +60,5 @@ class Settings(BaseModel):
         return value
 
     def given(self) -> dict[str, Any]:
-        """The settings that were written, without the defaults."""
+        """Return the settings that were written, without the defaults."""
         return {key: value for key, value in self if key in self.model_fields_set}

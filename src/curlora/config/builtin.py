@@ -1,4 +1,4 @@
-"""The data sets that an experiment can name without describing them."""
+"""The built-in data sets, and the defaults that a task gets by naming one."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,9 +7,13 @@ from curlora.config.base import config_error
 from curlora.config.specs import FORMATS
 from curlora.errors import suggest
 
+_ROLES = ("train", "eval")
+
 
 @dataclass(frozen=True)
 class BuiltinData:
+    """Where a built-in data set is on the Hub, and the task that its name stands for."""
+
     repo: str
     file: str
     """The Parquet file of a `{split}` in the Hub repository."""
@@ -143,10 +147,8 @@ BUILTIN = {
 BUILTIN_TASKS = [name for name, data in BUILTIN.items() if data.task]
 
 
-_ROLES = ("train", "eval")
-
-
 def with_builtin(entry: Any) -> Any:
+    """Fill in what a task's entry leaves to the built-in task that it names, if it names one."""
     task = {"name": entry} if isinstance(entry, str) else entry
     if not isinstance(task, dict):
         return task
@@ -200,7 +202,7 @@ def _defaults(name: str, task: dict[str, Any]) -> dict[str, Any]:
 
 
 def _wording(data: BuiltinData, task: dict[str, Any]) -> dict[str, Any]:
-    """The default prompt and words, where the entry keeps the columns and classes they are for."""
+    """Return the default prompt and words, if the entry keeps their columns and classes."""
     wording: dict[str, Any] = {}
     if "text" not in task:
         wording["prompt"] = data.prompt

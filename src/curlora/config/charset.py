@@ -1,4 +1,4 @@
-"""From the bytes of a user's file to text, for experiment files and data alike."""
+"""Decode the bytes of a user's file, for experiment files and data alike."""
 
 import codecs
 import re
@@ -21,7 +21,7 @@ _AS_WINDOWS = "curlora-windows-1252"
 
 
 def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    """As Windows does it, which also reads the five bytes that Python's cp1252 leaves out."""
+    """Decode a byte as Windows does, including the five that Python's cp1252 leaves out."""
     assert isinstance(error, UnicodeDecodeError)
     byte = error.object[error.start : error.start + 1]
     return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
@@ -32,19 +32,27 @@ codecs.register_error(_AS_WINDOWS, _as_windows)
 
 @dataclass(frozen=True)
 class Decoding:
+    """How to decode a file, and what the user should be told about that."""
+
     encoding: str
     errors: str = "strict"
     notices: tuple[str, ...] = ()
 
     def open(self, stream: BufferedIOBase) -> TextIOWrapper:
-        """Every kind of line end is read as a newline."""
+        """Open a stream as text, with every kind of line end read as a newline."""
         return TextIOWrapper(stream, self.encoding, self.errors)  # type: ignore[arg-type]
 
 
 def find_decoding(
     origin: str, reopen: Callable[[], BufferedIOBase], encoding: str | None = None
 ) -> Decoding:
-    """Unicode in any of its forms, or else Windows-1252. Other encodings are never guessed."""
+    """Detect any form of Unicode, or else Windows-1252. Other encodings are never guessed.
+
+    Args:
+        origin: What messages call the file.
+        reopen: Opens the file's bytes from the start.
+        encoding: The encoding that the user gave, which is only checked.
+    """
     with reopen() as stream:
         start = stream.read(_CHUNK)
     encoding = encoding or _wide_encoding(start)
@@ -60,7 +68,7 @@ def find_decoding(
         chunks = iter(partial(stream.read, _CHUNK), b"")
         for chunk in codecs.iterdecode(chunks, "utf-8", "surrogateescape"):
             if not chunk.isascii():
-                stray += (invalid := len(chunk) - _survivors(chunk))
+                stray += (invalid := len(chunk) - _count_valid(chunk))
                 valid += len(chunk) - len(chunk.encode("ascii", "ignore")) - invalid
     if not stray:
         return Decoding("utf-8-sig")
@@ -72,8 +80,8 @@ def find_decoding(
     return Decoding("cp1252", _AS_WINDOWS, (notice,))
 
 
-def _survivors(chunk: str) -> int:
-    """How many characters are not escaped bytes."""
+def _count_valid(chunk: str) -> int:
+    """Count the characters that are not escaped bytes."""
     return len(chunk.encode("utf-32-le", "ignore")) // 4
 
 
@@ -89,8 +97,10 @@ def _wide_encoding(start: bytes) -> str | None:
     return None
 
 
-def _require_readable(origin: str, reopen: Callable[[], BufferedIOBase], it: Decoding) -> None:
-    decoder, line = codecs.getincrementaldecoder(it.encoding)(), 1
+def _require_readable(
+    origin: str, reopen: Callable[[], BufferedIOBase], decoding: Decoding
+) -> None:
+    decoder, line = codecs.getincrementaldecoder(decoding.encoding)(), 1
     with reopen() as stream:
         try:
             for chunk in iter(partial(stream.read, _CHUNK), b""):
@@ -98,14 +108,15 @@ def _require_readable(origin: str, reopen: Callable[[], BufferedIOBase], it: Dec
             decoder.decode(b"", final=True)
         except UnicodeDecodeError as error:
             line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+            name = decoding.encoding.removesuffix("-sig")
             raise InputError(
-                f"{origin}, line {line}: is not {it.encoding.removesuffix('-sig')} text. Save the "
+                f"{origin}, line {line}: is not {name} text. Save the "
                 "file as UTF-8, or correct `encoding`."
             ) from None
 
 
 def _refuse_other_scripts(origin: str, start: bytes) -> None:
-    """Western text has an accent here and there; other scripts are high bytes word after word."""
+    """Raise if high bytes come in long runs: Western text has only occasional accents."""
     in_runs = sum(len(run) for run in _HIGH_BYTES.findall(start) if len(run) > 2)
     if in_runs > len(start) / 10:
         from charset_normalizer import from_bytes

@@ -1,16 +1,19 @@
-"""YAML 1.2 from a file that anyone may have written, within limits."""
+"""Read an experiment's YAML within safe limits, and trace errors in it back to their lines."""
 
 import io
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import reduce
+from itertools import chain
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, MappingNode, SequenceNode, events
+from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 
@@ -19,97 +22,11 @@ from curlora.config.charset import find_decoding
 from curlora.errors import InputError, suggest
 
 MAX_CHARACTERS = 1_000_000
-"""Of the file, and again once its aliases are expanded."""
+"""The limit on a file's size, before and after its aliases are expanded."""
 MAX_NESTING = 40
+_TOO_DEEP = f"is nested more than {MAX_NESTING} deep. Flatten it."
 # Text copied from a web page has no-break spaces, which YAML takes for part of a key.
 _PASTED_SPACES = re.compile(r"^[ \xa0-]*(?:\w+:[ \xa0]+)?", re.MULTILINE)
-
-
-class _DatesAsText(SafeConstructor):
-    """A task may be called 2024-10-01."""
-
-
-_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-
-
-def read_yaml_text(path: Path, origin: str) -> str:
-    try:
-        with path.open("rb") as stream:
-            content = stream.read(MAX_CHARACTERS + 1)
-    except OSError as error:
-        raise InputError(f"{origin}: cannot be read ({error.strerror}).") from None
-    if len(content) > MAX_CHARACTERS:
-        raise InputError(
-            f"{origin}: is above {MAX_CHARACTERS:,} bytes, the limit for an experiment file. If it "
-            "holds data, `curlora init` writes an experiment for it."
-        )
-    text = find_decoding(origin, lambda: io.BytesIO(content)).open(io.BytesIO(content)).read()
-    return _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), text)
-
-
-def parse_yaml(text: str, origin: str) -> Any:
-    """YAML 1.2, in which `no` is a string and `1e-3` a number."""
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _DatesAsText
-    try:
-        _refuse_large(text, origin)
-        return yaml.load(text)
-    except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
-        if isinstance(error, InputError):
-            raise
-        mark = getattr(error, "problem_mark", None)
-        place = f"{origin}, line {mark.line + 1}" if mark else origin
-        problem = " ".join(str(getattr(error, "problem", None) or error).split())
-        raise InputError(
-            f"{place}: this is not valid YAML ({problem}). {_remedy(problem)}"
-        ) from None
-
-
-def _remedy(problem: str) -> str:
-    if "'\\t'" in problem:
-        return "Indent with spaces, not tabs."
-    if "'`'" in problem:
-        return "Remove the ``` lines."
-    if "escape" in problem:
-        return "Put a Windows path in single quotes, or write it with /."
-    if "duplicate key" in problem:
-        return "Keep one."
-    return "Check the indentation and quotes."
-
-
-@dataclass
-class _Extent:
-    anchor: str | None
-    characters: int = 1
-    depth: int = 0
-
-
-def _refuse_large(text: str, origin: str) -> None:
-    """Measures what the aliases would expand to, without expanding them."""
-    anchors: dict[str | None, _Extent] = {}
-    inside = [_Extent(None)]
-    for event in YAML(typ="safe", pure=True).parse(text):
-        done = _Extent(None, 0)
-        if isinstance(event, events.CollectionStartEvent):
-            inside.append(_Extent(event.anchor))
-            anchors[event.anchor] = _Extent(None, depth=MAX_NESTING)  # an alias here never ends
-        elif isinstance(event, events.CollectionEndEvent):
-            done = inside.pop()
-            anchors[done.anchor] = done
-        elif isinstance(event, events.ScalarEvent):
-            done = anchors[event.anchor] = _Extent(None, len(event.value) or 1)
-        elif isinstance(event, events.AliasEvent):
-            done = anchors.get(event.anchor, done)
-        inside[-1].characters += done.characters
-        inside[-1].depth = max(inside[-1].depth, done.depth + 1)
-        place = f"{origin}, line {event.start_mark.line + 1}"
-        if len(inside) + done.depth > MAX_NESTING:
-            raise InputError(f"{place}: is nested more than {MAX_NESTING} deep. Flatten it.")
-        if inside[-1].characters > MAX_CHARACTERS:
-            raise InputError(
-                f"{place}: its aliases expand to more than {MAX_CHARACTERS:,} characters, which is "
-                "the limit. Use fewer."
-            )
 
 
 PRESETS = Path(__file__).parent / "presets"
@@ -120,15 +37,30 @@ Block = TypeVar("Block", bound=Settings)
 
 @dataclass
 class Document:
+    """An experiment's values as written, with what it takes to trace an error to its line.
+
+    Args:
+        values: The keys and values, not yet validated.
+        name: Names the run folder, unless `--out` does.
+        origin: What messages call the file.
+        folder: Where its relative paths start.
+        text: The YAML that the values came from, if they came from a file.
+        overridden: For each key that the command line set, the argument that set it.
+    """
+
     values: dict[str, Any]
     name: str = "experiment"
     origin: str = "the experiment"
     folder: Path = Path()
     text: str = ""
     overridden: dict[Key, str] = field(default_factory=dict)
-    """The command-line argument that set a key."""
+
+    def at(self, key: Key) -> Any:
+        """Return the value at a key, or None if there is none."""
+        return reduce(child, key, self.values)
 
     def validate(self, block: type[Block], values: Any, at: Key = ()) -> Block:
+        """Validate the `values` found `at` a key, and raise `InputError` for the first problem."""
         try:
             return block.model_validate(values, context={"folder": self.folder})
         except ValidationError as invalid:
@@ -136,6 +68,7 @@ class Document:
             raise self.error((*at, *key), problem) from None
 
     def error(self, key: Key, problem: str) -> InputError:
+        """Build an error that names the key, and the line or argument that set it."""
         for start, argument in reversed(self.overridden.items()):
             if key[: len(start)] == start:
                 return InputError(f"{argument}: `{self._dotted(key)}`: {problem}")
@@ -146,7 +79,7 @@ class Document:
         )
 
     def _dotted(self, key: Key) -> str:
-        """The key as `--set` takes it, with list entries called by their names."""
+        """Spell a key as `--set` takes it, with list entries called by their names."""
         parts, value = [], self.values
         for part in key:
             value = child(value, part)
@@ -168,6 +101,25 @@ class Document:
         return line
 
 
+def open_document(source: str | PathLike[str] | Mapping[str, Any]) -> Document:
+    """Read an experiment from a file, a preset's name, or a mapping with the file's keys."""
+    if isinstance(source, Mapping):
+        return Document(plain_copy(source))
+    path, origin = Path(source), fspath(source)
+    if not path.is_file():
+        if origin not in preset_names():
+            raise InputError(
+                f'"{origin}" is neither an experiment file nor a preset. '
+                + suggest(origin, preset_names())
+            )
+        path, origin = PRESETS / f"{origin}.yaml", f"preset {origin}"
+    text = read_yaml_text(path, origin)
+    values = parse_yaml(text, origin)
+    if not isinstance(values, dict):
+        raise InputError(f"{origin}: an experiment is a mapping with at least `model` and `tasks`.")
+    return Document(plain_copy(values), path.stem, origin, path.parent, text)
+
+
 def child(value: Any, part: str | int) -> Any:
     if isinstance(value, list) and isinstance(part, int) and part < len(value):
         return value[part]
@@ -175,13 +127,14 @@ def child(value: Any, part: str | int) -> Any:
 
 
 def entry_name(entry: Any) -> str | None:
-    """What a task, method or text in a list is called."""
+    """Return the name of a task, method or text in a list, if it has one."""
     if isinstance(entry, dict):
         entry = entry.get("name") or entry.get("adapter") or entry.get("builtin")
     return entry if isinstance(entry, str) else None
 
 
 def _explain(error: ErrorDetails) -> tuple[Key, str]:
+    """Turn a pydantic error into the key that it is about and a sentence for users."""
     # A union adds the name of the type that it tried, which the user never wrote.
     key = tuple(
         part
@@ -189,7 +142,7 @@ def _explain(error: ErrorDetails) -> tuple[Key, str]:
         if isinstance(part, int) or (part.isidentifier() and part not in ("str", "int", "float"))
     )
     context, found = error.get("ctx", {}), error["input"]
-    if error["type"] == "mistake":
+    if error["type"] == "config":
         return (*key, context["key"]) if context["key"] else key, context["message"]
     if error["type"] == "missing":
         return key, "is missing. Add it."
@@ -218,25 +171,6 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
-def open_document(source: str | PathLike[str] | Mapping[str, Any]) -> Document:
-    """Read an experiment from a file, a preset's name, or a mapping with the file's keys."""
-    if isinstance(source, Mapping):
-        return Document(plain(source))
-    path, origin = Path(source), fspath(source)
-    if not path.is_file():
-        if origin not in preset_names():
-            raise InputError(
-                f'"{origin}" is neither an experiment file nor a preset. '
-                + suggest(origin, preset_names())
-            )
-        path, origin = PRESETS / f"{origin}.yaml", f"preset {origin}"
-    text = read_yaml_text(path, origin)
-    values = parse_yaml(text, origin)
-    if not isinstance(values, dict):
-        raise InputError(f"{origin}: an experiment is a mapping with at least `model` and `tasks`.")
-    return Document(plain(values), path.stem, origin, path.parent, text)
-
-
 def resolve_preset_paths(document: Document) -> None:
     """Make a preset's paths relative to the working folder, but for the files that ship with it."""
 
@@ -252,16 +186,88 @@ def resolve_preset_paths(document: Document) -> None:
         document.values, document.folder = located(document.values), Path()
 
 
-def plain(value: Any, depth: int = 0) -> Any:
-    """A copy made of lists, dicts and strings, in which no two places share an object."""
+def plain_copy(value: Any, depth: int = 0) -> Any:
+    """Deep-copy a value into plain lists, dicts and scalars, with no object in two places."""
     if depth > MAX_NESTING:
-        raise InputError(f"the experiment is nested more than {MAX_NESTING} deep. Flatten it.")
+        raise InputError(f"the experiment {_TOO_DEEP}")
     if isinstance(value, Mapping):
-        return {key: plain(item, depth + 1) for key, item in value.items()}
+        return {key: plain_copy(item, depth + 1) for key, item in value.items()}
     if isinstance(value, set | frozenset):
         value = sorted(value, key=str)
     if type(value).__module__ == "numpy" and value.shape == ():
         return value.item()
     if isinstance(value, list | tuple | range):
-        return [plain(item, depth + 1) for item in value]
+        return [plain_copy(item, depth + 1) for item in value]
     return fspath(value) if isinstance(value, PathLike) else value
+
+
+class _DatesAsText(SafeConstructor):
+    """Reads dates as strings, since a task may be called 2024-10-01."""
+
+
+_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_yaml_text(path: Path, origin: str) -> str:
+    try:
+        with path.open("rb") as stream:
+            content = stream.read(MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise InputError(f"{origin}: cannot be read ({error.strerror}).") from None
+    if len(content) > MAX_CHARACTERS:
+        raise InputError(
+            f"{origin}: is above {MAX_CHARACTERS:,} bytes, the limit for an experiment file. If it "
+            "holds data, `curlora init` writes an experiment for it."
+        )
+    text = find_decoding(origin, lambda: io.BytesIO(content)).open(io.BytesIO(content)).read()
+    return _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), text)
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Parse YAML 1.2, in which `no` is a string and `1e-3` a number. `origin` starts each error."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor, yaml.max_depth = _DatesAsText, MAX_NESTING
+    try:
+        if root := yaml.compose(text):
+            _expanded_size(root, {}, origin)
+        return yaml.load(text)
+    except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
+        if isinstance(error, InputError):
+            raise
+        mark = getattr(error, "problem_mark", None)
+        place = f"{origin}, line {mark.line + 1}" if mark else origin
+        if isinstance(error, MaxDepthExceededError):
+            raise InputError(f"{place}: {_TOO_DEEP}") from None
+        problem = " ".join(str(getattr(error, "problem", None) or error).split())
+        raise InputError(
+            f"{place}: this is not valid YAML ({problem}). {_remedy(problem)}"
+        ) from None
+
+
+def _expanded_size(node: Node, sizes: dict[int, int], origin: str) -> int:
+    """Count the characters that a node's aliases expand to, and raise if they are too many."""
+    if id(node) not in sizes:
+        sizes[id(node)] = 1  # a node that holds itself is refused later, for its depth
+        if isinstance(node.value, str):
+            sizes[id(node)] = len(node.value) or 1
+        else:
+            children = chain(*node.value) if isinstance(node, MappingNode) else node.value
+            sizes[id(node)] = 1 + sum(_expanded_size(child, sizes, origin) for child in children)
+    if sizes[id(node)] > MAX_CHARACTERS:
+        raise InputError(
+            f"{origin}, line {node.start_mark.line + 1}: its aliases expand to more than "
+            f"{MAX_CHARACTERS:,} characters, which is the limit. Use fewer."
+        )
+    return sizes[id(node)]
+
+
+def _remedy(problem: str) -> str:
+    if "'\\t'" in problem:
+        return "Indent with spaces, not tabs."
+    if "'`'" in problem:
+        return "Remove the ``` lines."
+    if "escape" in problem:
+        return "Put a Windows path in single quotes, or write it with /."
+    if "duplicate key" in problem:
+        return "Keep one."
+    return "Check the indentation and quotes."

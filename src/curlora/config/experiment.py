@@ -1,4 +1,4 @@
-"""The validated experiment, and the runs that it makes."""
+"""Resolve an experiment's settings, once, into the runs that it makes."""
 
 import math
 import random
@@ -6,29 +6,36 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
-from os import PathLike, fspath
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
-from curlora.config.document import Document, open_document, plain, resolve_preset_paths
+from curlora.config.document import Document, open_document
 from curlora.config.methods import Method
-from curlora.config.naming import name_methods, new_entry, picked_by
-from curlora.config.overrides import apply_overrides
+from curlora.config.naming import matching_methods, name_methods, new_entry
+from curlora.config.overrides import Overrides
 from curlora.config.schema import ExperimentFile, ModelSettings
 from curlora.config.sources import TextConfig
+from curlora.config.specs import EXTERNAL
 from curlora.config.tasks import TaskConfig
+from curlora.config.training import INPUT_SETTINGS
 from curlora.config.variants import (
+    choices,
     chosen,
     expand,
     find_sweeps,
-    refuse_idle_settings,
+    merge_layers,
+    misfit,
+    read_layers,
     refuse_large_grid,
-    refuse_misfits,
+    refuse_unused_settings,
 )
 from curlora.errors import InputError
 from curlora.hashing import digest
 
 ExperimentSource = str | PathLike[str] | Mapping[str, Any]
+
+
+_TRAINING_ONLY = ("methods", "only", "seeds", "orders", "select", "dev")
 
 
 @dataclass(frozen=True)
@@ -47,19 +54,25 @@ class Run:
         return f"{file_name(self.method.name)}-seed{self.seed}{order}"
 
 
-def file_name(name: str) -> str:
-    """A name that is safe on every file system, and that no other name maps to."""
-    safe = re.sub(r"[^a-z0-9+_-]+", "-", name.lower()).strip("-")[:48]
-    return safe if safe == name else f"{safe or 'x'}.{digest(name)[:6]}"
-
-
 @dataclass(frozen=True)
 class Experiment:
+    """An experiment with every setting resolved.
+
+    Args:
+        document: The values as written, with the command line laid over them.
+        file: The same, validated.
+        methods: The methods to run.
+        orders: The orders to train the tasks in.
+        shard: `(I, N)` to run only share I of N.
+        is_selection: Whether `methods` leaves out some that the document has.
+    """
+
     document: Document
     file: ExperimentFile
     methods: list[Method]
     orders: list[tuple[str, ...]]
     shard: tuple[int, int] | None = None
+    is_selection: bool = False
 
     @property
     def name(self) -> str:
@@ -67,7 +80,7 @@ class Experiment:
         return self.document.name + shard
 
     def sharded(self, shard: str | None) -> "Experiment":
-        """Share `I/N` of the runs. I may count from 0 or from 1, since 0 and N are one share."""
+        """Keep share `I/N` of the runs. I may count from 0 or 1, since 0 and N are one share."""
         if shard is None:
             return self
         match = re.fullmatch(r"(\d+)/(\d+)", shard)
@@ -115,58 +128,100 @@ def load_experiment(
     seeds: Sequence[int] = (),
     overrides: Mapping[str, Any] | None = None,
 ) -> Experiment:
-    document = open_document(source)
-    if model is not None:
-        _replace_model(document, fspath(model))
-    if len(seeds):
-        document.values["seeds"] = plain(list(seeds))
-        document.overridden["seeds",] = "--seed"
-    apply_overrides(document, overrides or {})
-    resolve_preset_paths(document)
-    _add_missing_methods(document, methods)
-    file, all_methods = _resolve(document)
-    kept = {method.name for name in methods for method in picked_by(name, all_methods)}
-    selected = [method for method in all_methods if method.name in kept or not methods]
+    """Read and `resolve` an experiment. The arguments are those of `curlora.run`."""
+    return resolve(open_document(source), Overrides(model, seeds, overrides or {}), methods)
+
+
+def resolve(document: Document, overrides: Overrides, methods: Sequence[str] = ()) -> Experiment:
+    """Validate an experiment and settle every setting, so that no later code needs to.
+
+    Args:
+        document: The experiment as written. It is not changed.
+        overrides: The command line's settings.
+        methods: Every `--method`. One that the experiment lacks is added. By default all.
+    Returns:
+        The experiment, with its sweeps expanded and its methods named.
+    """
+    document = overrides.over(document)
+    file, entries = _validate(document), document.values["methods"]
+    variants = expand(document, file.tasks, range(len(entries)))
+    named = name_methods(document, variants)
+    wanted, argument = (methods, "--method") if methods else (file.only, "`only`")
+    for name in wanted:
+        if not _picked([name], named):
+            document.overridden["methods", len(entries)] = f"{argument} {name}"
+            entries.append(new_entry(name, argument, document, named))
+            variants += expand(document, file.tasks, [len(entries) - 1])
+            named = name_methods(document, variants)
+    refuse_unused_settings(document, ((each.method, each.layers) for each in variants))
+    for method in named:
+        if problem := misfit(method, file):
+            raise document.error(("methods", method.entry), problem)
+
+    selected = _picked(wanted, named) or named
     trained = [task.name for task in file.tasks if not task.watch]
     orders = task_orders(document, file.orders, trained, file.data_seed)
     refuse_large_grid(document, len(selected) * len(file.seeds) * len(orders))
-    return Experiment(document, file, selected, orders)
+    return Experiment(document, file, selected, orders, is_selection=len(selected) < len(named))
 
 
-def _resolve(document: Document) -> tuple[ExperimentFile, list[Method]]:
-    sweeps = find_sweeps(document)
-    first = {key: values[0] for key, values in sweeps.items()}
-    file = document.validate(ExperimentFile, chosen(document.values, first))
-    variants = expand(document, sweeps, file.tasks)
-    refuse_idle_settings(document, variants)
-    refuse_misfits(document, file, variants)
-    return file, name_methods(document, variants)
+def resolve_for_scoring(document: Document, overrides: Overrides) -> Experiment:
+    """Resolve an experiment whose tasks only score weights that were trained elsewhere.
+
+    Its methods, seeds and orders are dropped. The one method left holds what each task shows the
+    model, such as `max_length`.
+
+    Args:
+        document: The experiment as written. It is not changed.
+        overrides: The command line's settings.
+    """
+    for dotted in overrides.settings:
+        if dotted.partition(".")[0] in _TRAINING_ONLY:
+            raise InputError(f"--set {dotted}: has no effect, since nothing is trained. Remove it.")
+    document = overrides.over(document)
+    document.values = {k: v for k, v in document.values.items() if k not in _TRAINING_ONLY}
+    file, sweeps = _validate(document), find_sweeps(document)
+    for index, task in enumerate(file.tasks):
+        if task.spec.has_head:
+            raise document.error(
+                ("tasks", index),
+                "needs a trained head, which these checkpoints lack. Set `format: label_words`, "
+                "or give their predictions to `curlora score`.",
+            )
+    for key, values in sweeps.items():
+        if key[-1] in INPUT_SETTINGS and len(values) > 1:
+            raise document.error(
+                key, "a sweep changes what the checkpoints are shown. Give one value."
+            )
+    layers = read_layers(document, next(choices(sweeps)), file.tasks, method=0, own={})
+    unused = {task.name: task.unused_training() for task in file.tasks}
+    method = Method(EXTERNAL.name, merge_layers(layers), unused, name=EXTERNAL.name)
+    refuse_unused_settings(document, [(method, layers)])
+    return Experiment(document, file, [method], orders=[])
 
 
-def _replace_model(document: Document, name: str) -> None:
-    written = document.values.get("model")
-    kept = written if isinstance(written, dict) else {}
-    # A revision, and trust in remote code, were given for the other model.
-    kept = {key: kept[key] for key in kept if key not in ("revision", "trust_remote_code")}
-    is_folder = Path(name).expanduser().is_dir()
-    location = str(Path(name).expanduser().absolute()) if is_folder else name
-    document.values["model"] = kept | {"name": location}
-    document.overridden["model", "name"] = "--model"
+def _validate(document: Document) -> ExperimentFile:
+    """Validate the whole document, with each sweep at its first value."""
+    first = next(choices(find_sweeps(document)))
+    return document.validate(ExperimentFile, chosen(document.values, first))
 
 
-def _add_missing_methods(document: Document, names: Sequence[str]) -> None:
-    for name in names:
-        _, known = _resolve(document)
-        entries = document.values["methods"]
-        if not picked_by(name, known):
-            document.overridden["methods", len(entries)] = f"--method {name}"
-            entries.append(new_entry(name, document, known))
+def _picked(names: Sequence[str], methods: list[Method]) -> list[Method]:
+    known = {method.name: (method.family, method.settings()) for method in methods if names}
+    picked = {found for name in names for found in matching_methods(name, known)}
+    return [method for method in methods if method.name in picked]
+
+
+def file_name(name: str) -> str:
+    """Return a name that is safe on every file system, and that no other name maps to."""
+    safe = re.sub(r"[^a-z0-9+_-]+", "-", name.lower()).strip("-")[:48]
+    return safe if safe == name else f"{safe or 'x'}.{digest(name)[:6]}"
 
 
 def task_orders(
     document: Document, orders: str | int | list[list[str]], tasks: list[str], seed: int
 ) -> list[tuple[str, ...]]:
-    """For `all` or a number, the order as written comes first."""
+    """Resolve `orders` into lists of tasks. For `all` or a number, the written order is first."""
     if isinstance(orders, list):
         for index, order in enumerate(orders):
             if sorted(order) != sorted(tasks):

@@ -1,4 +1,4 @@
-"""A method as an experiment file gives it: an adapter, and settings of its own."""
+"""A method: as an experiment file gives it (`MethodEntry`), and resolved (`Method`)."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,8 @@ from curlora.config.training import TrainingConfig
 
 
 class MethodEntry(TrainingConfig):
+    """One entry of `methods`: an adapter, strategies, and training settings of its own."""
+
     shorthand = "adapter"
 
     name: Name | None = None
@@ -58,7 +60,7 @@ class MethodEntry(TrainingConfig):
         return self
 
     def options(self) -> dict[str, Any]:
-        """The adapter's settings. A saved adapter brings its own, which any given must match."""
+        """Return the adapter's settings; with `start_from`, only those that were written."""
         keys = [key for key in ADAPTERS[self.adapter].settings if key != "start_from"]
         return {
             key: getattr(self, key) for key in keys if not self.start_from or key in self.given()
@@ -75,19 +77,31 @@ class MethodEntry(TrainingConfig):
 
 @dataclass(frozen=True)
 class Method:
-    """One column of the results: no sweep is left, and every task's settings are resolved."""
+    """One column of the results: no sweep is left, and every task's settings are resolved.
 
-    name: str
-    family: str
-    """What the variants of one sweep have in common: the name without the swept settings."""
+    Args:
+        adapter: The adapter's name.
+        training: The training settings for each task, by name.
+        unused_settings: For each task, the training settings that it does not use, and why.
+        name: What results call the method.
+        family: The name without the swept settings, which the variants of one sweep share.
+        options: The adapter's settings.
+        swept: The value of each swept setting.
+        strategies: What is done against forgetting.
+        start_from: The folder of the weights that it starts from, if not the base model.
+        entry: The position in the experiment's `methods` that it came from.
+    """
+
     adapter: str
-    options: dict[str, Any]
     training: dict[str, TrainingConfig]
-    swept: dict[str, Any]
+    unused_settings: dict[str, dict[str, str]]
+    name: str = ""
+    family: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    swept: dict[str, Any] = field(default_factory=dict)
     strategies: tuple[StrategySettings, ...] = ()
     start_from: Path | None = None
-    unused_settings: dict[str, dict[str, str]] = field(default_factory=dict)
-    """For each task, the training settings that its format does not use, and why."""
+    entry: int = 0
 
     @property
     def spec(self) -> AdapterSpec:
@@ -102,7 +116,7 @@ class Method:
         return any(spec.one_stage for spec in self.strategy_specs)
 
     def settings(self) -> dict[str, Any]:
-        """Everything that has an effect, as plain values."""
+        """Return every setting that has an effect, as plain values, for run.json."""
         training = {task: self.training_settings(task) for task in self.training}
         start = {"start_from": self.start_from.name} if self.start_from else {}
         strategy = [each.summary() for each in self.strategies]
@@ -117,13 +131,13 @@ class Method:
     def training_settings(self, task: str) -> dict[str, Any]:
         training = self.training[task]
         unused = self.spec.unused_training.union(
-            training.idle_settings(), self.unused_settings.get(task, ())
+            training.unused_settings(), self.unused_settings.get(task, ())
         )
         return training.model_dump(exclude=set(unused))
 
 
 def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """What identifies a method's settings, also once later versions have added more."""
+    """Drop the settings at their defaults, so that adding a setting later changes no key."""
     fields = MethodEntry.model_fields
     return {
         key: value

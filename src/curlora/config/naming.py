@@ -1,12 +1,12 @@
-"""What each method is called, and which ones a name picks."""
+"""Name the methods, and find those that `--method` picks."""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from curlora.config.document import Document, entry_name, plain
+from curlora.config.document import Document, entry_name, plain_copy
 from curlora.config.methods import Method
 from curlora.config.specs import ADAPTERS
 from curlora.config.strategies import PlugIn
@@ -17,19 +17,21 @@ _SHORT = {"learning_rate": "lr", "head_learning_rate": "head_lr"}
 
 
 def name_methods(document: Document, variants: list[Variant]) -> list[Method]:
-    """Call each method by its adapter and rank, then by what tells it from the others."""
+    """Name each method by its adapter and rank, then by the settings that set it apart."""
     namesakes = defaultdict(list)
     for variant in variants:
         namesakes[_stem(variant)].append(_written(variant))
-    telling = {stem: _telling_settings(written) for stem, written in namesakes.items()}
+    distinguishing = {stem: _distinguishing(written) for stem, written in namesakes.items()}
     methods: dict[str, Method] = {}
     for variant in variants:
         stem = _stem(variant)
-        marks = {key: value for key, value in _written(variant).items() if key in telling[stem]}
+        marks = {
+            key: value for key, value in _written(variant).items() if key in distinguishing[stem]
+        }
         name = _joined(stem, marks)
         if name in methods:
             raise document.error(
-                ("methods", variant.index),
+                ("methods", variant.method.entry),
                 f'is a second method called "{name}". Remove one, or give each its own `name`.',
             )
         fixed = {key: value for key, value in marks.items() if key not in variant.method.swept}
@@ -49,7 +51,7 @@ def _stem(variant: Variant, rank: bool = True) -> str:
 
 
 def _written(variant: Variant) -> dict[str, Any]:
-    """The settings that may go into a name, nested ones as `block.key`."""
+    """Return the settings that may go into a name, nested ones as `block.key`."""
     entry, swept = variant.entry, variant.method.swept
     if entry.name:
         return swept
@@ -67,7 +69,7 @@ def _written(variant: Variant) -> dict[str, Any]:
     return flat | {key: value for key, value in swept.items() if key != "strategy"}
 
 
-def _telling_settings(namesakes: list[dict[str, Any]]) -> set[str]:
+def _distinguishing(namesakes: list[dict[str, Any]]) -> set[str]:
     return {
         key
         for written in namesakes
@@ -88,31 +90,41 @@ def _shown(value: Any) -> str:
     return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
-def picked_by(name: str, methods: Sequence[Method]) -> list[Method]:
-    """The method with this name, or else those of this sweep, or else those of this adapter."""
-    return (
-        [method for method in methods if method.name == name]
-        or [method for method in methods if name in (method.family, method.name.split(" ")[0])]
-        or [method for method in methods if name == _without_rank(method)]
-        or [method for method in methods if name == method.adapter]
-    )
+def matching_methods(
+    wanted: str, methods: Mapping[str, tuple[str | None, dict[str, Any]]]
+) -> list[str]:
+    """Return the names that `--method` picks, in an experiment and in a run folder alike.
+
+    The first of these that matches any method decides: its whole name, its sweep, its adapter
+    with its strategies (`lora+replay`), its adapter.
+
+    Args:
+        wanted: The argument of `--method`.
+        methods: Each method's family and its `Method.settings()`, by name.
+    """
+    tiers: list[list[str]] = [[], [], [], []]
+    for name, (family, settings) in methods.items():
+        adapter = settings.get("adapter", "")
+        whole = "+".join([adapter, *(each["name"] for each in settings.get("strategy") or ())])
+        spellings = ([name], [family, name.split(" ")[0]], [whole], [adapter])
+        for tier, accepted in zip(tiers, spellings, strict=True):
+            tier += [name] * (wanted in accepted)
+    return next(filter(None, tiers), [])
 
 
-def _without_rank(method: Method) -> str:
-    return "+".join([method.adapter, *(strategy.name for strategy in method.strategies)])
-
-
-def new_entry(name: str, document: Document, methods: Sequence[Method]) -> dict[str, Any]:
-    """The entry for a `--method` like `lora-8` or `lora+replay` that the experiment lacks.
+def new_entry(
+    name: str, argument: str, document: Document, methods: Sequence[Method]
+) -> dict[str, Any]:
+    """Make the entry for a name like `lora-8` or `lora+replay` that the experiment lacks.
 
     It keeps the settings of the experiment's first unnamed method with that adapter.
     """
     match = re.fullmatch(r"([a-z]+)(?:-(\d+))?(?:\+(.+))?", name)
     if not match or match[1] not in ADAPTERS:
         known = dict.fromkeys([*(method.name for method in methods), *ADAPTERS])
-        raise InputError(f'--method: there is no "{name}". {suggest(name, known)}')
+        raise InputError(f'{argument}: there is no "{name}". {suggest(name, known)}')
     like = (e for e in document.values["methods"] if isinstance(e, dict) and "name" not in e)
-    entry = next((plain(e) for e in like if entry_name(e) == match[1]), {"adapter": match[1]})
+    entry = next((plain_copy(e) for e in like if entry_name(e) == match[1]), {"adapter": match[1]})
     entry.pop("strategy", None)
     entry |= {"rank": int(match[2])} if match[2] else {}
     return entry | ({"strategy": match[3].split("+")} if match[3] else {})

@@ -1,12 +1,23 @@
-"""Changes that the command line makes to an experiment. They win over everything in the file."""
+"""The command line as the top layer of settings: `--model`, `--seed` and `--set`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 from curlora.config.base import as_list
-from curlora.config.document import Document, Key, entry_name, parse_yaml, plain
+from curlora.config.document import (
+    Document,
+    Key,
+    entry_name,
+    parse_yaml,
+    plain_copy,
+    resolve_preset_paths,
+)
 from curlora.config.schema import DEFAULT_METHODS
-from curlora.config.training import TrainingConfig
+from curlora.config.training import TrainingConfig, training_layers
 from curlora.errors import InputError, suggest
 
 # What a bare string stands for under each key, so that a setting can be added beside it.
@@ -20,6 +31,47 @@ _SHORTHAND = {
 }
 
 
+@dataclass(frozen=True)
+class Overrides:
+    """The command line's settings. They win over everything in the file.
+
+    Args:
+        model: `--model`.
+        seeds: Every `--seed`.
+        settings: Every `--set`, by its dotted key.
+    """
+
+    model: str | PathLike[str] | None = None
+    seeds: Sequence[int] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def over(self, document: Document) -> Document:
+        """Return a copy of the document with these settings laid over it.
+
+        The copy says by itself what the two said together, so it can be saved and run again.
+        """
+        values = plain_copy(document.values)
+        document = replace(document, values=values, overridden=dict(document.overridden))
+        values.setdefault("methods", list(DEFAULT_METHODS))
+        for section in values.keys() & {"methods", "tasks"}:
+            values[section] = as_list(values[section])
+        if self.model is not None:
+            values["model"] = _other_model(values.get("model"), fspath(self.model))
+            document.overridden["model", "name"] = "--model"
+        if len(self.seeds):
+            values["seeds"] = plain_copy(list(self.seeds))
+            document.overridden["seeds",] = "--seed"
+        # From the general to the particular, so that the particular wins.
+        for dotted, value in sorted(_flattened(self.settings), key=lambda s: _specificity(s[0])):
+            argument = f"--set {dotted}"
+            for key in list(_assign(values, dotted.split("."), plain_copy(value), (), argument)):
+                document.overridden[key] = argument
+                if key[-1] in TrainingConfig.model_fields:
+                    _make_strongest(document, key)
+        resolve_preset_paths(document)
+        return document
+
+
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     """Read the arguments of `--set`."""
     overrides = {}
@@ -31,16 +83,12 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     return overrides
 
 
-def apply_overrides(document: Document, overrides: Mapping[str, Any]) -> None:
-    document.values.setdefault("methods", list(DEFAULT_METHODS))
-    for section in document.values.keys() & {"methods", "tasks"}:
-        document.values[section] = as_list(document.values[section])
-    # From the general to the particular, so that the particular wins.
-    for dotted, value in sorted(_flattened(overrides), key=lambda item: _specificity(item[0])):
-        argument = f"--set {dotted}"
-        for key in list(_assign(document.values, dotted.split("."), plain(value), (), argument)):
-            document.overridden[key] = argument
-            _outrank(document.values, key, value)
+def _other_model(written: Any, name: str) -> dict[str, Any]:
+    kept = written if isinstance(written, dict) else {}
+    # A revision, and trust in remote code, were given for the other model.
+    kept = {key: kept[key] for key in kept if key not in ("revision", "trust_remote_code")}
+    folder = Path(name).expanduser()
+    return kept | {"name": str(folder.absolute()) if folder.is_dir() else name}
 
 
 def _flattened(overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -64,7 +112,7 @@ def _assign(node: Any, parts: list[str], value: Any, at: Key, argument: str) -> 
     section = next((part for part in reversed(at) if isinstance(part, str)), "")
     for place in places:
         if len(parts) == 1:
-            node[place] = plain(value)
+            node[place] = plain_copy(value)
             yield (*at, place)
             continue
         below = node[place] if isinstance(node, list) else node.get(place)
@@ -78,7 +126,7 @@ def _assign(node: Any, parts: list[str], value: Any, at: Key, argument: str) -> 
 
 
 def _entries(entries: list[Any], parts: list[str], argument: str) -> tuple[list[int], list[str]]:
-    """The entries that the first parts name, by name (which may hold dots) or by position."""
+    """Find the list entries that the first `parts` name, by name (dots allowed) or position."""
     for length in range(len(parts), 0, -1):
         name = ".".join(parts[:length])
         found = [index for index, entry in enumerate(entries) if name in _names(entry)]
@@ -95,40 +143,23 @@ def _names(entry: Any) -> list[str | None]:
     return [entry_name(entry), f"{entry_name(entry)}-{rank}"]
 
 
-def _outrank(values: dict[str, Any], key: Key, value: Any) -> None:
-    """Make a training setting hold where a more particular one in the file would have won."""
-    setting = key[-1]
-    if setting not in TrainingConfig.model_fields:
-        return
-    methods, tasks = _blocks(values.get("methods")), _blocks(values.get("tasks"))
-    beaten: list[Any] = []
-    match key[:-1]:
-        case ("training",):
-            beaten = [*methods, *(task.get("training") for task in tasks)]
-            beaten += [block for method in methods for block in _by_task(method).values()]
-        case ("tasks", int(index), "training"):
-            beaten = [
-                _by_task(method).get(entry_name(values["tasks"][index])) for method in methods
-            ]
-        case ("methods", int(index)):
-            method = values["methods"][index]
-            beaten = list(_by_task(method).values())
-            for task in tasks:
-                if setting in (task.get("training") or {}):
-                    if isinstance(value, Mapping):
-                        raise InputError(
-                            f"--set: task {entry_name(task)} sets its own `{setting}`, so one "
-                            f"method cannot sweep it. Sweep `training.{setting}` instead."
-                        )
-                    block = {**_by_task(method).get(entry_name(task), {}), setting: plain(value)}
-                    method["tasks"] = {**_by_task(method), entry_name(task): block}
-    for block in _blocks(beaten):
-        block.pop(setting, None)
-
-
-def _blocks(entries: Any) -> list[dict[Any, Any]]:
-    return [entry for entry in as_list(entries) if isinstance(entry, dict)]
-
-
-def _by_task(method: dict[str, Any]) -> dict[Any, Any]:
-    return tasks if isinstance(tasks := method.get("tasks"), dict) else {}
+def _make_strongest(document: Document, key: Key) -> None:
+    """Make the training setting at `key` win over the file's stronger layers."""
+    block, setting, value = key[:-1], key[-1], document.at(key)
+    methods, tasks = (enumerate(as_list(document.at((part,)))) for part in ("methods", "tasks"))
+    for (method, entry), (task, written) in product(methods, tasks):
+        layers = training_layers(method, task, name := entry_name(written))
+        for layer in reversed(layers[layers.index(block) + 1 :] if block in layers else []):
+            stronger = document.at(layer)
+            if not (isinstance(stronger, dict) and setting in stronger):
+                continue
+            if (block[0], layer[0]) != ("methods", "tasks"):
+                del stronger[setting]
+            elif isinstance(value, Mapping):
+                raise InputError(
+                    f"--set: task {name} sets its own `{setting}`, so one method cannot sweep it. "
+                    f"Sweep `training.{setting}` instead."
+                )
+            else:  # other methods still need the task's value
+                own = (document.at(layers[-1]) or {}) | {setting: value}
+                entry["tasks"] = (entry.get("tasks") or {}) | {name: own}

@@ -1,8 +1,9 @@
-"""The experiment as it was run, in a form that runs again."""
+"""Write settings for a run folder, with no path that breaks when the folder moves."""
 
 import io
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,34 @@ from pydantic import BaseModel
 from ruamel.yaml import YAML
 
 from curlora.config.document import Document
-from curlora.config.experiment import Experiment
+from curlora.config.experiment import Experiment, resolve
+from curlora.config.overrides import Overrides
 from curlora.config.sources import FROM_PYTHON, TextConfig
 from curlora.config.tasks import TaskConfig
+from curlora.errors import InputError
 from curlora.hashing import digest
+
+_SCORING = ("eval", "metric", "max_new_tokens", "stop", "decoding", "normalize")
 
 
 def as_yaml(experiment: Experiment, folder: Path, revision: str | None) -> str:
-    """With the command line's changes, the model's commit, and paths relative to `folder`."""
-    move = _Move(experiment.document, folder)
-    values = dict(experiment.document.values)
+    """Write the experiment as it was run, in a form that runs again.
+
+    Args:
+        experiment: The experiment, with the command line's changes.
+        folder: Where the file will be. Its paths are made relative to this.
+        revision: The model's commit on the Hub, or None for a local model.
+    """
+    move = _PathMover(experiment.document, folder)
+    values = {key: value for key, value in experiment.document.values.items() if key != "only"}
     values["model"] = experiment.model.model_dump(exclude_unset=True)
     if revision:
         values["model"]["revision"] = revision
     else:
         values["model"]["name"] = move.written_path(experiment.model.name)
-    values["methods"] = move.method_setting("methods", values["methods"])
+    if "methods" in values:
+        values |= _selection(experiment)
+        values["methods"] = move.method_setting("methods", values["methods"])
     written = values["tasks"]
     values["tasks"] = [move.validated(task) for task in experiment.tasks]
     for task, entry in zip(values["tasks"], written, strict=True):
@@ -39,8 +52,23 @@ def as_yaml(experiment: Experiment, folder: Path, revision: str | None) -> str:
     return text.getvalue()
 
 
+def _selection(experiment: Experiment) -> dict[str, Any]:
+    """Return the keys that make a saved experiment run just the methods that were selected."""
+    if not experiment.is_selection:
+        return {}
+    document, methods = experiment.document, experiment.methods
+    entries = [document.values["methods"][index] for index in sorted({m.entry for m in methods})]
+    fewer = replace(document, values=document.values | {"methods": entries, "only": []})
+    # A name depends on the other entries, and part of a sweep cannot stand alone.
+    with suppress(InputError):
+        alone = resolve(fewer, Overrides()).methods
+        if [(m.name, m.family) for m in alone] == [(m.name, m.family) for m in methods]:
+            return {"methods": entries}
+    return {"only": [method.name for method in methods]}
+
+
 def _storable(value: Any) -> Any:
-    """Rows, functions and classes from Python leave only a note that they were there."""
+    """Replace rows, functions and classes from Python by a note that they were there."""
     if isinstance(value, dict):
         return {key: _storable(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -52,7 +80,7 @@ def _storable(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Move:
+class _PathMover:
     """Rewrites paths for a file in `folder`."""
 
     document: Document
@@ -78,7 +106,7 @@ class _Move:
         return block
 
     def method_setting(self, key: str, value: Any) -> Any:
-        """Methods are kept as written, since validating them expands their sweeps."""
+        """Rewrite the paths in a method. It is kept as written, so that its sweeps survive."""
         if isinstance(value, list):
             return [self.method_setting(key, item) for item in value]
         match key, value:
@@ -100,10 +128,8 @@ class _Move:
         return value
 
 
-_SCORING = ("eval", "metric", "max_new_tokens", "stop", "decoding", "normalize")
-
-
 def task_settings(task: TaskConfig) -> dict[str, Any]:
+    """Return a task's settings for the manifest, with each path cut to its file name."""
     settings = task.model_dump(mode="json", exclude_defaults=True, exclude={"name", "training"})
     for source in (settings.get("train"), settings.get("eval")):
         if source and "path" in source:
@@ -112,13 +138,13 @@ def task_settings(task: TaskConfig) -> dict[str, Any]:
 
 
 def training_rows_key(task: TaskConfig, data_seed: int, dev: float | None) -> str:
-    """Covers the settings that decide which training rows a file gives."""
+    """Hash the settings that decide which training rows a file gives."""
     settings = {key: value for key, value in task_settings(task).items() if key not in _SCORING}
     return digest(settings, task.eval is None, data_seed, dev)
 
 
 def recorded_task(name: str, settings: dict[str, Any]) -> TaskConfig:
-    """The task as far as it takes to put new rows to the model. Its sources are not real."""
+    """Rebuild a task from `task_settings`, enough to predict with. It has no real source."""
     dropped = ("builtin", "eval", "holdout", "metric", "watch")
     kept = {key: value for key, value in settings.items() if key not in dropped}
     return TaskConfig.model_validate(kept | {"name": name, "train": "unused"})

@@ -1,4 +1,4 @@
-"""The experiment file, key by key."""
+"""The top-level keys of an experiment file, and its JSON Schema for editors."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -47,6 +47,8 @@ class ExperimentFile(Settings):
     methods: Annotated[list[MethodEntry], OneOrMore, Field(min_length=1)] = [
         MethodEntry.model_validate(adapter) for adapter in DEFAULT_METHODS
     ]
+    only: Annotated[list[str], OneOrMore] = []
+    """Run only the methods with these names, as `--method` does. By default all."""
     seeds: Annotated[list[Seed], OneOrMore, Field(min_length=1)] = [0]
     orders: Literal["all"] | Count | Annotated[list[list[str]], Field(min_length=1)] = 1
     """The task orders to run: all of them, a number of them, or a list."""
@@ -95,12 +97,13 @@ class ExperimentFile(Settings):
 
 
 def json_schema() -> dict[str, Any]:
+    """Generate the JSON Schema from the classes that validate an experiment."""
     schema = ExperimentFile.model_json_schema(schema_generator=_AsWritten)
     return {"$schema": _AsWritten.schema_dialect, **schema, "title": "curlora experiment"}
 
 
 class _AsWritten(GenerateJsonSchema):
-    """Adds what validators accept before the model sees it: shorthands, lone entries, sweeps."""
+    """Adds the forms that validators accept: shorthands, lone entries and sweeps."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""Where rows and texts come from."""
+"""Where rows and texts come from: files, data sets, or Python objects."""
 
 import codecs
 import re
@@ -35,6 +35,7 @@ _SETTINGS_OF = {
 
 
 def beside_experiment(value: Any, info: ValidationInfo) -> Any:
+    """Resolve a written path against the folder of the experiment file."""
     if not isinstance(value, str):
         return value
     if "://" in value:
@@ -121,6 +122,8 @@ Rows = Annotated[
 
 
 class Source(Settings):
+    """One place to read from, and how to read it."""
+
     shorthand = "path"
 
     path: UserPath | None = None
@@ -173,6 +176,8 @@ class Source(Settings):
 
 
 class RowSource(Source):
+    """A source of a task's rows, of which `limit` may keep a sample."""
+
     limit: Count | None = None
     """Use at most this many rows."""
     sample: Literal["stratified", "balanced", "first"] = "stratified"
@@ -195,6 +200,8 @@ TextSource = Annotated[Source, BeforeValidator(_builtin_or_file)]
 
 
 class TextConfig(Settings):
+    """A text to measure perplexity on, and the windows to measure it in."""
+
     shorthand = "source"
 
     source: TextSource = Source(builtin="wikitext2")

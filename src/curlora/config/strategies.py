@@ -1,4 +1,4 @@
-"""A strategy as an experiment file gives it, and which ones go together."""
+"""The strategies that exist: their settings, their traits, and which ones go together."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -28,11 +28,13 @@ class StrategySettings(Settings):
         return {key: value for key, value in self if key != "name"}
 
     def summary(self) -> dict[str, Any]:
-        """The settings as plain values."""
+        """Return the settings as plain values, for run.json."""
         return {"name": self.name, **self.options()}
 
 
 class Plain(StrategySettings):
+    """The strategies that have no settings."""
+
     name: Literal["sequential", "joint", "isolated"]
 
 
@@ -100,7 +102,7 @@ class PlugIn(StrategySettings):
         return self.arguments
 
     def source(self) -> str:
-        """The code whose change makes a run stale."""
+        """Return the code that is hashed into the run's keys, so that an edit makes it stale."""
         if self.file:
             return self.file.read_text(encoding="utf-8", errors="replace")
         return class_source(self.code or object)

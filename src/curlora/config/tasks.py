@@ -1,4 +1,4 @@
-"""A task as an experiment file gives it."""
+"""A task's settings: its rows, its columns, and its format."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,14 +19,14 @@ from pydantic import (
 from curlora.config.base import Count, Name, OneOrMore, Settings, config_error, one_of
 from curlora.config.sources import FROM_PYTHON, Portion, RowSource, beside_experiment
 from curlora.config.specs import DECODING_SETTINGS, FORMATS, FormatSpec
-from curlora.config.training import TrainingConfig
+from curlora.config.training import INPUT_SETTINGS, TrainingConfig
 from curlora.errors import suggest
 
 METRICS = ("exact_match", "f1", "log_likelihood")
 
 
 def _as_typed(value: Any) -> Any:
-    """YAML reads the names 2024 and true as a number and a boolean."""
+    """Turn back into text the names, such as 2024 and true, that YAML reads as other types."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float) else value
@@ -53,7 +53,7 @@ def _metric_name(metric: Any) -> str:
 
 
 def prompt_columns(prompt: str) -> list[str]:
-    """The columns that a template names, in order of first use."""
+    """Return the columns that a template names, in order of first use."""
     try:
         fields = [part[1:] for part in Formatter().parse(prompt) if part[1] is not None]
     except ValueError as error:
@@ -174,6 +174,18 @@ class TaskConfig(Settings):
         file, _, function = self.metric.rpartition(":")
         return Path(file), function
 
+    def unused_training(self) -> dict[str, str]:
+        """Return the training settings that this task leaves without effect, with the reasons."""
+        fields, unused = TrainingConfig.model_fields.keys(), {}
+        if not self.spec.has_head:
+            of_heads = [*(k for k in fields if k.startswith("head_")), "readout", "padding_side"]
+            unused = dict.fromkeys(of_heads, f"{self.name} has no head")
+        if self.prompt or self.messages:
+            unused["pair_separator"] = f"{self.name} joins its texts in its prompt"
+        if self.watch:
+            unused |= dict.fromkeys(fields - INPUT_SETTINGS, f"{self.name} is only watched")
+        return unused
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in_what_follows(cls, task: Any) -> Any:
@@ -184,14 +196,14 @@ class TaskConfig(Settings):
         return task
 
     @model_validator(mode="after")
-    def _refuse_idle_settings(self) -> Self:
-        idle = self._idle_settings()
+    def _refuse_unused_settings(self) -> Self:
+        idle = self._unused_settings()
         for key, value in self.given().items():
             if key in idle and value is not None:
                 raise config_error(f"has no effect, since {idle[key]}.", key)
         return self
 
-    def _idle_settings(self) -> dict[str, str]:
+    def _unused_settings(self) -> dict[str, str]:
         idle = {
             key: f"the format is `{self.format}`. Set `format: {other.name}`, or remove it"
             for other in reversed(FORMATS.values())

@@ -1,6 +1,6 @@
-"""How one task is trained. Set for the experiment, a method or a task."""
+"""The training settings, and which block wins where several set the same one."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -8,6 +8,8 @@ from curlora.config.base import Count, NotNegative, Positive, Seed, Settings
 
 
 class TrainingConfig(Settings):
+    """How one task is trained. Set for the experiment, a method or a task."""
+
     epochs: Count = 3
     batch_size: Count = 32
     learning_rate: Positive = 2.5e-4
@@ -49,8 +51,8 @@ class TrainingConfig(Settings):
     head_seed: Seed | None = None
     """A fixed seed for `head_init: uniform`, in place of one derived from the run's."""
 
-    def idle_settings(self) -> dict[str, str]:
-        """The settings that the others leave without effect, each with the reason."""
+    def unused_settings(self) -> dict[str, str]:
+        """Return the settings that the others leave without effect, each with the reason."""
         idle = {}
         if self.warmup_steps is not None:
             idle["warmup_ratio"] = "`warmup_steps` is set"
@@ -67,7 +69,7 @@ class TrainingConfig(Settings):
         return self.epochs * -(-rows // self.batch_size)
 
     def warmup(self, steps: int) -> int:
-        """How many of a task's `steps` (or more) the warm-up takes."""
+        """Return the number of warm-up steps, for a task that trains for `steps`."""
         if self.schedule == "constant":
             return 0
         if self.warmup_steps is not None:
@@ -79,3 +81,15 @@ INPUT_SETTINGS = frozenset(
     {"max_length", "strip_text", "pair_separator", "readout", "padding_side", "eval_batch_size"}
 )
 """The settings that decide what the model is shown, as opposed to how it learns."""
+
+
+def training_layers(method: int, task: int, task_name: Any) -> list[tuple[Any, ...]]:
+    """List the keys of the blocks that set how one method trains one task, weakest first.
+
+    Args:
+        method: The method's position in the experiment.
+        task: The task's position.
+        task_name: The task's name.
+    """
+    own = ("methods", method)
+    return [("training",), own, ("tasks", task, "training"), (*own, "tasks", task_name)]

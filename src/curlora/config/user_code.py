@@ -1,17 +1,25 @@
-"""Python that an experiment names as `file.py:name`."""
+"""Load users' strategies and metrics, and hash their code so that an edit is noticed."""
 
 import inspect
+import re
 import sys
 import traceback
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
+from uuid import uuid4
 
 from curlora.errors import InputError, suggest
 from curlora.hashing import digest
 
+_CONSTANTS = (str, bytes, int, float, type(None))
+
 
 def load_object(file: Path, name: str) -> object:
+    """Run `file.py`, and return what it defines as `name`."""
     module = ModuleType(f"curlora_user_{digest(str(file.absolute()))[:12]}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module  # where dataclasses look for it
@@ -30,7 +38,10 @@ def load_object(file: Path, name: str) -> object:
 
 
 def source_of(code: Any) -> str:
-    """The source of a class or function or, as in a notebook, what its methods have of one."""
+    """Return the source of a class or function or, in a notebook, its bytecode.
+
+    This is hashed into stage keys, so it must never change.
+    """
     try:
         return inspect.getsource(code)
     except (OSError, TypeError):
@@ -43,7 +54,56 @@ def source_of(code: Any) -> str:
 
 
 def class_source(code: type) -> str:
-    """The source of a user's class and of its base classes, except ours and Python's."""
+    """Return the source of a user's class and its bases, except ours and Python's."""
     libraries = ("builtins", "abc", "curlora")
     own = [c for c in inspect.getmro(code) if c.__module__.partition(".")[0] not in libraries]
     return "\n".join(map(source_of, own))
+
+
+def callable_identity(function: Any) -> str:
+    """Hash a function's source together with the values that are bound to it.
+
+    Those are a partial's arguments, an object's attributes, defaults, closure variables, and the
+    constants and functions of its own module that it names. If one cannot be hashed, the result
+    is random, so that stale scores are never kept.
+    """
+    try:
+        return digest(*_code_and_values(function, set()))
+    except Exception:  # pickling can raise anything
+        return uuid4().hex
+
+
+def _code_and_values(value: Any, seen: set[int]) -> Iterator[str]:
+    if id(value) in seen or inspect.ismodule(value):
+        return
+    if callable(value):
+        seen.add(id(value))
+    if isinstance(value, partial):
+        bound = [value.func, *value.args, *chain(*value.keywords.items())]
+    elif inspect.ismethod(value):
+        bound = [value.__func__, value.__self__]
+    elif inspect.isfunction(value):
+        yield source_of(value)
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        bound = [*defaults, *cells, *_named_globals(value, value.__code__)]
+    elif inspect.isfunction(call := type(value).__call__) and not inspect.isclass(value):
+        yield class_source(type(value))
+        bound = [call, *chain(*vars(value).items())]
+    else:
+        from datasets.fingerprint import Hasher
+
+        bound = []
+        yield repr(value) if isinstance(value, _CONSTANTS) else Hasher.hash(value)
+    for each in bound:
+        yield from _code_and_values(each, seen)
+
+
+def _named_globals(function: FunctionType, code: CodeType) -> Iterator[Any]:
+    """Yield the constants and helpers that `code` names. Lists and dicts are often just caches."""
+    for value in (function.__globals__[n] for n in code.co_names if n in function.__globals__):
+        is_helper = inspect.isfunction(value) and value.__module__ == function.__module__
+        if is_helper or isinstance(value, (*_CONSTANTS, tuple, frozenset, re.Pattern)):
+            yield value
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _named_globals(function, inner)

@@ -1,23 +1,116 @@
-"""`{sweep: [a, b]}` in place of a value."""
+"""Expand each method's sweeps into variants, resolve their settings, and check that they fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import product
 from math import prod
+from operator import or_
 from typing import Any
 
-from curlora.config.document import Document, Key, child
+from curlora.config.document import Document, Key
 from curlora.config.methods import Method, MethodEntry
 from curlora.config.schema import ExperimentFile
 from curlora.config.tasks import TaskConfig
-from curlora.config.training import INPUT_SETTINGS, TrainingConfig
+from curlora.config.training import TrainingConfig, training_layers
 from curlora.errors import suggest
+
+MAX_RUNS = 10_000
 
 Choice = dict[Key, Any]
 """One value for each sweep."""
 
 
+Layers = dict[str, dict[Key, dict[str, Any]]]
+"""For each task, the blocks of training settings that apply, by their keys, weakest first."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One method with one value chosen for each sweep. It has no name yet."""
+
+    entry: MethodEntry
+    method: Method
+    layers: Layers
+
+
+def expand(document: Document, tasks: list[TaskConfig], entries: Iterable[int]) -> list[Variant]:
+    """Expand the sweeps of some of the document's methods, and resolve each variant's settings.
+
+    Args:
+        document: The experiment, with the command line laid over it.
+        tasks: Its validated tasks.
+        entries: The positions of the methods to expand.
+    """
+    sweeps = find_sweeps(document)
+    grids = {
+        index: {k: values for k, values in sweeps.items() if k[0] != "methods" or k[1] == index}
+        for index in entries
+    }
+    refuse_large_grid(document, sum(prod(map(len, grid.values())) for grid in grids.values()))
+    variants: list[Variant] = []
+    for index, grid in grids.items():
+        # A shared sweep that does not affect this method, such as a rate for `frozen`, repeats it.
+        distinct: dict[str, Variant] = {}
+        for choice in choices(grid):
+            variant = _variant(document, index, choice, tasks)
+            method = variant.method
+            distinct.setdefault(
+                repr((method.settings(), method.strategies, method.start_from)), variant
+            )
+        variants += _without_constant_sweeps(list(distinct.values()))
+    return variants
+
+
+def _variant(document: Document, index: int, choice: Choice, tasks: list[TaskConfig]) -> Variant:
+    key, names = ("methods", index), [task.name for task in tasks]
+    entry = document.validate(MethodEntry, chosen(document.at(key) or {}, choice, key), key)
+    for name in entry.tasks.keys() - set(names):
+        raise document.error((*key, "tasks", name), f"is not a task. {suggest(name, names)}")
+    layers = read_layers(document, choice, tasks, index, entry.training())
+    method = Method(
+        adapter=entry.adapter,
+        options=entry.options(),
+        training=merge_layers(layers),
+        unused_settings={task.name: task.unused_training() for task in tasks},
+        swept={
+            _label(at, entry, names): value.__name__ if isinstance(value, type) else value
+            for at, value in choice.items()
+        },
+        strategies=entry.strategies(),
+        start_from=entry.start_from,
+        entry=index,
+    )
+    return Variant(entry, method, layers)
+
+
+def read_layers(
+    document: Document, choice: Choice, tasks: list[TaskConfig], method: int, own: dict[str, Any]
+) -> Layers:
+    """Validate the blocks of training settings for the `method` whose `own` settings are given."""
+
+    def block(key: Key) -> dict[str, Any]:
+        if key == ("methods", method):
+            return own
+        values = chosen(document.at(key) or {}, choice, key)
+        return document.validate(TrainingConfig, values, key).given()
+
+    return {
+        task.name: {key: block(key) for key in training_layers(method, position, task.name)}
+        for position, task in enumerate(tasks)
+    }
+
+
+def merge_layers(layers: Layers) -> dict[str, TrainingConfig]:
+    return {task: TrainingConfig(**reduce(or_, blocks.values())) for task, blocks in layers.items()}
+
+
+def choices(sweeps: dict[Key, list[Any]]) -> Iterator[Choice]:
+    return (dict(zip(sweeps, values, strict=True)) for values in product(*sweeps.values()))
+
+
 def find_sweeps(document: Document) -> dict[Key, list[Any]]:
+    """Return the values of every `{sweep: [...]}` in the document, by its key."""
     sweeps = dict(_sweeps(document.values, ()))
     for key, values in sweeps.items():
         if not (key[0] in ("methods", "training") or (key[0] == "tasks" and "training" in key)):
@@ -39,12 +132,8 @@ def _sweeps(value: Any, at: Key) -> Iterator[tuple[Key, Any]]:
             yield from _sweeps(item, (*at, part))
 
 
-def choices(sweeps: dict[Key, list[Any]]) -> Iterator[Choice]:
-    return (dict(zip(sweeps, values, strict=True)) for values in product(*sweeps.values()))
-
-
 def chosen(value: Any, choice: Choice, at: Key = ()) -> Any:
-    """`value`, found at the key `at`, with each sweep replaced by its chosen value."""
+    """Return `value`, found at the key `at`, with each sweep replaced by its chosen value."""
     if at in choice:
         return choice[at]
     if not any(key[: len(at)] == at for key in choice):
@@ -54,42 +143,6 @@ def chosen(value: Any, choice: Choice, at: Key = ()) -> Any:
     return [chosen(item, choice, (*at, index)) for index, item in enumerate(value)]
 
 
-MAX_RUNS = 10_000
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One method of one sweep, not yet named."""
-
-    index: int
-    entry: MethodEntry
-    method: Method
-    layers: dict[str, dict[Key, dict[str, Any]]]
-    """For each task, the blocks of training settings by their keys, weakest first."""
-
-
-def expand(
-    document: Document, sweeps: dict[Key, list[Any]], tasks: list[TaskConfig]
-) -> list[Variant]:
-    grids = [
-        {key: values for key, values in sweeps.items() if key[0] != "methods" or key[1] == index}
-        for index in range(len(document.values["methods"]))
-    ]
-    refuse_large_grid(document, sum(prod(map(len, grid.values())) for grid in grids))
-    variants: list[Variant] = []
-    for index, grid in enumerate(grids):
-        # A shared sweep that does not touch this method, as a rate does not `frozen`, repeats it.
-        distinct: dict[str, Variant] = {}
-        for choice in choices(grid):
-            variant = _resolve(document, index, choice, tasks)
-            method = variant.method
-            distinct.setdefault(
-                repr((method.settings(), method.strategies, method.start_from)), variant
-            )
-        variants += _without_idle_sweeps(list(distinct.values()))
-    return variants
-
-
 def refuse_large_grid(document: Document, runs: int) -> None:
     if runs > MAX_RUNS:
         raise document.error(
@@ -97,73 +150,8 @@ def refuse_large_grid(document: Document, runs: int) -> None:
         )
 
 
-def _resolve(document: Document, index: int, choice: Choice, listed: list[TaskConfig]) -> Variant:
-    tasks = [task.name for task in listed]
-
-    def block(*key: str | int) -> Any:
-        value = document.values
-        for part in key:
-            value = child(value, part)
-        return chosen({} if value is None else value, choice, key)
-
-    def training(*key: str | int) -> dict[str, Any]:
-        return document.validate(TrainingConfig, block(*key), key).given()
-
-    entry = document.validate(MethodEntry, block("methods", index), ("methods", index))
-    for name in entry.tasks.keys() - set(tasks):
-        raise document.error(
-            ("methods", index, "tasks", name), f"is not a task. {suggest(name, tasks)}"
-        )
-    layers: dict[str, dict[Key, dict[str, Any]]] = {
-        task: {
-            ("training",): training("training"),
-            ("methods", index): entry.training(),
-            ("tasks", position, "training"): training("tasks", position, "training"),
-            ("methods", index, "tasks", task): entry.tasks.get(task, TrainingConfig()).given(),
-        }
-        for position, task in enumerate(tasks)
-    }
-    resolved = {
-        task: TrainingConfig(
-            **{key: value for layer in blocks.values() for key, value in layer.items()}
-        )
-        for task, blocks in layers.items()
-    }
-    swept = {_label(key, entry, tasks): _shown(value) for key, value in choice.items()}
-    method = Method(
-        "",
-        "",
-        entry.adapter,
-        entry.options(),
-        resolved,
-        swept,
-        entry.strategies(),
-        entry.start_from,
-        {task.name: _idle_on(task) for task in listed},
-    )
-    return Variant(index, entry, method, layers)
-
-
-def _idle_on(task: TaskConfig) -> dict[str, str]:
-    """The training settings that this task leaves without effect, each with the reason."""
-    idle = {}
-    if not task.spec.has_head:
-        of_heads = (key for key in TrainingConfig.model_fields if key.startswith("head_"))
-        idle = dict.fromkeys([*of_heads, "readout", "padding_side"], f"{task.name} has no head")
-    if task.prompt or task.messages:
-        idle["pair_separator"] = f"{task.name} joins its texts in its prompt"
-    if task.watch:
-        learning = TrainingConfig.model_fields.keys() - INPUT_SETTINGS
-        idle |= dict.fromkeys(learning, f"{task.name} is only watched")
-    return idle
-
-
-def _shown(value: Any) -> Any:
-    return value.__name__ if isinstance(value, type) else value
-
-
 def _label(key: Key, entry: MethodEntry, tasks: list[str]) -> str:
-    """A swept setting's shortest unambiguous name."""
+    """Return a swept setting's shortest unambiguous name."""
     match key:
         case ("tasks", int(position), "training", setting):
             return f"{tasks[position]}.{setting}"
@@ -176,7 +164,7 @@ def _label(key: Key, entry: MethodEntry, tasks: list[str]) -> str:
     raise AssertionError(key)
 
 
-def _without_idle_sweeps(variants: list[Variant]) -> Iterator[Variant]:
+def _without_constant_sweeps(variants: list[Variant]) -> Iterator[Variant]:
     first = variants[0].method.swept
     varied = [key for key in first if any(v.method.swept[key] != first[key] for v in variants)]
     for variant in variants:
@@ -184,51 +172,46 @@ def _without_idle_sweeps(variants: list[Variant]) -> Iterator[Variant]:
         yield replace(variant, method=replace(variant.method, swept=swept))
 
 
-def refuse_idle_settings(document: Document, variants: list[Variant]) -> None:
-    """Refuse a training setting that no run would feel.
+def refuse_unused_settings(document: Document, methods: Iterable[tuple[Method, Layers]]) -> None:
+    """Raise `InputError` for a training setting that has no effect on any run.
 
     The top `training` block holds defaults, which tasks and methods are free not to need; there,
     only a setting that another one switches off counts.
     """
     reasons: dict[Key, str] = {}
     used: set[Key] = set()
-    for variant in variants:
-        unused = variant.method.spec.unused_training
-        for task, layers in variant.layers.items():
-            training = variant.method.training[task]
-            idle = training.idle_settings()
+    for method, by_task in methods:
+        unused = method.spec.unused_training
+        for task, layers in by_task.items():
+            training = method.training[task]
+            idle = training.unused_settings()
             for at, layer in layers.items():
                 for setting, value in layer.items():
                     key = (*at, setting)
                     if setting in idle:
                         reasons[key] = idle[setting]
-                    elif setting in variant.method.unused_settings[task] and at != ("training",):
-                        reasons[key] = variant.method.unused_settings[task][setting]
+                    elif setting in method.unused_settings[task] and at != ("training",):
+                        reasons[key] = method.unused_settings[task][setting]
                     elif getattr(training, setting) != value and at[0] == "methods":
                         reasons[key] = "every task sets its own"
                     elif setting in unused and at[0] == "methods":
-                        reasons[key] = f"`{variant.entry.adapter}` does not use it"
+                        reasons[key] = f"`{method.adapter}` does not use it"
                     else:
                         used.add(key)
     for key, reason in reasons.items():
-        if key not in used and not _idled_by_command_line(document, key):
+        if key not in used and not _switched_off_by_command_line(document, key):
             raise document.error(key, f"has no effect, since {reason}. Remove it.")
 
 
-def _idled_by_command_line(document: Document, key: Key) -> bool:
-    """`--set` may switch off what the file sets, and has no way to remove it."""
+def _switched_off_by_command_line(document: Document, key: Key) -> bool:
+    """Whether `--set` left a setting of the file unused. It has no way to remove one."""
     switches = ("schedule", "warmup_steps", "readout", "head_init", "watch", "format", "prompt")
     overridden = document.overridden
     return key not in overridden and any(other[-1] in switches for other in overridden)
 
 
-def refuse_misfits(document: Document, file: ExperimentFile, variants: list[Variant]) -> None:
-    for variant in variants:
-        if problem := _misfit(variant.method, file):
-            raise document.error(("methods", variant.index), problem)
-
-
-def _misfit(method: Method, file: ExperimentFile) -> str | None:
+def misfit(method: Method, file: ExperimentFile) -> str | None:
+    """Say why a method has no meaning for the experiment's tasks or model, if it has none."""
     heads = [task.head_name for task in file.tasks if task.spec.has_head]
     shares_head = len(set(heads)) < len(heads)
     in_words = [task.name for task in file.tasks if not (task.spec.has_head or task.watch)]

@@ -34,8 +34,7 @@ class ModelFiles:
 
     @property
     def max_length(self) -> int | None:
-        config = self.config.get("text_config") or self.config
-        return next((config[key] for key in _LENGTH_KEYS if config.get(key)), None)
+        return position_limit(self.config)
 
     def revision(self) -> str:
         """The Hub commit, or a digest of a local model's weights, configuration and tokenizer."""
@@ -126,3 +125,9 @@ def _read_config(path: Path) -> dict[str, Any]:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def position_limit(config: dict[str, Any]) -> int | None:
+    """Return the most tokens that a model reads at once, if its config.json says."""
+    config = config.get("text_config") or config
+    return next((config[key] for key in _LENGTH_KEYS if config.get(key)), None)

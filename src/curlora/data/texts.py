@@ -8,7 +8,7 @@ from pathlib import Path
 from curlora.config import Experiment, TextConfig
 from curlora.config.strategies import AnchorSettings
 from curlora.data.cells import cell_text, listed
-from curlora.data.readers import refuse_idle_settings
+from curlora.data.readers import refuse_unused_settings
 from curlora.data.readers.arrow import is_saved_dataset
 from curlora.data.readers.files import File, opened, refuse_large_file
 from curlora.data.rows import refuse_broken_text
@@ -37,7 +37,7 @@ class TextData:
 def load_text(settings: TextConfig, data_dir: Path | None) -> TextData:
     path = settings.source.path and existing(settings.source.path)
     if path and _is_plain_text(path, settings):
-        refuse_idle_settings(settings.source, "plain text")
+        refuse_unused_settings(settings.source, "plain text")
         parts, notices = _documents(path, settings)
     else:
         table = open_source(settings.source, settings.title, "source", data_dir, [settings.column])

@@ -1,1 +1,1 @@
-"""A trained stage in the forms that PEFT and Transformers load."""
+"""Write a trained stage in the forms that PEFT and Transformers load."""

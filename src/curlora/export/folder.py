@@ -1,4 +1,4 @@
-"""An export as a whole: weights, head, tokenizer and card, written all at once or not at all."""
+"""Write an export's folder, and its model card."""
 
 import json
 from collections.abc import Iterator
@@ -12,20 +12,28 @@ from safetensors.torch import save_file
 from curlora.config import TrainingConfig
 from curlora.export.weights import write_adapter, write_merged
 from curlora.model.tensors import copied
-from curlora.runner.stored import TrainedStage
+from curlora.runner.stored import Stored
 from curlora.store.files import storing
 from curlora.store.types import Evaluation, Manifest, RunInfo, TaskInfo
 
 
 def write_export(
-    stage: TrainedStage, task: TaskInfo, form: str, with_head: bool, out: Path
+    weights: Stored, stage: int, task: TaskInfo, form: str, with_head: bool, out: Path
 ) -> None:
-    base = stage.manifest.model
-    assert base
+    """Write a stage's weights, head, tokenizer and model card: all at once, or not at all.
+
+    Args:
+        weights: The stored run.
+        stage: The stage's number.
+        task: The task whose head, and under `isolated` whose adapter, is written.
+        form: `peft`, `lora` or `merged`.
+        with_head: Write a classifier, if the task has a head, and not the language model.
+        out: A new or empty folder.
+    """
+    base = weights.base
     if base.folder:  # its name may be relative to the experiment file
-        base = base.model_copy(update={"name": str(Path(stage.model_files({}).location).resolve())})
-    # In float32, since merging into half precision would round a small update away.
-    with stage.load(task, "cpu", dtype="float32") as (learner, _), storing(out):
+        base = base.model_copy(update={"name": str(Path(weights.model_files.location).resolve())})
+    with weights, weights.load(stage, task.name) as learner, storing(out):
         own_head = learner.heads[task.head] if task.head else None
         head, tokenizer = own_head if with_head else None, learner.model.tokenizer
         if tokenizer.pad_token is None:
@@ -47,17 +55,19 @@ def write_export(
             if own_head:
                 (folder / "labels.json").write_text(json.dumps(own_head.classes), encoding="utf-8")
             tokenizer.save_pretrained(folder)
-            is_curlora = (stage.snapshot.notes["peft_config"] or {}).get("peft_type") == "CURLORA"
+            is_curlora = (weights.snapshot(stage).notes["peft_config"] or {}).get(
+                "peft_type"
+            ) == "CURLORA"
             card = Card(
-                manifest=stage.manifest,
-                run=stage.run,
-                stage=stage.number,
+                manifest=weights.manifest,
+                run=weights.run,
+                stage=stage,
                 task=task,
-                training=stage.training(task),
+                training=weights.task(task).training,
                 form=form,
                 classes=head.classes if head else None,
                 needs_curlora=is_curlora and form == "peft",
-                measured=list(_measured(stage, task)),
+                measured=list(_measured(weights, stage, task)),
             )
             (folder / "README.md").write_text(card.text(), encoding="utf-8")
             if out.exists():
@@ -66,17 +76,18 @@ def write_export(
 
 
 def _measured(
-    stage: TrainedStage, exported: TaskInfo
+    weights: Stored, stage: int, exported: TaskInfo
 ) -> Iterator[tuple[str, float | None, float | None]]:
-    folders = stage.folder.stages(stage.run)
-    before, after = (folders[number].evaluation() for number in (0, stage.number))
+    """Yield each figure's title, its value before training, and its value at this stage."""
+    folders = weights.folder.stages(weights.run)
+    before, after = (folders[number].evaluation() for number in (0, stage))
     # There, the other figures come from weights that this export does not have.
-    is_isolated = stage.is_isolated
-    for task in [exported] if is_isolated else stage.manifest.tasks:
+    is_isolated = weights.run.traits.is_isolated
+    for task in [exported] if is_isolated else weights.manifest.tasks:
         if task.name in after.predictions:
             title = f"{task.name}, {task.metric} on {task.eval.rows:,} rows"
             yield title, _score(before, task.name), _score(after, task.name)
-    for text in [] if is_isolated else stage.manifest.texts:
+    for text in [] if is_isolated else weights.manifest.texts:
         title = f"{text.name}, perplexity on {text.scored_tokens:,} tokens"
         yield title, _perplexity(before, text.name), _perplexity(after, text.name)
 
@@ -93,6 +104,8 @@ def _perplexity(evaluation: Evaluation, text: str) -> float | None:
 
 @dataclass(frozen=True)
 class Card:
+    """The model card of an export: what it is, how to load it, and what was measured."""
+
     manifest: Manifest
     run: RunInfo
     stage: int

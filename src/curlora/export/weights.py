@@ -1,4 +1,4 @@
-"""Write the adapter, or the model with the adapter merged into it."""
+"""Write the adapter, or the merged model, as a language model or a stock classifier."""
 
 import json
 from copy import deepcopy
@@ -24,6 +24,7 @@ from curlora.store.types import ModelInfo
 def write_adapter(
     learner: Learner, head: Head | None, base: ModelInfo, folder: Path, *, as_lora: bool
 ) -> None:
+    """Write a PEFT adapter folder, with the head if one is given. `as_lora` converts CURLoRA."""
     adapter = learner.adapter
     if not isinstance(adapter, PeftAdapter):
         raise InputError("this method has no PEFT adapter. Use --format merged.")
@@ -56,7 +57,7 @@ def write_adapter(
 
 
 def _as_one(adapter: PeftAdapter) -> str:
-    """The name of one adapter that equals the sum of all, as `orthogonal` leaves several."""
+    """Sum the adapters, of which `orthogonal` has several, into one, and return its name."""
     names = list(adapter.peft.peft_config)
     if len(names) == 1:
         return names[0]
@@ -66,6 +67,7 @@ def _as_one(adapter: PeftAdapter) -> str:
 
 
 def write_merged(learner: Learner, head: Head | None, base: ModelInfo, folder: Path) -> None:
+    """Merge the adapter into the model, and write that, with the head if one is given."""
     if base.settings.get("quantize"):
         raise InputError(
             "merging into quantised weights rounds much of the update away. Use --format peft or "
@@ -90,7 +92,7 @@ def write_merged(learner: Learner, head: Head | None, base: ModelInfo, folder: P
 
 
 def _untie_if_adapted(network: Any) -> None:
-    """An update to the input or the output embedding alone must not be merged into both."""
+    """Untie the embeddings, so that an update to one of them is not merged into both."""
     layers = (network.get_input_embeddings(), network.get_output_embeddings())
     bases: Any = (m.get_base_layer() if isinstance(m, BaseTunerLayer) else m for m in layers)
     first, second = bases
@@ -100,7 +102,7 @@ def _untie_if_adapted(network: Any) -> None:
 
 
 def empty_classifier(network: PreTrainedModel, head: Head) -> tuple[Any, str]:
-    """The stock classifier for this model, without weights, and the name of its head."""
+    """Return Transformers' classifier for this model, without weights, and its head's name."""
     if head.bias is not None:
         raise InputError(
             "this head has a bias, and Transformers' classifiers have none, so they would predict "

@@ -1,1 +1,1 @@
-"""Load a model; pack, train and score batches; measure perplexity."""
+"""Load and run networks, and the adapter and heads that train on them."""

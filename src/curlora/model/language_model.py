@@ -1,42 +1,62 @@
-"""A causal language model as two functions: tokens to hidden states, and those to logits."""
+"""Run a causal language model: hidden states, logits, log-probabilities and generation."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, cast
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from curlora.data.tokenization import literal
-from curlora.model.packing import enable_packing, pack
+from curlora.model.packing import pack
 
-Shortcut = Callable[[Sequence[list[int]], Sequence[int]], Tensor | None]
+GraphForward = Callable[[Sequence[list[int]], Sequence[int]], Tensor | None]
 
 _LOGITS_AT_ONCE = 1 << 23
 
 
+_PROBABILITY = re.compile("dropout|pdrop|layerdrop|jitter")
+
+
 class LanguageModel:
+    """A causal language model as two steps: tokens to hidden states, and those to logits.
+
+    Making one does not change the network. `loading.prepare_model` freezes and speeds up a
+    network that is ours, and `borrow` wraps one that a user is still training.
+
+    Args:
+        network: The Transformers model.
+        tokenizer: Its tokenizer.
+        max_length: The most tokens that it reads at once, if there is a limit.
+        packs: Whether `enable_packing` has patched it. Otherwise batches are padded.
+    """
+
     def __init__(
         self,
         network: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         max_length: int | None = None,
+        packs: bool = False,
     ) -> None:
-        self.max_length = max_length
-        self.network = network.eval().requires_grad_(False)
-        self.tokenizer = tokenizer
-        self.raw_tokenizer = literal(tokenizer.backend_tokenizer)
-        self.packs = enable_packing(network)
+        self.network, self.tokenizer = network, tokenizer
+        self.max_length, self.packs = max_length, packs
         self._dropout = Dropout(network)
         self._is_training = False
-        self._shortcut: Shortcut | None = None
+        self._graph_forward: GraphForward | None = None
         self.vocabulary, self.width = self._output_layer.get_parameter("weight").shape
         self._has_plain_logits = self._probe_logits()
+
+    @cached_property
+    def raw_tokenizer(self) -> Tokenizer:
+        """The tokenizer's backend, set to read a special token's spelling as ordinary text."""
+        return literal(self.tokenizer.backend_tokenizer)
 
     @property
     def device(self) -> torch.device:
@@ -44,33 +64,42 @@ class LanguageModel:
 
     @property
     def pad_token(self) -> int:
-        """Any id would do where padding is masked. The paper reads padding, and uses EOS."""
+        """The end token, as in the paper, whose head reads padding. Elsewhere any id would do."""
         ids = (self.tokenizer.eos_token_id, self.tokenizer.pad_token_id, 0)
         return next(int(token) for token in ids if token is not None)
 
     @contextmanager
     def training(self, *, dropout: bool) -> Iterator[None]:
+        """Put the network in training mode inside the context, with or without its dropout."""
         with self._mode(training=True), nullcontext() if dropout else self._dropout.off():
             yield
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
+        """Turn off dropout and gradients inside the context."""
         with self._mode(training=False), torch.no_grad():
             yield
 
     @contextmanager
-    def use_graph_forward(self, shortcut: Shortcut | None) -> Iterator[None]:
-        """Offer the work of `hidden` to `shortcut` first."""
-        self._shortcut = shortcut
+    def use_graph_forward(self, forward: GraphForward | None) -> Iterator[None]:
+        """Route `hidden()` through CUDA graphs; use the ordinary forward if they return None."""
+        self._graph_forward = forward
         try:
             yield
         finally:
-            self._shortcut = None
+            self._graph_forward = None
 
     def hidden(self, sequences: Sequence[list[int]], last: Sequence[int] | None = None) -> Tensor:
-        """The final states of the `last` tokens (one by default) of each sequence, end to end."""
+        """Return final-layer hidden states.
+
+        Args:
+            sequences: Unpadded token ids.
+            last: How many trailing positions to keep of each sequence. By default 1.
+        Returns:
+            Tensor of shape (sum(last), width).
+        """
         last = last or [1] * len(sequences)
-        if self._shortcut and (states := self._shortcut(sequences, last)) is not None:
+        if self._graph_forward and (states := self._graph_forward(sequences, last)) is not None:
             return states
         if self.packs:
             arguments, wanted = pack(sequences, last, self.device, not self._is_training)
@@ -81,10 +110,11 @@ class LanguageModel:
         return torch.cat([row[end - count : end] for row, end, count in ends])
 
     def hidden_at_padded_end(self, sequences: Sequence[list[int]], width: int, side: str) -> Tensor:
-        """The state at the last position of a padded batch, be that a token or padding."""
+        """Pad to `width`, and return the (rows, width) states at the last position, pad or not."""
         return self.states(self.padded(sequences, width, side))[:, -1]
 
     def padded(self, sequences: Sequence[list[int]], width: int, side: str) -> dict[str, Tensor]:
+        """Return `input_ids` and `attention_mask`, padded on one `side` to (rows, `width`)."""
         ids = torch.full((len(sequences), width), self.pad_token)
         mask = torch.zeros_like(ids)
         for row, tokens in enumerate(sequences):
@@ -93,24 +123,37 @@ class LanguageModel:
         return {"input_ids": ids.to(self.device), "attention_mask": mask.to(self.device)}
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """(tokens, width) to (tokens, vocabulary), in float32."""
+        """Return next-token logits, with any capping or scaling that the model applies.
+
+        Args:
+            hidden: Final-layer states of shape (tokens, width).
+        Returns:
+            Float32 tensor of shape (tokens, vocabulary).
+        """
         plain = self._has_plain_logits
         logits: Tensor = self._output_layer(hidden) if plain else self._own_logits(hidden)
         return logits.float()
 
     def log_probs(self, sequences: Sequence[list[int]], last: Sequence[int]) -> Tensor:
-        """The log-probability of the `last` tokens of each sequence, end to end."""
+        """Return the log-probabilities of the sequences' last tokens, given what precedes them.
+
+        Args:
+            sequences: Unpadded token ids.
+            last: How many trailing tokens to score in each sequence.
+        Returns:
+            Tensor of shape (sum(last),).
+        """
         hidden = self.hidden([tokens[:-1] for tokens in sequences], last)
         return self.log_probs_from(hidden, sequences, last)
 
     def log_probs_from(
         self, hidden: Tensor, sequences: Sequence[list[int]], last: Sequence[int]
     ) -> Tensor:
-        """As `log_probs`, given the state before each of those tokens."""
+        """Like `log_probs`, but from the hidden state before each scored token."""
         ends = [t for tokens, n in zip(sequences, last, strict=True) for t in tokens[-n:]]
         targets, layer = torch.tensor(ends, device=hidden.device), self._output_layer
-        is_at_hand = type(layer) is nn.Linear and layer.weight.device == hidden.device
-        if is_at_hand and self._has_plain_logits and not torch.is_grad_enabled():
+        is_dense = type(layer) is nn.Linear and layer.weight.device == hidden.device
+        if is_dense and self._has_plain_logits and not torch.is_grad_enabled():
             return _log_probs_by_slices(cast(nn.Linear, layer), hidden, targets)
         size = max(32, _LOGITS_AT_ONCE // self.vocabulary)
         chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
@@ -128,7 +171,14 @@ class LanguageModel:
         return layer
 
     def states(self, arguments: dict[str, Any], weights: dict[str, Tensor] | None = None) -> Tensor:
-        """Run the model, with any `weights` for its own, and take its output layer's input."""
+        """Run the network, and return its output layer's input without computing logits.
+
+        Args:
+            arguments: The arguments of the network's forward.
+            weights: Tensors to use in place of the network's own, by name.
+        Returns:
+            Tensor of shape (rows, tokens, width).
+        """
         taken = []
 
         def take(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -144,7 +194,7 @@ class LanguageModel:
         return taken[0]
 
     def _own_logits(self, hidden: Tensor) -> Tensor:
-        """Logits by the model's own forward, for those that cap or scale them."""
+        """Compute logits by the network's own forward, which may cap or scale them."""
         with self._output_layer.register_forward_pre_hook(lambda *_: hidden[None]):
             output = self.network(**self.padded([[0]], 1, "right"), use_cache=False)
         logits: Tensor = output.logits[0]
@@ -152,6 +202,7 @@ class LanguageModel:
 
     @torch.no_grad()
     def _probe_logits(self) -> bool:
+        """Test whether the output layer alone gives the network's logits."""
         loud = torch.linspace(-100, 100, self.width, device=self.device)[None]
         loud = loud.to(self.network.dtype)
         own, plain = self._own_logits(loud), self._output_layer(loud)
@@ -168,49 +219,6 @@ class LanguageModel:
             self.network.train(before)
 
 
-def _log_probs_by_slices(layer: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
-    """A slice of the vocabulary at a time, for all tokens: the weight is read only once."""
-    # Small enough to stay in the cache, and a power of two: a CPU multiplies aligned rows faster.
-    size = max(1, _LOGITS_AT_ONCE // 4 >> (len(hidden) - 1).bit_length())
-    totals, chosen = [], hidden.new_zeros(len(hidden), dtype=torch.float32)
-    for start in range(0, layer.out_features, size):
-        bias = None if layer.bias is None else layer.bias[start : start + size]
-        logits = linear(hidden, layer.weight[start : start + size], bias).float()
-        columns = (targets - start).clamp(0, logits.shape[1] - 1)
-        picked = logits.gather(1, columns[:, None])[:, 0]
-        chosen = torch.where(columns + start == targets, picked, chosen)
-        totals.append(logits.logsumexp(1))
-    return chosen - torch.stack(totals).logsumexp(0)
-
-
-_PROBABILITY = re.compile("dropout|pdrop|layerdrop|jitter")
-
-
-class Dropout:
-    """The dropout that a network has now. An adapter that is added later keeps its own."""
-
-    def __init__(self, network: nn.Module) -> None:
-        # Some models keep a probability as a plain attribute, or read it from their configuration.
-        self._places = [
-            (holder, name, value)
-            for holder in (*network.modules(), network.config)
-            for name, value in vars(holder).items()
-            if isinstance(value, float)
-            and value > 0
-            and (_PROBABILITY.search(name) or (name == "p" and isinstance(holder, nn.Dropout)))
-        ]
-
-    @contextmanager
-    def off(self) -> Iterator[None]:
-        for holder, name, _ in self._places:
-            setattr(holder, name, 0.0)
-        try:
-            yield
-        finally:
-            for holder, name, value in self._places:
-                setattr(holder, name, value)
-
-
 def generate(
     model: LanguageModel,
     prompts: Sequence[list[int]],
@@ -218,7 +226,17 @@ def generate(
     end_tokens: Collection[int],
     **decoding: Any,
 ) -> list[list[int]]:
-    """Each prompt's new tokens before the first of `end_tokens`; greedy, but for `decoding`."""
+    """Continue prompts, ignoring the model's own generation_config.json.
+
+    Args:
+        model: The model that writes.
+        prompts: Unpadded token ids.
+        max_new_tokens: The most tokens to add to each.
+        end_tokens: The tokens that end an answer.
+        **decoding: Arguments for `GenerationConfig`. By default decoding is greedy.
+    Returns:
+        Each prompt's new tokens, up to but not including the first end token.
+    """
     width = max(map(len, prompts))
     config = GenerationConfig(
         **{"do_sample": False, "use_cache": True} | decoding,
@@ -240,3 +258,46 @@ def generate(
         network.generation_config = own
     rows = output[:, width:].tolist()
     return [list(takewhile(lambda token: token not in end_tokens, row)) for row in rows]
+
+
+def _log_probs_by_slices(layer: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
+    """Compute log-probabilities a slice of the vocabulary at a time, reading the weight once."""
+    # Small enough to stay in the cache, and a power of two: a CPU multiplies aligned rows faster.
+    size = max(1, _LOGITS_AT_ONCE // 4 >> (len(hidden) - 1).bit_length())
+    totals, chosen = [], hidden.new_zeros(len(hidden), dtype=torch.float32)
+    for start in range(0, layer.out_features, size):
+        bias = None if layer.bias is None else layer.bias[start : start + size]
+        logits = linear(hidden, layer.weight[start : start + size], bias).float()
+        columns = (targets - start).clamp(0, logits.shape[1] - 1)
+        picked = logits.gather(1, columns[:, None])[:, 0]
+        chosen = torch.where(columns + start == targets, picked, chosen)
+        totals.append(logits.logsumexp(1))
+    return chosen - torch.stack(totals).logsumexp(0)
+
+
+class Dropout:
+    """Switches a network's dropout off without `.eval()`, which also stops gradient checkpointing.
+
+    An adapter that is added to the network later keeps its own dropout.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        # Some models keep a probability as a plain attribute, or read it from their configuration.
+        self._places = [
+            (holder, name, value)
+            for holder in (*network.modules(), network.config)
+            for name, value in vars(holder).items()
+            if isinstance(value, float)
+            and value > 0
+            and (_PROBABILITY.search(name) or (name == "p" and isinstance(holder, nn.Dropout)))
+        ]
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        for holder, name, _ in self._places:
+            setattr(holder, name, 0.0)
+        try:
+            yield
+        finally:
+            for holder, name, value in self._places:
+                setattr(holder, name, value)

@@ -1,4 +1,4 @@
-"""What one run trains: an adapter on the model, and the heads."""
+"""What one run trains: an adapter on the model, and the classification heads."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,51 +17,67 @@ from curlora.model.tensors import Tensors
 
 
 class Adapter:
-    """The part of the model that trains. In this base class there is none: the frozen control."""
+    """The part of the model that trains. This base class adds nothing, and serves the controls.
 
-    changes_model: ClassVar[bool] = False
+    A subclass attaches itself to the network in its constructor.
+
+    Args:
+        model: The frozen model.
+        options: The method's values for the `settings` of the adapter's spec.
+        seed: The run's seed, from which any random initialisation derives.
+    """
+
     alters_base_weights: ClassVar[bool] = False
-    """Whether the model is of no use to another run afterwards."""
+    """Whether the model must be loaded again before another run uses it."""
     can_be_disabled = True
+    """Whether `disabled()` gives exactly the base model."""
     supports_cuda_graphs: ClassVar[bool] = False
-    """Whether its layers always run the same kernels, with no randomness, as a CUDA graph needs."""
+    """Whether its layers always run the same kernels, with no randomness."""
 
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
         self.model, self.options, self.seed = model, options, seed
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """What trains now, by name."""
+        """Return the weights that train now, by name."""
         named = self.model.network.named_parameters()
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
     def after_step(self) -> None:
-        """Called once the optimizer has changed `parameters()`."""
+        """Called after each optimizer step."""
 
     def peft_config(self) -> dict[str, Any] | None:
-        """The settings from which PEFT builds this adapter again, if it is one of PEFT's."""
+        """Return the settings from which PEFT rebuilds this adapter, if it is one of PEFT's."""
         return None
 
     def state(self) -> Tensors:
-        """All that the adapter stores, trainable or not. The tensors are live, not copies."""
+        """Return all that must be saved, trainable or not. The tensors are not copies."""
         return {}
 
     def load(self, state: Tensors) -> None:
-        pass
+        """Restore what `state` returned."""
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        """The base model, for a while."""
+        """Disable the adapter inside the context, so the model gives base outputs."""
         yield
 
     def update_size(self) -> float | None:
-        """|delta W| / |W| over the adapted layers, where that can be said."""
+        """Return |delta W| / |W| over the adapted layers, or None if it is undefined."""
         return None
 
     def remove(self) -> None:
-        """Leave the model as it was found."""
+        """Detach the adapter, leaving the base model."""
 
 
 class Head(nn.Module):
+    """A linear classifier on a hidden state, with an output for each named class.
+
+    Args:
+        classes: The class of each output.
+        weight: Shape (classes, width).
+        bias: Shape (classes,), or None.
+    """
+
     def __init__(self, classes: Sequence[str], weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.classes = list(classes)
@@ -70,6 +86,7 @@ class Head(nn.Module):
 
     @classmethod
     def new(cls, classes: Sequence[str], width: int, training: TrainingConfig, seed: int) -> "Head":
+        """Make an untrained head, initialised as the training settings say."""
         weight, bias = torch.zeros(len(classes), width), torch.zeros(len(classes))
         if training.head_init == "uniform":
             # The draws that `torch.nn.Linear` makes after `torch.manual_seed`.
@@ -81,7 +98,7 @@ class Head(nn.Module):
         return cls(classes, weight, bias if training.head_bias else None)
 
     def extended(self, other: "Head") -> "Head":
-        """This head, with `other`'s outputs for the classes that it lacks."""
+        """Return this head with `other`'s outputs appended for the classes that it lacks."""
         added = [index for index, name in enumerate(other.classes) if name not in self.classes]
 
         def bias(head: Head) -> Tensor:
@@ -95,20 +112,39 @@ class Head(nn.Module):
         )
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Map states of shape (rows, width) to logits of shape (rows, classes)."""
         return linear(hidden.to(self.weight), self.weight, self.bias)
 
 
 @dataclass
 class Learner:
+    """A model with its adapter and heads: what is trained, scored, and given to strategies.
+
+    Args:
+        model: The model that the adapter is attached to.
+        adapter: The part of the model that trains.
+        seed: The run's seed.
+        heads: The classification heads, by name.
+        changes_model: False for a control. Its rows' features are then computed only once.
+        may_store_text: False if no row's text or tokens may reach the run folder.
+        title: What progress lines call it.
+    """
+
     model: LanguageModel
     adapter: Adapter
-    seed: int
+    seed: int = 0
     heads: dict[str, Head] = field(default_factory=dict)
+    changes_model: bool = True
     may_store_text: bool = True
-    """False if no row's text or tokens may reach the run folder."""
+    title: str = "model"
+
+    @classmethod
+    def of(cls, model: LanguageModel) -> "Learner":
+        """Wrap a model to be evaluated as it is, with no adapter of ours and no heads."""
+        return cls(model, Adapter(model, {}, seed=0))
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        """All that trains now, heads included, by name."""
+        """Return the weights that train now, heads included, by name."""
         return self.adapter.parameters() | self.trainable_heads()
 
     def trainable_heads(self) -> dict[str, nn.Parameter]:
@@ -120,15 +156,10 @@ class Learner:
         }
 
     def random(self, *purpose: str | int) -> torch.Generator:
-        """A random stream that depends on the run's seed and on `purpose` alone."""
+        """Return a random generator that gives the same draws when a run is resumed.
+
+        Args:
+            *purpose: Names the stream, as in `random("replay", batch.step)`. The draws depend on
+                this and on the run's seed alone.
+        """
         return torch.Generator().manual_seed(stream_seed(self.seed, *purpose))
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """For library code that draws from torch's global state, which is put back afterwards."""
-    on_cpu = device.type == "cpu"
-    devices = [] if on_cpu else range(torch.get_device_module(device).device_count())
-    with torch.random.fork_rng(devices, device_type=device.type):
-        (torch.default_generator if on_cpu else torch).manual_seed(seed)
-        yield

@@ -1,12 +1,14 @@
-"""From a model's name to a checked `LanguageModel` on a device."""
+"""Make a `LanguageModel`: load one from its files, or borrow one that a user has in memory."""
 
 import logging
+import random
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
@@ -14,13 +16,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from curlora.adapter.base_weights import prevent_repacking
-from curlora.data.model_files import ModelFiles, not_causal
+from curlora.data.model_files import ModelFiles, not_causal, position_limit
 from curlora.errors import InputError
 from curlora.model.cpu_speedups import fuse_activations, keep_freed_memory
 from curlora.model.language_model import LanguageModel
+from curlora.model.packing import enable_packing
+from curlora.model.tensors import seeded
 
 
 def choose_device(name: str) -> torch.device:
+    """Turn `--device` into a device that works here. `auto` is CUDA if there is one."""
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -31,7 +36,10 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> str:
-    """Never the checkpoint's own: on a CPU without support, bfloat16 is a hundred times slower."""
+    """Resolve `auto` to bfloat16 on a GPU that supports it, and to float32 elsewhere.
+
+    The checkpoint's own dtype is not used: bfloat16 can be a hundred times slower on a CPU.
+    """
     if name != "auto":
         return name
     is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -41,12 +49,20 @@ def choose_dtype(name: str, device: torch.device) -> str:
 def load_model(
     files: ModelFiles, device: torch.device, dtype: str, tokenizer: Any = None
 ) -> LanguageModel:
+    """Load a causal language model, frozen and sped up.
+
+    Args:
+        files: Where the model is, and its settings.
+        device: Where to put it, unless the settings have a `device_map`.
+        dtype: The name of a torch dtype.
+        tokenizer: A tokenizer to use in place of the model's own.
+    """
     network = load_network(files, device, dtype)
     if device.type == "cpu":
         keep_freed_memory()
     prevent_repacking(network)
     fuse_activations(network)
-    model = LanguageModel(network, tokenizer or load_tokenizer(files), files.max_length)
+    model = prepare_model(network, tokenizer or load_tokenizer(files), files.max_length)
     if _reads_ahead(model):
         raise not_causal(files.settings.name, type(network).__name__)
     if files.settings.gradient_checkpointing:
@@ -54,6 +70,45 @@ def load_model(
         # It adds a hook that makes even a frozen model's activations need gradients.
         network.disable_input_require_grads()
     return model
+
+
+def prepare_model(
+    network: PreTrainedModel, tokenizer: Any, max_length: int | None = None
+) -> LanguageModel:
+    """Freeze a network that is ours to change, and patch it for packed batches if it can be."""
+    network.eval().requires_grad_(False)
+    return LanguageModel(network, tokenizer, max_length, packs=enable_packing(network))
+
+
+@contextmanager
+def borrow(network: Any, tokenizer: Any) -> Iterator[LanguageModel]:
+    """Wrap a user's live model for evaluation, and leave no trace on it.
+
+    Nothing is frozen or patched, so batches go through the model's own padded forward. On
+    leaving, every module's training mode and all random state are restored, so training goes on
+    exactly as it would have.
+
+    Args:
+        network: A Transformers causal language model, with or without a PEFT adapter.
+        tokenizer: Its tokenizer.
+    Yields:
+        The model, in evaluation mode.
+    """
+    modes = {module: module.training for module in network.modules()}
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    if hasattr(network, "get_base_model"):
+        if network.active_peft_config.is_prompt_learning:
+            raise InputError("A prompt-tuned model cannot be evaluated. Use a weight adapter.")
+        network = network.get_base_model()  # which holds the adapter's layers
+    try:
+        with seeded(0, network.device):
+            limit = position_limit(network.config.to_dict())
+            yield LanguageModel(network.eval(), tokenizer, limit)
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrainedModel:
@@ -119,6 +174,7 @@ def _source(files: ModelFiles) -> dict[str, Any]:
 
 @contextmanager
 def _loading(name: str, part: str) -> Iterator[None]:
+    """Turn a library's error inside the context into a message about the model."""
     try:
         yield
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
@@ -127,7 +183,7 @@ def _loading(name: str, part: str) -> Iterator[None]:
 
 
 def _reads_ahead(model: LanguageModel) -> bool:
-    """AutoModelForCausalLM also loads encoders such as BERT, which would see the answer."""
+    """Test whether later tokens change earlier states: BERT also loads as a causal model."""
     if model.packs:
         return bool(getattr(model.network.config, "use_bidirectional_attention", False))
     with model.eval_mode():
@@ -138,7 +194,7 @@ def _reads_ahead(model: LanguageModel) -> bool:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Keep the libraries' advice and loading bars off the screen. Errors still show."""
+    """Hide the libraries' warnings and loading bars inside the context. Errors still show."""
     settings = transformers.utils.logging
     loggers = map(logging.getLogger, ("transformers", "huggingface_hub", "bitsandbytes"))
     levels = {logger: logger.level for logger in loggers}

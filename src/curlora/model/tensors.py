@@ -1,6 +1,7 @@
-"""Named tensors, nested by slashes in their names so that one file can hold them all."""
+"""Helpers for working with torch: named tensors, seeding, non-finite values and lack of memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -9,23 +10,34 @@ from torch import Tensor
 Tensors = dict[str, Tensor]
 
 
+_Row = TypeVar("_Row")
+_Result = TypeVar("_Result")
+
+
 def add_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    """Rename each tensor to `prefix/name`, so that one file can hold several groups."""
     return {f"{prefix}/{key}": value for key, value in tensors.items()}
 
 
 def strip_prefix(prefix: str, tensors: Tensors) -> Tensors:
-    """The tensors whose names start with `prefix/`, without it."""
+    """Return the tensors named `prefix/name`, as `name`."""
     start = f"{prefix}/"
     return {key[len(start) :]: value for key, value in tensors.items() if key.startswith(start)}
 
 
 def copied(tensors: Tensors) -> Tensors:
-    """Copies on the CPU, which further training leaves alone."""
+    """Return detached copies on the CPU."""
     return {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
 
 
-Row = TypeVar("Row")
-Result = TypeVar("Result")
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's global random state inside the context, and restore it afterwards."""
+    on_cpu = device.type == "cpu"
+    devices = [] if on_cpu else range(torch.get_device_module(device).device_count())
+    with torch.random.fork_rng(devices, device_type=device.type):
+        (torch.default_generator if on_cpu else torch).manual_seed(seed)
+        yield
 
 
 class DivergedError(ArithmeticError):
@@ -33,6 +45,7 @@ class DivergedError(ArithmeticError):
 
 
 def require_finite(values: Tensor, what: str) -> Tensor:
+    """Return `values`, or raise `DivergedError` saying that `what` are not finite."""
     if not values.isfinite().all():
         raise DivergedError(f"{what} are not finite")
     return values
@@ -46,8 +59,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def retry_on_oom(work: Callable[[Sequence[Row]], Result], rows: Sequence[Row]) -> list[Result]:
-    """`[work(rows)]`, or the results for its parts if all the rows do not fit in memory."""
+def retry_on_oom(work: Callable[[Sequence[_Row]], _Result], rows: Sequence[_Row]) -> list[_Result]:
+    """Return `[work(rows)]`. If memory runs out, halve the rows and return each part's result."""
     try:
         return [work(rows)]
     except (RuntimeError, MemoryError) as error:

@@ -1,1 +1,1 @@
-"""The protocol loop, resuming, and the execution of an experiment's runs."""
+"""Plan and execute runs. The loop is in protocol.py."""

@@ -1,4 +1,4 @@
-"""Carry out runs on this machine. One that fails does not stop the rest."""
+"""Carry out runs on this machine, one after another. One that fails does not stop the rest."""
 
 import time
 import traceback
@@ -10,18 +10,20 @@ from curlora.config.schema import ExperimentFile
 from curlora.errors import InputError, StorageError
 from curlora.model.tensors import DivergedError, is_out_of_memory
 from curlora.progress import Progress, duration
-from curlora.runner.protocol import Protocol
+from curlora.runner.protocol import run_protocol
 from curlora.runner.resources import RunResources
+from curlora.runner.trained import Trained
 from curlora.store.files import write_atomically
 from curlora.store.folder import RunFolder
 from curlora.store.types import RunInfo
+from curlora.store.writer import RunWriter
 
 
 @dataclass(frozen=True)
 class PendingRuns:
-    """Runs that have yet to end, and all that they need."""
+    """The runs that have yet to end, and everything that they need."""
 
-    bench: RunResources
+    resources: RunResources
     runs: Sequence[tuple[Run, RunInfo]]
     folder: RunFolder
     settings: ExperimentFile
@@ -29,62 +31,74 @@ class PendingRuns:
 
 
 class Executor:
-    """Where runs are carried out: here, one after another."""
+    """Carries out runs on this machine. `RayExecutor` overrides it for a cluster."""
 
     def __init__(self, device: str) -> None:
         self.device = device
 
     def dtype(self, wanted: str) -> str:
-        """The dtype that the runs will have, if this machine is not the one to decide it."""
+        """Resolve the `dtype` setting, if the machines that train must decide it."""
         return wanted
 
     def environment(self) -> dict[str, str]:
-        """What differs from this process, for the record."""
+        """Return what the manifest should record differently from this process."""
         return {}
 
-    def execute(self, work: PendingRuns) -> Iterator[RunInfo]:
-        """Yields each run as it ends."""
-        slow_runs = sum(run.method.spec.changes_model for run, _ in work.runs)
+    def execute(self, pending: PendingRuns) -> Iterator[RunInfo]:
+        """Carry out the runs, and yield each one's record as it ends."""
+        slow_runs = sum(run.method.spec.changes_model for run, _ in pending.runs)
         slow_seconds = []
-        for number, (run, info) in enumerate(work.runs, start=1):
+        for number, (run, info) in enumerate(pending.runs, start=1):
             started = time.perf_counter()
-            for _ in advance_run(work, run, info):
+            for _ in advance_run(pending, run, info):
                 pass
             seconds = time.perf_counter() - started
-            line = ending(info, number, len(work.runs), seconds)
+            line = status_line(info, number, len(pending.runs), seconds)
             if run.method.spec.changes_model:
                 slow_seconds.append(seconds)
                 if left := slow_runs - len(slow_seconds):
                     line += (
                         f"; about {duration(left * sum(slow_seconds) / len(slow_seconds))} to go"
                     )
-            work.progress.say(line)
+            pending.progress.say(line)
             yield info
 
 
-def advance_run(work: PendingRuns, run: Run, info: RunInfo) -> Iterator[None]:
-    """Bring one run to its end, pausing after each stage. `info` records how it ended."""
-    folder, progress = work.folder, work.progress
+def advance_run(pending: PendingRuns, run: Run, info: RunInfo) -> Iterator[int]:
+    """Run the protocol for one run, yielding after each stage, and record how it ended."""
+    resources, folder, settings = pending.resources, pending.folder, pending.settings
+    progress = pending.progress
     error_file = folder.run_path(info.id) / "error.txt"
     error_file.unlink(missing_ok=True)
     try:
         with progress.run(info.id, {"seed": info.seed, **info.settings}):
-            protocol = Protocol(work.bench, run, info, folder, work.settings, progress)
-            yield from protocol.stage_by_stage()
+            evaluator = resources.evaluator(run.method, progress)
+            writer = RunWriter(
+                folder,
+                info,
+                settings.store_text,
+                settings.keep_weights,
+                progress,
+                resources.evaluations,
+            )
+            with Trained(
+                resources, run, evaluator.tasks, writer, settings.checkpoint_seconds
+            ) as weights:
+                yield from run_protocol(info, weights, evaluator, writer)
         info.status = "done"
     except DivergedError as error:
         info.status, info.problem = "diverged", str(error)
     except StorageError:
         raise
     except Exception as error:
-        info.status, info.problem = "failed", _reason(error, work.settings.store_text)
+        info.status, info.problem = "failed", _reason(error, settings.store_text)
         frames = traceback.format_tb(error.__traceback__)
-        words = traceback.format_exception_only(error) if work.settings.store_text else []
+        words = traceback.format_exception_only(error) if settings.store_text else []
         write_atomically(error_file, "".join([*frames, *words]))
     folder.write_run_info(info)
 
 
-def ending(info: RunInfo, number: int, runs: int, seconds: float) -> str:
+def status_line(info: RunInfo, number: int, runs: int, seconds: float) -> str:
     problem = f" ({info.problem})" if info.problem else ""
     return f"[{number}/{runs}] {info.title}: {info.status} in {duration(seconds)}{problem}"
 

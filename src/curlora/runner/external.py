@@ -1,8 +1,9 @@
-"""Score a series of models or PEFT adapters that were trained elsewhere."""
+"""The source of weights for `curlora evaluate`: models and adapters that were trained elsewhere."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
@@ -11,75 +12,83 @@ from curlora.config import Method
 from curlora.data.hub import HubError, fetch_file
 from curlora.data.model_files import ModelFiles, find_model
 from curlora.errors import InputError
-from curlora.hashing import digest
 from curlora.model.learner import Learner
-from curlora.model.loading import load_model, quiet_libraries
 from curlora.model.tensors import DivergedError
-from curlora.runner.execution import Executor
-from curlora.runner.keys import Planner
+from curlora.runner.protocol import WeightSource, plan_evaluations
 from curlora.runner.resources import RunResources
-from curlora.runner.scoring import Scorer
-from curlora.runner.session import Session
+from curlora.runner.snapshots import Snapshot, read_starting_point
 from curlora.store.types import RunInfo
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """An adapter for the experiment's model, or a whole model with the same vocabulary."""
+    """An adapter for the base model, or a whole model with the same vocabulary."""
 
     title: str
     digest: str
-    method: Method
-    files: ModelFiles | None = None
+    weights: Snapshot | ModelFiles
+
+
+class External(WeightSource):
+    """A series of checkpoints, as the stages of one run. Stage 0 is the base model.
+
+    Args:
+        resources: The base model and the data.
+        names: Each checkpoint's folder or Hub id, in the order of training.
+    """
+
+    def __init__(self, resources: RunResources, names: Sequence[str]) -> None:
+        super().__init__()
+        self._resources = resources
+        found = map(partial(_find, resources), names, _titles(names))
+        self._checkpoints = [Checkpoint("the base model", "", Snapshot.empty()), *found]
+
+    def plan(self, method: Method) -> RunInfo:
+        """Plan to measure everything on each checkpoint, pairing them with the tasks in order."""
+        resources, stages = self._resources, []
+        for checkpoint in self._checkpoints:
+            key = resources.keys.start(checkpoint.digest)
+            stages.append(plan_evaluations(resources, method, key, trained=[], every_text=True))
+        tasks = [name for name, data in resources.inputs.tasks.items() if not data.task.watch]
+        for number, checkpoint in enumerate(self._checkpoints[1:], start=1):
+            stage = stages[number]
+            stage.title, stage.tasks = checkpoint.title, tasks[number - 1 : number]
+            stage.identity = {f"checkpoint {number}": f"{stage.title} ({checkpoint.digest[:12]})"}
+        return RunInfo(
+            id=method.name,
+            method=method.name,
+            seed=0,
+            tasks=tasks,
+            settings=method.settings(),
+            initial=stages[0],
+            stages=stages[1:],
+        )
 
     @contextmanager
-    def learner(self, bench: RunResources) -> Iterator[Learner]:
-        # With the base model's tokenizer, so that every stage is shown the same tokens.
-        if self.files:
-            tokenizer = bench.model.tokenizer
-            del bench.model
-            bench.model = load_model(self.files, bench.device, bench.dtype, tokenizer)
+    def load(self, stage: int, task: str | None) -> Iterator[Learner]:
+        checkpoint = self._checkpoints[stage]
         try:
-            with bench.learner(self.method, seed=0) as learner:
-                yield learner
+            learner = self._keep_open(stage, partial(self._open_checkpoint, checkpoint.weights))
+            learner.title = checkpoint.title
+            yield learner
         except InputError as error:
-            raise InputError(f"checkpoint {self.title}: {error}") from None
-        finally:
-            if self.files:
-                del bench.model
+            raise InputError(f"checkpoint {checkpoint.title}: {error}") from None
+        except DivergedError as error:
+            raise DivergedError(f"{checkpoint.title}: {error}") from None
 
-
-@contextmanager
-def scored_checkpoints(
-    session: Session, names: Sequence[str], device: str, overwrite: bool
-) -> Iterator[None]:
-    """Score them, and hold the folder for as long as the caller needs it."""
-    with quiet_libraries():
-        executor = Executor(device)
-        bench = session.workbench(executor)
-        [method] = session.experiment.methods
-        titled = zip(names, _titles(names), strict=True)
-        series = [_find(name, title, method, bench) for name, title in titled]
-        info = _plan(bench, method, series)
-        with session.holding(bench, executor, [info], overwrite):
-            base = Checkpoint("the base model", "", method)
-            try:
-                for stage, each in zip(session.folder.stages(info), [base, *series], strict=True):
-                    if stage.is_evaluated():
-                        continue
-                    with each.learner(bench) as learner:
-                        tasks, texts = bench.tasks(method), session.experiment.file.store_text
-                        scorer = Scorer(bench, learner, tasks, session.progress, each.title, texts)
-                        scorer.evaluate(stage, lambda _: nullcontext())
-                info.status = "done"
-            except DivergedError as error:
-                info.status, info.problem = "diverged", f"{each.title}: {error}"
-            session.folder.write_run_info(info)
-            yield
+    @contextmanager
+    def _open_checkpoint(self, weights: Snapshot | ModelFiles) -> Iterator[Learner]:
+        if isinstance(weights, Snapshot):
+            with self._resources.restored(weights) as learner:
+                yield learner
+        else:
+            # With the base model's tokenizer, so that every stage is shown the same tokens.
+            tokenizer = self._resources.tokenizer.pretrained
+            yield Learner.of(self._resources.load_model(weights, tokenizer))
 
 
 def _titles(names: Sequence[str]) -> list[str]:
-    """As few of the paths' last parts as tell them apart."""
+    """Name each checkpoint by as few of its path's last parts as tell them all apart."""
     parts = [Path(name).absolute().parts if Path(name).is_dir() else (name,) for name in names]
     for depth in range(1, max(map(len, parts)) + 1):
         titles = ["/".join(each[-depth:]) for each in parts]
@@ -88,43 +97,21 @@ def _titles(names: Sequence[str]) -> list[str]:
     raise InputError("A checkpoint is given twice. Give each once.")
 
 
-def _find(name: str, title: str, method: Method, bench: RunResources) -> Checkpoint:
+def _find(resources: RunResources, name: str, title: str) -> Checkpoint:
     folder = Path(name).expanduser()
     if not folder.is_dir() and name.count("/") == 1 and not name.startswith((".", "/", "~")):
         with suppress(HubError):  # then it is no adapter, and `find_model` says what else is wrong
             commit = fetch_file(name, CONFIG_NAME).parent.name
             folder = fetch_file(name, SAFETENSORS_WEIGHTS_NAME, revision=commit).parent
     if (folder / CONFIG_NAME).is_file():
-        adapted = replace(method, adapter="peft", start_from=folder)
-        start = bench.starting_point(adapted)
-        assert start
-        return Checkpoint(title, start.digest, adapted)
-    settings = bench.files.settings.model_copy(update={"name": name, "revision": None})
-    files = find_model(settings, Path())
-    own, base = files.tokenizer(), bench.model.raw_tokenizer.get_vocab()
-    if own and not base.items() <= own.get_vocab().items():
+        adapter = read_starting_point(folder, resources.identity.revision)
+        return Checkpoint(title, adapter.digest, adapter.snapshot)
+    base = resources.files.settings
+    files = find_model(base.model_copy(update={"name": name, "revision": None}), Path())
+    own, vocabulary = files.tokenizer(), resources.tokenizer.raw.get_vocab()
+    if own and not vocabulary.items() <= own.get_vocab().items():
         raise InputError(
-            f"checkpoint {name}: its vocabulary is not that of {bench.files.settings.name}, so the "
-            "two cannot be compared. Set `model` to the one that it was trained from."
+            f"checkpoint {name}: its vocabulary is not that of {base.name}, so the two cannot be "
+            "compared. Set `model` to the one that it was trained from."
         )
-    return Checkpoint(title, files.revision(), method, files)
-
-
-def _plan(bench: RunResources, method: Method, series: list[Checkpoint]) -> RunInfo:
-    planner, changed = Planner(bench), replace(method, adapter="peft")
-    tasks = [name for name, data in bench.inputs.tasks.items() if not data.task.watch]
-    stages = []
-    for number, each in enumerate(series):
-        stage = planner.evaluations(changed, digest(bench.model_key, each.digest), [], True)
-        stage.title, stage.tasks = each.title, tasks[number : number + 1]
-        stage.identity = {f"checkpoint {number + 1}": f"{each.title} ({each.digest[:12]})"}
-        stages.append(stage)
-    return RunInfo(
-        id="checkpoints",
-        method="checkpoints",
-        seed=0,
-        tasks=tasks,
-        settings=method.settings() | {"adapter": "checkpoints"},
-        initial=planner.evaluations(method, bench.model_key, [], every_text=True),
-        stages=stages,
-    )
+    return Checkpoint(title, files.revision(), files)

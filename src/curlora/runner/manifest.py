@@ -1,4 +1,4 @@
-"""What the folder records about an experiment as a whole."""
+"""Record an experiment as a whole: its manifest, its settings and its evaluation rows."""
 
 import os
 import platform
@@ -21,18 +21,19 @@ from curlora.tasks.metrics import metric_name
 _PACKAGES = ("curlora-continual-eval", "torch", "transformers", "peft", "tokenizers")
 
 
-def describe(
-    experiment: Experiment, bench: RunResources, folder: RunFolder, findings: list[Finding]
+def build_manifest(
+    experiment: Experiment, resources: RunResources, folder: RunFolder, findings: list[Finding]
 ) -> Manifest:
     texts = [
         TextInfo(
             name=name,
-            digest=bench.inputs.texts[name].digest,
-            window=text.window,
-            stride=text.stride,
-            scored_tokens=text.scored_tokens,
+            digest=text.digest,
+            window=cut.window,
+            stride=cut.stride,
+            scored_tokens=cut.scored_tokens,
         )
-        for name, text in bench.windows.items()
+        for name, text in resources.inputs.texts.items()
+        for cut in [resources.tokenizer.windows(text)]
     ]
     return Manifest(
         name=experiment.document.name,
@@ -41,20 +42,20 @@ def describe(
         select=experiment.file.select,
         store_text=experiment.file.store_text,
         shard=experiment.shard and "{}/{}".format(*experiment.shard),
-        model=_model_info(bench, folder.path),
-        tasks=[_task_info(data, experiment) for data in bench.inputs.tasks.values()],
+        model=_model_info(resources, folder.path),
+        tasks=[_task_info(data, experiment, resources) for data in resources.inputs.tasks.values()],
         texts=texts,
         findings=findings,
-        environment=_environment(bench),
+        environment=_environment(resources),
     )
 
 
-def write_inputs(experiment: Experiment, bench: RunResources, folder: RunFolder) -> None:
-    """Keep the experiment and, unless it forbids that, the evaluation rows."""
-    text = as_yaml(experiment, folder.path, bench.files.commit)
+def write_inputs(experiment: Experiment, resources: RunResources, folder: RunFolder) -> None:
+    """Write experiment.yaml and, unless `store_text` is false, the evaluation rows."""
+    text = as_yaml(experiment, folder.path, resources.files.commit)
     write_atomically(folder.path / "experiment.yaml", text)
     kept = set()
-    for name, data in bench.inputs.tasks.items() if experiment.file.store_text else ():
+    for name, data in resources.inputs.tasks.items() if experiment.file.store_text else ():
         for role, split in (("eval", data.eval), ("dev", data.dev)):
             if split:
                 keys = [field.name for field in fields(Example) if field.name != "where"]
@@ -66,7 +67,7 @@ def write_inputs(experiment: Experiment, bench: RunResources, folder: RunFolder)
             file.unlink()
 
 
-def _task_info(data: TaskData, experiment: Experiment) -> TaskInfo:
+def _task_info(data: TaskData, experiment: Experiment, resources: RunResources) -> TaskInfo:
     def split_info(split: Split) -> SplitInfo:
         return SplitInfo(rows=len(split), classes=split.counts, digest=split.digest)
 
@@ -82,31 +83,31 @@ def _task_info(data: TaskData, experiment: Experiment) -> TaskInfo:
         eval=split_info(data.eval),
         settings=task_settings(task),
         scoring_key=digest(
-            data.eval.digest,
-            data.dev and data.dev.digest,
-            task.spec.load().scoring_identity(data),
+            data.eval.digest, data.dev and data.dev.digest, resources.keys.scoring[data.name]
         ),
         train_key=training_rows_key(task, experiment.file.data_seed, experiment.file.dev),
     )
 
 
-def _model_info(bench: RunResources, folder: Path) -> ModelInfo:
-    files = bench.files
+def _model_info(resources: RunResources, folder: Path) -> ModelInfo:
+    files = resources.files
     return ModelInfo(
         name=files.settings.name,
-        revision=bench.revision,
-        dtype=bench.dtype,
+        revision=resources.identity.revision,
+        dtype=resources.dtype,
         folder=files.folder and os.path.relpath(files.folder, folder),
         settings=files.settings.model_dump(exclude_defaults=True, exclude={"name"}),
     )
 
 
-def _environment(bench: RunResources) -> dict[str, str]:
-    is_cuda = bench.device.type == "cuda"
+def _environment(resources: RunResources) -> dict[str, str]:
+    is_cuda = resources.device.type == "cuda"
     return {
         **{package: version(package) for package in _PACKAGES},
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
-        "device": torch.cuda.get_device_name(bench.device) if is_cuda else bench.device.type,
+        "device": torch.cuda.get_device_name(resources.device)
+        if is_cuda
+        else resources.device.type,
         "threads": str(torch.get_num_threads()),
     }

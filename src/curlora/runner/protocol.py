@@ -1,114 +1,142 @@
-"""The protocol: measure the model, then train each task in turn and score all that it has seen."""
+"""The benchmark's loop, and the schedule that it follows. Start reading here."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 
-from curlora.config import Run
-from curlora.config.schema import ExperimentFile
-from curlora.errors import InputError
+from curlora.config import Method, Run
+from curlora.evaluation.evaluator import Evaluator
 from curlora.model.learner import Learner
-from curlora.progress import Progress
 from curlora.runner.resources import RunResources
-from curlora.runner.scoring import Scorer
-from curlora.runner.snapshots import Snapshot
-from curlora.runner.trained import StageTraining
-from curlora.store.folder import RunFolder
-from curlora.store.types import RunInfo
-from curlora.tasks.base import Task
+from curlora.store.types import EvalItem, PlannedStage, RunInfo
+from curlora.store.writer import RunWriter
 
 
-@dataclass
-class Protocol:
-    """One run. What the folder already holds is skipped, and that is all that resuming is."""
+def run_protocol(
+    plan: RunInfo, weights: "WeightSource", evaluator: Evaluator, writer: RunWriter
+) -> Iterator[int]:
+    """Train and evaluate one run. Stored work is skipped, so calling again resumes.
 
-    bench: RunResources
-    run: Run
-    info: RunInfo
-    folder: RunFolder
-    settings: ExperimentFile
-    progress: Progress
+    Args:
+        plan: What each stage trains and measures.
+        weights: Gives the model as it is after each stage.
+        evaluator: Measures it.
+        writer: Stores the results, and knows which are stored already.
+    Yields:
+        Each stage's number, from 1, once the folder holds all of it.
+    """
 
-    def __post_init__(self) -> None:
-        self._stages = self.folder.stages(self.info)
-        self._tasks = self.bench.tasks(self.run.method)
-        self._strategy = self.bench.strategy(self.run.method)
-        self._in_model = 0
+    def measure(stage: int, items: list[EvalItem]) -> None:
+        for item in writer.missing(stage, items):
+            with weights.load(stage, item.task) as learner:
+                writer.write(stage, item, evaluator.run(learner, item))
 
-    def stage_by_stage(self) -> Iterator[None]:
-        """Pauses whenever the folder holds a whole stage more."""
-        self._evaluate_untrained_model()
-        self._tell_scores(0)
-        with self.bench.learner(self.run.method, self.run.seed) as learner:
-            self._begin(learner)
-            for number, stage in enumerate(self._stages[1:], start=1):
-                if stage.info() is None:
-                    self._train(learner, number)
-                self._scorer(learner).evaluate(stage, partial(self._weights, learner, number))
-                self._tell_scores(number)
-                if self.settings.keep_weights == "last":
-                    self._stages[number - 1].weights_file.unlink(missing_ok=True)
-                yield
+    # 1. Measure the untrained model.
+    measure(0, plan.initial.items)
+    writer.finish(0)
+    for stage, planned in enumerate(plan.stages, start=1):
+        # 2. Train the next task.
+        if not writer.is_trained(stage):
+            weights.train(stage)
+        # 3. Score it.
+        measure(stage, planned.new_tasks)
+        # 4. Score every other task that can be scored.
+        measure(stage, planned.other_tasks)
+        # 5. Measure perplexity: after the last stage, or after each if asked.
+        measure(stage, planned.texts)
+        writer.finish(stage)
+        yield stage
 
-    def _evaluate_untrained_model(self) -> None:
-        # Runs share this evaluation, and some adapters change the model by rounding as they attach.
-        bench, method = self.bench, self.run.method
-        bare = bench.learner(method, 0) if method.start_from else bench.adapted("frozen", {}, 0)
-        with bare as learner:
-            self._scorer(learner).evaluate(self._stages[0], lambda _: nullcontext())
 
-    def _begin(self, learner: Learner) -> None:
-        learner.may_store_text = self.settings.store_text
-        weights = learner.adapter.parameters().values()
-        self.info.trainable_parameters = sum(weight.numel() for weight in weights)
-        self.folder.write_run_info(self.info)
-        self._strategy.begin(learner)
+class WeightSource(ExitStack):
+    """Where each stage's weights come from: `Trained`, `External` or `Stored`.
 
-    def _train(self, learner: Learner, number: int) -> None:
-        self._load(learner, number - 1)
-        stage, seconds = self._stages[number], self.settings.checkpoint_seconds
-        earlier = [name for before in self._stages[:number] for name in before.plan.tasks]
-        StageTraining(
-            learner,
-            self._strategy,
-            stage,
-            self.progress,
-            self.info.title,
-            seconds,
-            self._steps_until(number - 1),
-        ).run(
-            self.run.method.spec.load_trainer(),
-            [self._tasks[name] for name in stage.plan.tasks],
-            [self._tasks[name] for name in earlier],
-        )
-        self._in_model = number
+    Use it as a context manager. On leaving, it takes its adapter off the shared model.
+    """
 
-    def _tell_scores(self, number: int) -> None:
-        found = self._stages[number].evaluation()
-        values = {f"score/{task}": rows.scores.mean() for task, rows in found.predictions.items()}
-        values |= {f"perplexity/{text}": each.perplexity for text, each in found.windows.items()}
-        self.progress.measured(self._steps_until(number), values)
+    def __init__(self) -> None:
+        super().__init__()
+        self._open: dict[Hashable, Learner] = {}
 
-    def _steps_until(self, number: int) -> int:
-        return sum(stage.steps_taken() for stage in self._stages[1 : number + 1])
+    def train(self, stage: int) -> None:
+        """Make and store the weights of `stage`. A source whose weights exist does nothing."""
 
-    def _scorer(self, learner: Learner) -> Scorer:
-        title, store_text = self.info.title, self.settings.store_text
-        return Scorer(self.bench, learner, self._tasks, self.progress, title, store_text)
+    @abstractmethod
+    def load(self, stage: int, task: str | None) -> AbstractContextManager[Learner]:
+        """Give the model with the weights that score a task after a stage.
 
-    @contextmanager
-    def _weights(self, learner: Learner, number: int, task: Task | None) -> Iterator[None]:
-        self._load(learner, number)
-        with self._strategy.scoring(learner, task):
-            yield
+        Args:
+            stage: The stage's number. 0 is before training.
+            task: The task to score, or None for a text. It matters under `isolated`.
+        Returns:
+            A context that yields the learner.
+        """
 
-    def _load(self, learner: Learner, number: int) -> None:
-        if self._in_model != number:
-            if not (file := self._stages[number].weights_file).exists():
-                raise InputError(
-                    f"{file} is needed and was not kept. Delete {file.parent.parent} to train "
-                    "this run again."
-                )
-            Snapshot.read(file).restore(learner, self._strategy)
-            self._in_model = number
+    def _keep_open(
+        self, name: Hashable, open_learner: Callable[[], AbstractContextManager[Learner]]
+    ) -> Learner:
+        """Return the learner called `name`. Any other is closed first, to free its model."""
+        if name not in self._open:
+            self.close()
+            self._open[name] = self.enter_context(open_learner())
+            self.callback(self._open.clear)
+        return self._open[name]
+
+
+def plan_run(run: Run, resources: RunResources) -> RunInfo:
+    """Decide which tasks each stage of a run trains, and what is measured after it."""
+    method, keys = run.method, resources.keys
+    strategy, saved = resources.strategy(method), resources.starting_point(method)
+    start = saved.digest if saved else None
+    key, trained = keys.start(start), list[str]()
+    stages = [plan_evaluations(resources, method, key, trained, every_text=True)]
+    for tasks in strategy.stages(run.tasks):
+        key, identity = keys.stage(key, run, tasks, start)
+        trained += tasks
+        is_last = len(trained) == len(run.tasks)
+        stages.append(plan_evaluations(resources, method, key, trained, every_text=is_last))
+        stages[-1].tasks, stages[-1].identity = tasks, identity
+    return RunInfo(
+        id=run.id,
+        method=method.name,
+        seed=run.seed,
+        order=run.order,
+        position=run.position,
+        tasks=list(run.tasks),
+        family=method.family,
+        swept=method.swept,
+        settings=method.settings(),
+        own_scoring=strategy.has_own_scoring,
+        initial=stages[0],
+        stages=stages[1:],
+    )
+
+
+def plan_evaluations(
+    resources: RunResources, method: Method, key: str, trained: Collection[str], every_text: bool
+) -> PlannedStage:
+    """Plan what is measured with one set of weights.
+
+    Args:
+        resources: The experiment's tasks and texts, and their keys.
+        method: The method that the weights belong to.
+        key: The weights' key.
+        trained: The tasks trained so far. A task with a head is scored once that head is trained.
+        every_text: Measure all texts, and not only those with `after_each_task`.
+    """
+    inputs, keys, stage = resources.inputs, resources.keys, PlannedStage(tasks=[], key=key)
+    # A control's language model is the base model, whose evaluations all runs share.
+    model_key = key if method.spec.changes_model else keys.model
+    heads = {inputs.tasks[name].task.head_name for name in trained}
+    for name, data in inputs.tasks.items():
+        task = data.task
+        if task.spec.has_head and not (name in trained or (task.watch and task.head_name in heads)):
+            continue
+        weights_key = key if task.spec.has_head else model_key
+        stage.scores[name] = keys.split(weights_key, method, name, "eval")
+        if data.dev:
+            stage.dev[name] = keys.split(weights_key, method, name, "dev")
+    for name, text in inputs.texts.items():
+        if every_text or text.settings.after_each_task:
+            stage.perplexity[name] = keys.text(model_key, name)
+    return stage

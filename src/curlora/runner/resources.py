@@ -1,104 +1,133 @@
 """What an experiment's runs share: the loaded model, the tokenized data, finished evaluations."""
 
+import gc
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from curlora.config import Method
-from curlora.config.specs import ADAPTERS
+from curlora.config.specs import ADAPTERS, EXTERNAL
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
-from curlora.data.windows import WindowedText, cut_into_windows
 from curlora.errors import InputError
-from curlora.hashing import digest
+from curlora.evaluation.evaluator import Evaluator
 from curlora.methods.strategies import build_strategy
 from curlora.methods.strategies.base import Combined
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
 from curlora.model.loading import choose_device, choose_dtype, load_model
-from curlora.runner.snapshots import StartingPoint, read_starting_point, refuse_other_settings
-from curlora.tasks.base import EncodingCache, Task
+from curlora.progress import Progress
+from curlora.runner.keys import Keys
+from curlora.runner.snapshots import (
+    Snapshot,
+    StartingPoint,
+    read_starting_point,
+    refuse_other_settings,
+)
+from curlora.store.identity import ModelIdentity
+from curlora.tasks.base import EncodingCache, ModelTokenizer, Task
 
 
 class RunResources:
+    """Loads the model when it is first needed, and keeps at most one model in memory.
+
+    Args:
+        files: The base model.
+        inputs: The experiment's tasks and texts.
+        device: The value of `--device`.
+    """
+
     def __init__(self, files: ModelFiles, inputs: Inputs, device: str) -> None:
         self.files, self.inputs = files, inputs
         self.device = choose_device(device)
         self.dtype = choose_dtype(files.settings.dtype, self.device)
         self.evaluations: dict[str, Path] = {}
-        """A file that holds each evaluation, by key. The base model's is the same for all runs."""
+        """A file that holds each evaluation, by key. The base model's are the same for all runs."""
         self._encodings: EncodingCache = {}
         self._starts: dict[Path, StartingPoint] = {}
+        self._has_loaded = False
 
     @cached_property
     def model(self) -> LanguageModel:
-        return load_model(self.files, self.device, self.dtype)
+        return self.load_model(self.files)
+
+    def load_model(self, files: ModelFiles, tokenizer: Any = None) -> LanguageModel:
+        """Free the base model, which is loaded again when next needed, and load another."""
+        vars(self).pop("model", None)
+        if self._has_loaded:
+            gc.collect()  # hooks tie a network into reference cycles
+        self._has_loaded = True
+        return load_model(files, self.device, self.dtype, tokenizer)
 
     @cached_property
-    def revision(self) -> str:
-        return self.files.revision()
-
-    @property
-    def model_key(self) -> str:
-        return digest(self.revision, self.dtype, self.files.settings.quantize)
+    def tokenizer(self) -> ModelTokenizer:
+        return ModelTokenizer(self.model.tokenizer, self.files.max_length)
 
     @cached_property
-    def windows(self) -> dict[str, WindowedText]:
-        return {
-            name: cut_into_windows(self.model.raw_tokenizer, text, self.files.max_length)
-            for name, text in self.inputs.texts.items()
-        }
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(self.files.revision(), self.dtype, self.files.settings.quantize)
+
+    @cached_property
+    def keys(self) -> Keys:
+        return Keys(self.identity, self.inputs, self.tokenizer)
 
     def tasks(self, method: Method) -> dict[str, Task]:
-        model, cache = self.model, self._encodings
+        tokenizer, cache = self.tokenizer, self._encodings
         return {
-            name: data.task.spec.load()(data, method.training[name], model, cache)
+            name: data.task.spec.load()(data, method.training[name], tokenizer, cache)
             for name, data in self.inputs.tasks.items()
         }
+
+    def evaluator(self, method: Method, progress: Progress) -> Evaluator:
+        tasks, texts = self.tasks(method).values(), self.inputs.texts.values()
+        return Evaluator(tasks, texts, self.tokenizer, progress)
 
     def strategy(self, method: Method) -> Combined:
         return build_strategy(method, self.inputs)
 
     def starting_point(self, method: Method) -> StartingPoint | None:
         if (folder := method.start_from) and folder not in self._starts:
-            self._starts[folder] = read_starting_point(folder, self.revision)
+            self._starts[folder] = read_starting_point(folder, self.identity.revision)
         return self._starts[folder] if folder else None
 
+    def learner(self, method: Method, seed: int) -> AbstractContextManager[Learner]:
+        """Attach the method's adapter inside a context, untrained or from its `start_from`."""
+        if start := self.starting_point(method):
+            return self.restored(start.snapshot, seed)
+        return self.adapted(method.adapter, method.options, seed)
+
     @contextmanager
-    def learner(self, method: Method, seed: int) -> Iterator[Learner]:
-        """The model with the method's adapter on it, as a run begins."""
-        start = self.starting_point(method)
-        adapter = start.snapshot.adapter() if start else (method.adapter, method.options)
-        with self.adapted(*adapter, seed) as learner:
-            if start:
-                start.snapshot.restore(learner, Combined({}))
+    def restored(self, snapshot: Snapshot, seed: int = 0) -> Iterator[Learner]:
+        """Attach a snapshot's adapter and heads to the base model inside the context."""
+        with self.adapted(*snapshot.adapter(), seed) as learner:
+            snapshot.restore(learner, Combined({}))
             yield learner
 
     @contextmanager
     def adapted(self, name: str, options: dict[str, Any], seed: int) -> Iterator[Learner]:
-        """The model with a new adapter on it, which is gone again afterwards."""
-        kind, model, adapter = ADAPTERS[name].load(), self.model, None
+        """Attach a new adapter to the base model inside the context."""
+        spec, model, adapter = ADAPTERS[name], self.model, None
         try:
-            adapter = kind(model, options, seed)
-            yield Learner(model, adapter, seed)
+            adapter = spec.load()(model, options, seed)
+            yield Learner(model, adapter, seed, changes_model=spec.changes_model)
         finally:
-            if adapter is None or kind.alters_base_weights:
-                del self.model  # the next run loads it anew
+            if adapter is None or adapter.alters_base_weights:
+                del self.model  # the next run loads it again
             else:
                 adapter.remove()
 
     def validate(self, methods: Sequence[Method]) -> list[str]:
-        """Find what does not fit the model before any run trains; return what is worth a word."""
+        """Try every task and method before any run trains, and return notices for the user."""
         for method in methods:
             for task in self.tasks(method).values():
-                task.validate()
+                task.validate(self.model)
         notices = []
         distinct = {repr((m.adapter, m.options, m.strategies, m.start_from)): m for m in methods}
-        for method in distinct.values():
-            _ = self.model  # so that its own faults are not put down to the method
+        for method in (m for m in distinct.values() if m.spec is not EXTERNAL):
+            self.model  # noqa: B018 - loaded here, so that its errors are not the method's
             try:
                 notices += self._try_out(method)
             except ValueError as error:

@@ -1,4 +1,4 @@
-"""A run's weights as one safetensors file: after a stage, or in the middle of one."""
+"""Saved weights: a run's own snapshots, and the PEFT adapters or stages that it starts from."""
 
 import json
 import zlib
@@ -22,11 +22,27 @@ from curlora.model.tensors import Tensors, add_prefix, copied, strip_prefix
 from curlora.store.files import damaged, write_atomically
 from curlora.store.folder import RunFolder
 
+_CLASSIFIERS = ("score", "classifier")
+_PEFT_NAMES = {"rank": "r"}
+
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A learner's weights as one safetensors file, after a stage or in the middle of one.
+
+    Args:
+        tensors: Named `adapter/...`, `head/N/...`, `strategy/...` and, in a checkpoint,
+            `trainer/...`.
+        notes: The file's metadata: the stage's key, each head's classes, and PEFT's configuration.
+    """
+
     tensors: Tensors
     notes: dict[str, Any]
+
+    @classmethod
+    def empty(cls) -> "Snapshot":
+        """The base model: no adapter and no heads."""
+        return cls({}, {"heads": {}, "peft_config": None})
 
     @classmethod
     def take(cls, learner: Learner, strategy: Combined, key: str) -> "Snapshot":
@@ -50,7 +66,7 @@ class Snapshot:
             learner.heads[name] = head.to(learner.model.device).requires_grad_(name in training)
 
     def adapter(self) -> tuple[str, dict[str, Any]]:
-        """The kind of adapter that can take these weights, and its options."""
+        """Return the name and options of an adapter that can hold these weights."""
         if config := self.notes["peft_config"]:
             return "peft", {"config": config}
         return "full" if strip_prefix("adapter", self.tensors) else "frozen", {}
@@ -86,18 +102,17 @@ def _checksum(tensors: Tensors) -> str:
     return f"{value:08x}"
 
 
-_CLASSIFIERS = ("score", "classifier")
-_PEFT_NAMES = {"rank": "r"}
-
-
 @dataclass(frozen=True)
 class StartingPoint:
+    """Weights that were trained before, their digest, and anything to tell the user about them."""
+
     snapshot: Snapshot
     digest: str
     notice: str | None = None
 
 
 def read_starting_point(folder: Path, model_revision: str) -> StartingPoint:
+    """Read a saved PEFT adapter, or a stage of a run on the model with this revision."""
     if (folder / CONFIG_NAME).is_file():
         return _from_peft(folder)
     if (folder / "weights.safetensors").is_file():
@@ -146,12 +161,12 @@ def _from_peft(folder: Path) -> StartingPoint:
 
 
 def _sorted_lists(settings: dict[str, Any]) -> dict[str, Any]:
-    """PEFT writes its sets in any order."""
+    """Sort each list, since PEFT writes its sets in any order."""
     return {k: sorted(v, key=str) if isinstance(v, list) else v for k, v in settings.items()}
 
 
 def refuse_other_settings(method: Method, start: StartingPoint) -> None:
-    """What the method says of its adapter must be true of the one that it starts from."""
+    """Raise `InputError` if the method's adapter settings differ from the saved adapter's."""
     kind, options = start.snapshot.adapter()
     saved = _sorted_lists(options.get("config", {}))
     found = str(saved.get("peft_type", kind)).lower()

@@ -1,9 +1,8 @@
-"""A stage of a stored run, loaded again for use."""
+"""The source of weights for `predict` and `export`: the stages that a run folder holds."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from curlora.config import ModelSettings, TrainingConfig, file_name
@@ -12,119 +11,129 @@ from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles, find_model
 from curlora.errors import InputError, suggest
-from curlora.methods.strategies.base import Combined
 from curlora.model.learner import Learner
 from curlora.model.loading import quiet_libraries
 from curlora.model.tensors import add_prefix, strip_prefix
+from curlora.runner.protocol import WeightSource
 from curlora.runner.resources import RunResources
 from curlora.runner.snapshots import Snapshot
 from curlora.store.folder import RunFolder
-from curlora.store.types import Manifest, RunInfo, TaskInfo
+from curlora.store.types import RunInfo, TaskInfo
 from curlora.tasks.base import Task
 
 
-@dataclass
-class TrainedStage:
-    folder: RunFolder
-    manifest: Manifest
-    run: RunInfo
-    number: int
-    model: str | None = None
-    """Where the base model is now, if it has moved."""
+class Stored(WeightSource):
+    """A stored run, opened again without its experiment file or its data.
 
-    @cached_property
-    def snapshot(self) -> Snapshot:
-        stage = self.folder.stages(self.run)[self.number]
-        if self.run.traits.is_external:
-            raise InputError(f"{self.folder.path}: its checkpoints were trained elsewhere.")
-        if self.number == 0 and "start_from" in self.run.settings:
-            raise InputError("Stage 0 is the run's `start_from`. Use that, or a later --stage.")
-        if self.number == 0:
-            return Snapshot({}, {"heads": {}, "peft_config": None})
-        if stage.info() is None:
-            raise InputError(
-                f"{self.run.title} has no weights for stage {self.number}: the run is "
-                f"{self.run.status}. Finish it, or choose another --stage."
-            )
-        if not stage.weights_file.exists():
-            raise InputError(f"{stage.weights_file} was not kept. Choose the last --stage.")
-        return Snapshot.read(stage.weights_file)
+    Args:
+        folder: The run folder.
+        run: One of its runs.
+        model: Where the base model is now, if it has moved.
+        device: The value of `--device`.
+        dtype: A dtype to use in place of the recorded setting.
+    """
 
-    @property
-    def trained_tasks(self) -> list[str]:
-        return [task for stage in self.run.stages[: self.number] for task in stage.tasks]
-
-    def task_info(self, name: str | None) -> TaskInfo:
-        """By default the task that was trained last."""
-        tasks = {task.name: task for task in self.manifest.tasks}
-        name = name or [next(iter(tasks)), *self.trained_tasks][-1]
-        if name not in tasks:
-            raise InputError(f'--task: there is no "{name}". {suggest(name, tasks)}')
-        if tasks[name].head and tasks[name].head not in self.snapshot.notes["heads"]:
-            raise InputError(
-                f"{name} is not trained by stage {self.number}. Choose a later --stage."
-            )
-        return tasks[name]
-
-    @property
-    def title(self) -> str:
-        return f"{self.run.title}, stage {self.number}"
-
-    def training(self, task: TaskInfo) -> TrainingConfig:
-        return TrainingConfig.model_validate(self.run.settings["training"].get(task.name, {}))
+    def __init__(
+        self,
+        folder: RunFolder,
+        run: RunInfo,
+        model: str | None = None,
+        device: str = "auto",
+        dtype: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.folder, self.run, self.manifest = folder, run, folder.require_manifest()
+        assert self.manifest.model
+        self.base = self.manifest.model
+        self._model, self._device, self._dtype = model, device, dtype
+        self._snapshots: dict[int, Snapshot] = {}
 
     @contextmanager
-    def load(self, info: TaskInfo, device: str, **model: str) -> Iterator[tuple[Learner, Task]]:
-        """The weights that scored this task. `model` replaces the recorded model settings."""
-        weights = self._weights_for(info)
+    def load(self, stage: int, task: str | None) -> Iterator[Learner]:
+        own = task if self.run.traits.is_isolated else None
         with quiet_libraries():
-            bench = RunResources(self.model_files(model), Inputs({}, {}), device)
-            assert self.manifest.model
-            if bench.revision != self.manifest.model.revision:
-                raise InputError(
-                    f"model {bench.files.location}: is not the one that this run was trained on "
-                    f"({self.manifest.model.name}). Give that one with --model."
-                )
-            with bench.adapted(*weights.adapter(), self.run.seed) as learner:
-                data = TaskData(
-                    recorded_task(info.name, info.settings), info.classes, Split([]), Split([])
-                )
-                task = data.task.spec.load()(data, self.training(info), learner.model, {})
-                weights.restore(learner, Combined({}))
-                yield learner, task
+            yield self._keep_open((stage, own), partial(self._restored, stage, own))
 
-    @property
-    def is_isolated(self) -> bool:
-        return self.run.traits.is_isolated
+    def task_info(self, stage: int, name: str | None) -> TaskInfo:
+        """Return a task that `stage` can answer; by default, the one that it trained last."""
+        tasks = {task.name: task for task in self.manifest.tasks}
+        trained = [task for planned in self.run.stages[:stage] for task in planned.tasks]
+        name = name or [next(iter(tasks)), *trained][-1]
+        if name not in tasks:
+            raise InputError(f'--task: there is no "{name}". {suggest(name, tasks)}')
+        if tasks[name].head and tasks[name].head not in self.snapshot(stage).notes["heads"]:
+            raise InputError(f"{name} is not trained by stage {stage}. Choose a later --stage.")
+        return tasks[name]
 
-    def _weights_for(self, task: TaskInfo) -> Snapshot:
+    def task(self, info: TaskInfo) -> Task:
+        """Rebuild a task, with no rows of its own, to predict on new ones."""
+        data = TaskData(recorded_task(info.name, info.settings), info.classes, Split([]), Split([]))
+        training = TrainingConfig.model_validate(self.run.settings["training"].get(info.name, {}))
+        task: Task = data.task.spec.load()(data, training, self._resources.tokenizer)
+        return task
+
+    def snapshot(self, stage: int) -> Snapshot:
+        """Read a stage's weights, or raise `InputError` saying why the folder lacks them."""
+        run, folder = self.run, self.folder.stages(self.run)[stage]
+        if run.traits.is_external:
+            raise InputError(f"{self.folder.path}: its checkpoints were trained elsewhere.")
+        if stage == 0 and "start_from" in run.settings:
+            raise InputError("Stage 0 is the run's `start_from`. Use that, or a later --stage.")
+        if stage == 0:
+            return Snapshot.empty()
+        if folder.info() is None:
+            raise InputError(
+                f"{run.title} has no weights for stage {stage}: the run is {run.status}. Finish "
+                "it, or choose another --stage."
+            )
+        if not folder.weights_file.exists():
+            raise InputError(f"{folder.weights_file} was not kept. Choose the last --stage.")
+        if stage not in self._snapshots:
+            self._snapshots = {stage: Snapshot.read(folder.weights_file)}
+        return self._snapshots[stage]
+
+    @contextmanager
+    def _restored(self, stage: int, task: str | None) -> Iterator[Learner]:
         if self.run.own_scoring:
             raise InputError(
                 f"{self.run.method}: its strategy chooses the weights for each task in code that "
                 "the folder does not hold, so its results cannot be reproduced from here."
             )
-        if not self.is_isolated:
-            return self.snapshot
-        tensors, notes = self.snapshot.tensors, self.snapshot.notes
-        own = strip_prefix(f"strategy/isolated/{file_name(task.name)}", tensors)
-        if not own and "start_from" in self.run.settings:
-            raise InputError(f"{task.name} is scored by the adapter in `start_from`. Use that.")
-        tensors = add_prefix("adapter", own) | add_prefix("head", strip_prefix("head", tensors))
-        return Snapshot(tensors, notes if own else notes | {"peft_config": None})
+        weights = self.snapshot(stage)
+        if self.run.traits.is_isolated:
+            own = strip_prefix(f"strategy/isolated/{file_name(task or '')}", weights.tensors)
+            if not own and "start_from" in self.run.settings:
+                raise InputError(f"{task} is scored by the adapter in `start_from`. Use that.")
+            heads = add_prefix("head", strip_prefix("head", weights.tensors))
+            notes = weights.notes if own else weights.notes | {"peft_config": None}
+            weights = Snapshot(add_prefix("adapter", own) | heads, notes)
+        with self._resources.restored(weights, self.run.seed) as learner:
+            yield learner
 
-    def model_files(self, changes: dict[str, str]) -> ModelFiles:
-        recorded = self.manifest.model
-        assert recorded
-        name, revision = self.model or recorded.name, None
-        if recorded.folder is None:
-            revision = None if self.model and Path(name).is_dir() else recorded.revision
-        elif not self.model:
-            places = (self.folder.path / recorded.folder, Path(name).expanduser())
+    @cached_property
+    def _resources(self) -> RunResources:
+        resources = RunResources(self.model_files, Inputs({}, {}), self._device)
+        if resources.identity.revision != self.base.revision:
+            raise InputError(
+                f"model {resources.files.location}: is not the one that this run was trained on "
+                f"({self.base.name}). Give that one with --model."
+            )
+        return resources
+
+    @cached_property
+    def model_files(self) -> ModelFiles:
+        """The base model, from where the user says it is, or else from where it was."""
+        base, name, revision = self.base, self._model or self.base.name, None
+        if base.folder is None:
+            revision = None if self._model and Path(name).is_dir() else base.revision
+        elif not self._model:
+            places = (self.folder.path / base.folder, Path(name).expanduser())
             if not (found := [place for place in places if place.is_dir()]):
                 raise InputError(f"model {name}: is no longer there. Give its folder with --model.")
             name = str(found[0].absolute())
+        settings = base.settings | {"name": name, "revision": revision}
+        settings |= {"dtype": self._dtype} if self._dtype else {}
         # A folder may come from anyone, so only a model that the user names runs its own code.
-        trust = {} if self.model else {"trust_remote_code": False}
-        settings = recorded.settings | changes | trust | {"name": name, "revision": revision}
+        settings |= {} if self._model else {"trust_remote_code": False}
         settings.pop("gradient_checkpointing", None)
         return find_model(ModelSettings.model_validate(settings), Path(), refresh=False)

@@ -13,7 +13,7 @@ from curlora.progress import Advance, Progress
 
 
 class Tracked(Progress):
-    """Shows progress as `display` does, and opens one run in each tracker for each of ours."""
+    """Shows progress as `display` does, and opens a tracker's run for each of ours."""
 
     def __init__(self, display: Progress, names: Sequence[str], folder: Path) -> None:
         for name in names:

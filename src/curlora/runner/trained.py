@@ -1,4 +1,4 @@
-"""Train one stage to its end, from its checkpoint if it has one, and store the result."""
+"""The source of weights for `curlora run`: train each stage, with checkpoints, and store it."""
 
 import signal
 import threading
@@ -8,49 +8,131 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
+from curlora.config import Run
 from curlora.errors import InputError
 from curlora.hashing import stream_seed
 from curlora.methods.strategies.base import Combined
-from curlora.model.learner import Learner, seeded
-from curlora.model.tensors import DivergedError, add_prefix, copied, strip_prefix
-from curlora.progress import Progress
+from curlora.model.learner import Learner
+from curlora.model.tensors import DivergedError, add_prefix, copied, seeded, strip_prefix
+from curlora.runner.protocol import WeightSource
+from curlora.runner.resources import RunResources
 from curlora.runner.snapshots import Snapshot
 from curlora.store import files
-from curlora.store.folder import StageFolder, write_json
+from curlora.store.files import write_json
 from curlora.store.types import StageInfo
+from curlora.store.writer import RunWriter
 from curlora.tasks.base import Task
 from curlora.training.trainer import Trainer
 
 
+class Trained(WeightSource):
+    """Weights that this run trains, one stage after another, on the shared base model.
+
+    Args:
+        resources: The base model and the data.
+        run: The method and seed.
+        tasks: The experiment's tasks under that method, by name.
+        writer: The run's folder.
+        checkpoint_seconds: How often training is saved within a stage.
+    """
+
+    def __init__(
+        self,
+        resources: RunResources,
+        run: Run,
+        tasks: dict[str, Task],
+        writer: RunWriter,
+        checkpoint_seconds: float,
+    ) -> None:
+        super().__init__()
+        self._resources, self._run, self._tasks, self._writer = resources, run, tasks, writer
+        self._checkpoint_seconds = checkpoint_seconds
+        self._strategy = resources.strategy(run.method)
+        self._stage_in_model = 0
+
+    def train(self, stage: int) -> None:
+        planned = [[self._tasks[n] for n in each.plan.tasks] for each in self._writer.stages]
+        training = StageTraining(
+            self._after(stage - 1), self._strategy, self._writer, stage, self._checkpoint_seconds
+        )
+        earlier = [task for tasks in planned[:stage] for task in tasks]
+        training.run(self._run.method.spec.load_trainer(), planned[stage], earlier)
+        self._stage_in_model = stage
+
+    @contextmanager
+    def load(self, stage: int, task: str | None) -> Iterator[Learner]:
+        if stage == 0:
+            yield self._keep_open("untrained", self._untrained)
+            return
+        learner = self._after(stage)
+        with self._strategy.scoring(learner, self._tasks[task] if task else None):
+            yield learner
+
+    @contextmanager
+    def _untrained(self) -> Iterator[Learner]:
+        # Without a new adapter: runs share these scores, and some adapters round the weights.
+        start = self._resources.starting_point(self._run.method)
+        with self._resources.restored(start.snapshot if start else Snapshot.empty()) as learner:
+            learner.title = self._writer.info.title
+            yield learner
+
+    @contextmanager
+    def _begin(self) -> Iterator[Learner]:
+        writer, info = self._writer, self._writer.info
+        with self._resources.learner(self._run.method, self._run.seed) as learner:
+            learner.title, learner.may_store_text = info.title, writer.store_text
+            weights = learner.adapter.parameters().values()
+            info.trainable_parameters = sum(weight.numel() for weight in weights)
+            writer.folder.write_run_info(info)
+            self._strategy.begin(learner)
+            self._stage_in_model = 0
+            yield learner
+
+    def _after(self, stage: int) -> Learner:
+        """Return the learner as a stage left it, reading the weights if they are not in it."""
+        learner = self._keep_open("trained", self._begin)
+        if self._stage_in_model != stage:
+            if not (file := self._writer.stages[stage].weights_file).exists():
+                raise InputError(
+                    f"{file} is needed and was not kept. Delete {file.parent.parent} to train "
+                    "this run again."
+                )
+            Snapshot.read(file).restore(learner, self._strategy)
+            self._stage_in_model = stage
+        return learner
+
+
 @dataclass
 class StageTraining:
+    """Trains one stage to its end, from its checkpoint if it has one, and stores the result."""
+
     learner: Learner
     strategy: Combined
-    stage: StageFolder
-    progress: Progress
-    title: str
+    writer: RunWriter
+    number: int
     checkpoint_seconds: float
-    earlier_steps: int
 
     def __post_init__(self) -> None:
+        self.stage, self.progress = self.writer.stages[self.number], self.writer.progress
+        self._earlier_steps = self.writer.steps_until(self.number - 1)
         self._started = time.perf_counter()
 
-    def run(self, kind: type[Trainer], tasks: list[Task], earlier: list[Task]) -> None:
+    def run(self, trainer_class: type[Trainer], tasks: list[Task], earlier: list[Task]) -> None:
         learner, strategy, device = self.learner, self.strategy, self.learner.model.device
         for head in learner.heads.values():
             head.requires_grad_(False)
         for task in tasks:
             task.begin_training(learner)
             if count := task.rows_to_precompute(learner):
-                with self.progress.activity(f"{self.title}: read {task.name}", count) as advance:
+                with self.progress.activity(f"{learner.title}: read {task.name}", count) as advance:
                     task.precompute(learner, advance)
         with seeded(stream_seed(learner.seed, tasks[0].name, "before"), device):
             strategy.before_stage(learner, tasks, earlier)
 
-        checkpoint = self._checkpoint()
+        checkpoint = self._read_checkpoint()
         if checkpoint:
             checkpoint.restore(learner, strategy)
-        trainer = kind(learner, tasks, strategy.losses)
+        trainer = trainer_class(learner, tasks, strategy.losses)
         if checkpoint:
             trainer.load(strip_prefix("trainer", checkpoint.tensors))
             trainer.log, trainer.tokens = checkpoint.notes["log"], checkpoint.notes["tokens"]
@@ -66,8 +148,8 @@ class StageTraining:
         self._store(trainer)
 
     def _take_steps(self, trainer: Trainer) -> None:
-        title = f"{self.title}: train {' + '.join(self.stage.plan.tasks)}"
-        saved, told = time.monotonic(), len(trainer.log)
+        title = f"{self.learner.title}: train {' + '.join(self.stage.plan.tasks)}"
+        saved, reported = time.monotonic(), len(trainer.log)
         with self.progress.activity(title, trainer.steps, len(trainer.log)) as advance:
             while len(trainer.log) < trainer.steps:
                 with deferred_interrupts() as interrupts:
@@ -76,17 +158,17 @@ class StageTraining:
                     if interrupts or time.monotonic() - saved >= self.checkpoint_seconds:
                         self._write_checkpoint(trainer)
                         saved = time.monotonic()
-                    told = self._tell_losses(trainer, told)
+                    reported = self._report_losses(trainer, reported)
         trainer.check()
-        self._tell_losses(trainer, told)
+        self._report_losses(trainer, reported)
 
-    def _tell_losses(self, trainer: Trainer, told: int) -> int:
-        for step, entry in enumerate(trainer.log[told : trainer.checked], start=told + 1):
+    def _report_losses(self, trainer: Trainer, reported: int) -> int:
+        for step, entry in enumerate(trainer.log[reported : trainer.checked], start=reported + 1):
             values = {f"train/{name}": value for name, value in entry.items() if name != "task"}
-            self.progress.measured(self.earlier_steps + step, values)
+            self.progress.measured(self._earlier_steps + step, values)
         return trainer.checked
 
-    def _checkpoint(self) -> Snapshot | None:
+    def _read_checkpoint(self) -> Snapshot | None:
         if not self.stage.checkpoint_file.exists():
             return None
         try:
@@ -133,7 +215,10 @@ class StageTraining:
 
 @contextmanager
 def deferred_interrupts() -> Iterator[list[int]]:
-    """Yields the signals received so far, and raises them on leaving. A second does not wait."""
+    """Hold Ctrl-C and SIGTERM until the context ends, so that a step can be saved.
+
+    Yields the signals received so far. A second signal of the same kind does not wait.
+    """
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield received

@@ -1,1 +1,1 @@
-"""The run folder: typed records, atomic writes, the lock and the format version."""
+"""The run folder: its records and files, and reusing it for a changed experiment."""

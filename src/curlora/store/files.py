@@ -1,24 +1,30 @@
-"""Writes that either happen whole or not at all."""
+"""Read and write the run folder's files: atomically, under a lock, as JSON or Parquet.
+
+Each Parquet file carries the key of the work that made it, and is read only for that key.
+"""
 
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
 from curlora.errors import InputError, StorageError
-from curlora.store.types import Predictions, Windows
+from curlora.store.types import FORMAT, Manifest, Predictions, Windows
+
+Record = TypeVar("Record", bound=BaseModel)
 
 
 @contextmanager
 def storing(path: Path) -> Iterator[None]:
-    """Turn a failure to write into a message."""
+    """Turn an `OSError` inside the context into a `StorageError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -29,6 +35,7 @@ def storing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
+    """Write a file so that it is either complete or unchanged, even if the process is killed."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     with storing(path):
         try:
@@ -43,9 +50,29 @@ def write_atomically(path: Path, content: bytes | str) -> None:
                 partial.unlink(missing_ok=True)
 
 
+def write_json(path: Path, record: BaseModel) -> None:
+    write_atomically(path, record.model_dump_json(indent=1) + "\n")
+
+
+def read_json(path: Path, kind: type[Record]) -> Record | None:
+    """Read a record. Return None if there is no file, and raise if it is damaged or too new."""
+    if not path.exists():
+        return None
+    try:
+        values = json.loads(path.read_bytes())
+        if kind is not Manifest or values["format"] <= FORMAT:
+            return kind.model_validate(values)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(path, str(error).partition("\n")[0]) from None
+    raise InputError(
+        f"{path.parent}: a newer curlora wrote this folder (format {values['format']}; this one "
+        f"reads up to {FORMAT}). Upgrade curlora to open it."
+    )
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The operating system holds the lock, so it ends with the process, however that ends."""
+    """Keep other writers out of a folder. The system frees the lock when the process ends."""
     lock = FileLock(folder / ".lock", blocking=False)
     with storing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -66,6 +93,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def damaged(path: Path, reason: object) -> InputError:
+    """Build the error for a stored file that cannot be read."""
     return InputError(
         f"{path}: is damaged ({reason}). Restore it from a copy, or delete it and run the "
         "experiment again to redo that part."
@@ -73,6 +101,7 @@ def damaged(path: Path, reason: object) -> InputError:
 
 
 def write_columns(path: Path, columns: dict[str, Any], key: str, **notes: Any) -> None:
+    """Write a Parquet table, with `key` and `notes` in its metadata."""
     metadata = {"curlora": json.dumps({"key": key, **notes})}
     buffer = pa.BufferOutputStream()
     pq.write_table(pa.table(columns, metadata=metadata), buffer, compression="zstd")
@@ -80,7 +109,7 @@ def write_columns(path: Path, columns: dict[str, Any], key: str, **notes: Any) -
 
 
 def read_table(path: Path, key: str | None) -> pa.Table | None:
-    """The table at `path`, or None if there is none for `key`."""
+    """Read a Parquet table. Return None if it is missing or was written for another key."""
     if not path.exists():
         return None
     try:
@@ -131,10 +160,6 @@ def as_predictions(table: pa.Table) -> Predictions:
         probabilities=probabilities,
         measures={name: table[name].to_numpy() for name in notes["measures"]},
     )
-
-
-def write_windows(path: Path, windows: Windows, key: str) -> None:
-    write_columns(path, {"log_likelihood": windows.log_likelihood, "tokens": windows.tokens}, key)
 
 
 def as_windows(table: pa.Table) -> Windows:

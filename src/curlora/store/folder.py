@@ -1,18 +1,14 @@
-"""The run folder: where each record lies, and how it is read back."""
+"""The layout of a run folder: where each record lies, and how it is read back."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
-
-from pydantic import BaseModel
 
 from curlora.config import file_name
 from curlora.errors import InputError
 from curlora.store import files
-from curlora.store.files import write_atomically
+from curlora.store.files import read_json, write_json
 from curlora.store.types import (
-    FORMAT,
+    EvalItem,
     Evaluation,
     Manifest,
     PlannedStage,
@@ -23,36 +19,17 @@ from curlora.store.types import (
     StageInfo,
 )
 
-Record = TypeVar("Record", bound=BaseModel)
-
-
-def write_json(path: Path, record: BaseModel) -> None:
-    write_atomically(path, record.model_dump_json(indent=1) + "\n")
-
-
-def read_json(path: Path, kind: type[Record]) -> Record | None:
-    if not path.exists():
-        return None
-    try:
-        values = json.loads(path.read_bytes())
-        if kind is not Manifest or values["format"] <= FORMAT:
-            return kind.model_validate(values)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise files.damaged(path, str(error).partition("\n")[0]) from None
-    raise InputError(
-        f"{path.parent}: a newer curlora wrote this folder (format {values['format']}; this one "
-        f"reads up to {FORMAT}). Upgrade curlora to open it."
-    )
-
 
 @dataclass(frozen=True)
 class StageFolder:
+    """One stage's folder, and the plan that says which of its files are current."""
+
     path: Path
     plan: PlannedStage
 
     @property
     def info_file(self) -> Path:
-        """Written last: a stage is trained once this is there."""
+        """stage.json is written last, so it marks the stage as trained."""
         return self.path / "stage.json"
 
     @property
@@ -67,55 +44,36 @@ class StageFolder:
     def steps_file(self) -> Path:
         return self.path / "steps.parquet"
 
-    def predictions_file(self, task: str) -> Path:
-        return self.path / f"predictions-{file_name(task)}.parquet"
-
-    def dev_file(self, task: str) -> Path:
-        return self.path / f"dev-{file_name(task)}.parquet"
-
-    def windows_file(self, text: str) -> Path:
-        return self.path / f"perplexity-{file_name(text)}.parquet"
+    def evaluation_file(self, item: EvalItem) -> Path:
+        prefix = "predictions" if item.kind == "scores" else item.kind
+        return self.path / f"{prefix}-{file_name(item.name)}.parquet"
 
     def info(self) -> StageInfo | None:
+        """Return what training recorded, or None if the stage is not trained as planned."""
         info = read_json(self.info_file, StageInfo)
         return info if info and info.key == self.plan.key else None
 
-    def stored_evaluations(self) -> dict[str, Path]:
-        """The file of each planned evaluation that is there, by key."""
-        return {
-            key: path
-            for path, key in self._planned_files()
-            if files.read_table(path, key) is not None
-        }
+    def holds(self, item: EvalItem) -> bool:
+        """Whether the item's result is stored under its current key."""
+        return files.read_table(self.evaluation_file(item), item.key) is not None
 
     def steps_taken(self) -> int:
         return len(files.read_table(self.steps_file, self.plan.key) or ())
 
-    def is_evaluated(self) -> bool:
-        return all(files.read_table(*file) is not None for file in self._planned_files())
-
     def is_complete(self) -> bool:
-        return (not self.plan.tasks or self.info() is not None) and self.is_evaluated()
-
-    def _planned_files(self) -> list[tuple[Path, str]]:
-        return [
-            *((self.predictions_file(task), key) for task, key in self.plan.scores.items()),
-            *((self.dev_file(task), key) for task, key in self.plan.dev.items()),
-            *((self.windows_file(text), key) for text, key in self.plan.perplexity.items()),
-        ]
+        is_trained = not self.plan.tasks or self.info() is not None
+        return is_trained and all(map(self.holds, self.plan.items))
 
     def evaluation(self) -> Evaluation:
-        """The evaluations that are stored and current."""
+        """Read the planned evaluations that are stored."""
         found = Evaluation()
-        for task, key in self.plan.scores.items():
-            if table := files.read_table(self.predictions_file(task), key):
-                found.predictions[task] = files.as_predictions(table)
-        for task, key in self.plan.dev.items():
-            if table := files.read_table(self.dev_file(task), key):
-                found.dev[task] = files.as_predictions(table)
-        for text, key in self.plan.perplexity.items():
-            if table := files.read_table(self.windows_file(text), key):
-                found.windows[text] = files.as_windows(table)
+        for item in self.plan.items:
+            table = files.read_table(self.evaluation_file(item), item.key)
+            if table and item.task:
+                by_task = found.dev if item.kind == "dev" else found.predictions
+                by_task[item.task] = files.as_predictions(table)
+            elif table:
+                found.windows[item.name] = files.as_windows(table)
         return found
 
     def read(self) -> Stage:
@@ -131,6 +89,8 @@ class StageFolder:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder that an experiment writes. docs/run-folder.md describes its format."""
+
     path: Path
 
     @property
@@ -159,7 +119,7 @@ class RunFolder:
         write_json(self.run_path(info.id) / "run.json", info)
 
     def stages(self, info: RunInfo) -> list[StageFolder]:
-        """Stage 0, which is the model before training, and then the trained stages."""
+        """Return a run's stage folders, from stage 0: the model before training."""
         return [
             StageFolder(self.run_path(info.id) / f"stage-{number}", plan)
             for number, plan in enumerate([info.initial, *info.stages])
@@ -178,6 +138,7 @@ class RunFolder:
         )
 
     def read(self) -> Records:
+        """Read the manifest, every run and the evaluation rows' texts."""
         manifest = self.require_manifest()
         runs = [self.read_run(info) for info in self.run_infos(manifest)]
         inputs = {}

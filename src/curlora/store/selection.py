@@ -1,22 +1,29 @@
-"""Which run and stage `--method`, `--seed`, `--order` and `--stage` mean."""
+"""Pick the stored runs and stage that `--method`, `--seed`, `--order` and `--stage` name."""
 
 from collections.abc import Sequence
 
+from curlora.config.naming import matching_methods
 from curlora.errors import InputError, suggest
 from curlora.store.types import RunInfo
 
 
-def runs_of(
+def select_runs(
     runs: Sequence[RunInfo], method: str | None, seed: int | None, order: int | None
 ) -> list[RunInfo]:
-    """The runs of one method, which may go unnamed if it is the only one besides the controls."""
+    """Return the runs of one method.
+
+    Args:
+        runs: All the runs in a folder.
+        method: A name as `curlora run --method` takes it. None means the only method besides
+            the controls.
+        seed: Only this seed, or None for all.
+        order: Only this task order, or None for all.
+    """
     names = list(dict.fromkeys(run.method for run in runs))
-    adapters = {run.method: run.settings.get("adapter") for run in runs}
-    controls = {run.method for run in runs if run.traits.is_control}
     if method is None:
-        found = [name for name in names if name not in controls] or names
+        found = list(dict.fromkeys(r.method for r in runs if not r.traits.is_control)) or names
     else:
-        found = [method] if method in names else [n for n in names if adapters[n] == method]
+        found = matching_methods(method, {r.method: (r.family, r.settings) for r in runs})
     if not found:
         raise InputError(f'--method: there is no "{method}". {suggest(str(method), names)}')
     if len(found) > 1:
@@ -32,7 +39,7 @@ def runs_of(
 
 
 def stage_number(run: RunInfo, stage: str | int | None) -> int:
-    """By a task's name, or by number: 0 is before training. By default the last."""
+    """Return the number of a stage given by task, title or number. By default the last."""
     if stage is None:
         return len(run.stages)
     names = {

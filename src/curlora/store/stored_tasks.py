@@ -1,4 +1,4 @@
-"""A task whose training file is gone, from what the run folder remembers of it."""
+"""Recover a task whose training file is gone, from what the run folder stored about it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,15 @@ from curlora.store.types import Manifest, SplitInfo
 
 @dataclass(frozen=True)
 class StoredTaskLoader:
+    """Given to `load_inputs`, which calls it when a task's file is missing."""
+
     folder: RunFolder
     manifest: Manifest | None
     experiment: Experiment
     data_dir: Path | None
 
     def __call__(self, task: TaskConfig) -> TaskData | None:
-        """None unless the folder holds this very task, asked for in the same way."""
+        """Return the task without its training rows, if the folder has the same task."""
         seed, dev = self.experiment.file.data_seed, self.experiment.file.dev
         recorded = {info.name: info for info in self.manifest.tasks} if self.manifest else {}
         info = recorded.get(task.name)

@@ -1,8 +1,8 @@
-"""What a run observes. Every metric, interval and picture is derived from these."""
+"""The records that a run folder stores. Every metric and report is derived from them."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -17,7 +17,7 @@ Status = Literal["unfinished", "done", "diverged", "failed"]
 
 @dataclass(frozen=True)
 class Predictions:
-    """One task's evaluation rows, as the model at one stage answered them."""
+    """A model's answers to one split of a task, row by row."""
 
     examples: list[str]
     predictions: list[str]
@@ -25,17 +25,17 @@ class Predictions:
     scores: np.ndarray
     """Each row's score: 1 or 0 for a classification."""
     groups: list[str] | None = None
-    """Rows of one group are not independent."""
+    """Each row's group. Rows of one group are not independent."""
     classes: list[str] | None = None
     probabilities: np.ndarray | None = None
-    """Rows x classes."""
+    """Shape (rows, classes)."""
     measures: dict[str, np.ndarray] = field(default_factory=dict)
     """Further numbers for each row, by name."""
 
 
 @dataclass(frozen=True)
 class Windows:
-    """A text's windows: how many tokens each scored, and the sum of their log-probabilities."""
+    """For each window of a text: its scored tokens' total log-probability, and their count."""
 
     log_likelihood: np.ndarray
     tokens: np.ndarray
@@ -45,8 +45,37 @@ class Windows:
         return math.exp(-self.log_likelihood.sum() / self.tokens.sum())
 
 
+@dataclass(frozen=True)
+class Drift:
+    """For each window of a text: the sum over its scored tokens of KL(base || model), in nats."""
+
+    kl: np.ndarray
+    tokens: np.ndarray
+
+
+class EvalItem(NamedTuple):
+    """One thing to measure: a split of a task, or a text.
+
+    Args:
+        kind: `scores` for a task's evaluation rows, `dev` for its held-out training rows, and
+            `perplexity` or `drift` for a text.
+        name: The task's or text's name.
+        key: The hash of everything that the result depends on, if it is to be stored.
+    """
+
+    kind: Literal["scores", "dev", "perplexity", "drift"]
+    name: str
+    key: str = ""
+
+    @property
+    def task(self) -> str | None:
+        return self.name if self.kind in ("scores", "dev") else None
+
+
 @dataclass
 class Evaluation:
+    """Everything that was measured with one set of weights."""
+
     predictions: dict[str, Predictions] = field(default_factory=dict)
     """By task."""
     windows: dict[str, Windows] = field(default_factory=dict)
@@ -56,11 +85,13 @@ class Evaluation:
 
 
 class StageInfo(BaseModel):
+    """The contents of stage.json."""
+
     key: str
     train_seconds: float = 0.0
     train_tokens: int = 0
     adapter_parameters: int = 0
-    """The numbers that the adapter stores by now, trainable or not."""
+    """How many numbers the adapter stores after this stage, trainable or not."""
     update_size: float | None = None
     """|delta W| / |W| over the adapted layers, in Frobenius norms."""
 
@@ -79,16 +110,42 @@ class Stage(Evaluation):
 
 
 class PlannedStage(BaseModel):
+    """What a stage trains and measures, with the key of each piece of work."""
+
     tasks: list[str]
     title: str | None = None
     key: str = ""
     identity: dict[str, Any] = {}
-    """What the key is the hash of, so that a change can be named."""
+    """The settings that the key is a hash of, kept so that a message can name what changed."""
     scores: dict[str, str] = {}
     """The key of each task's evaluation."""
     dev: dict[str, str] = {}
     perplexity: dict[str, str] = {}
     """The key of each text's evaluation."""
+
+    @property
+    def items(self) -> list[EvalItem]:
+        """Everything that is measured with this stage's weights."""
+        return [
+            EvalItem(kind, name, key)
+            for kind in ("scores", "dev", "perplexity")
+            for name, key in getattr(self, kind).items()
+        ]
+
+    @property
+    def new_tasks(self) -> list[EvalItem]:
+        return [item for item in self.items if item.task in self.tasks]
+
+    @property
+    def other_tasks(self) -> list[EvalItem]:
+        return [item for item in self.items if item.task and item.task not in self.tasks]
+
+    @property
+    def texts(self) -> list[EvalItem]:
+        return [item for item in self.items if item.task is None]
+
+    def drop(self, item: EvalItem) -> None:
+        del getattr(self, item.kind)[item.name]
 
 
 class Traits(BaseModel):
@@ -117,6 +174,8 @@ class Traits(BaseModel):
 
 
 class RunInfo(BaseModel):
+    """The contents of run.json: one run's method, seed, order, status and plan."""
+
     id: str
     method: str
     seed: int
@@ -147,6 +206,8 @@ class RunInfo(BaseModel):
 
 @dataclass
 class RunRecord:
+    """One run, read whole."""
+
     info: RunInfo
     initial: Evaluation
     """The model before any training."""
@@ -165,15 +226,16 @@ class TaskInfo(BaseModel):
     format: str = "head"
     metric: str = "accuracy"
     head: str | None = None
+    """None for a task that answers in words."""
     classes: list[str]
     train: SplitInfo | None
     """None for a task that is only evaluated."""
     eval: SplitInfo
     dev: SplitInfo | None = None
     train_key: str | None = None
-    """Covers the settings by which the training rows were read."""
+    """A hash of the settings by which the training rows were read."""
     scoring_key: str | None = None
-    """Covers the evaluation rows and how they are scored."""
+    """A hash of the evaluation rows and of how they are scored."""
     settings: dict[str, Any] = {}
 
 
@@ -202,7 +264,7 @@ class Finding(BaseModel):
 
 
 class Manifest(BaseModel):
-    """What the runs in a folder have in common."""
+    """The contents of manifest.json: what the runs in a folder have in common."""
 
     format: int = FORMAT
     name: str
@@ -218,12 +280,14 @@ class Manifest(BaseModel):
     texts: list[TextInfo] = []
     runs: list[str] = []
     findings: list[Finding] = []
-    """Those that need the data and settings, and so cannot be derived from the records."""
+    """Findings about the data and settings, which cannot be derived from the records."""
     environment: dict[str, str] = {}
 
 
 @dataclass
 class Records:
+    """A run folder, read whole."""
+
     manifest: Manifest
     runs: list[RunRecord]
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What the loop needs from a task, whatever its format."""
+"""The interface that every task format implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,10 +8,14 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from curlora.config import TrainingConfig
 from curlora.config.training import INPUT_SETTINGS
 from curlora.data.examples import AbsentSplit, Example, Split, TaskData
+from curlora.data.texts import TextData
+from curlora.data.tokenization import literal
+from curlora.data.windows import WindowedText, cut_into_windows
 from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.model.language_model import LanguageModel
@@ -21,9 +25,31 @@ from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
 
 
+class ModelTokenizer:
+    """What it takes to encode text for a model, without the model.
+
+    Args:
+        pretrained: The Transformers tokenizer, which has the chat template.
+        max_length: The most tokens that the model reads at once, if there is a limit.
+    """
+
+    def __init__(self, pretrained: PreTrainedTokenizerBase, max_length: int | None = None) -> None:
+        self.pretrained, self.max_length = pretrained, max_length
+        self.raw = literal(pretrained.backend_tokenizer)
+        """The backend, set to read a special token's spelling as ordinary text."""
+        self._windows: dict[tuple[str, str], WindowedText] = {}
+
+    def windows(self, text: TextData) -> WindowedText:
+        """Cut a text into windows. Each text is tokenized only once."""
+        key = (text.digest, repr(text.settings))
+        if key not in self._windows:
+            self._windows[key] = cut_into_windows(self.raw, text, self.max_length)
+        return self._windows[key]
+
+
 @dataclass(slots=True, eq=False)
 class Row:
-    """An example as the model trains on it."""
+    """An example, encoded as tokens."""
 
     tokens: list[int]
     label: int = -1
@@ -31,7 +57,7 @@ class Row:
     answer: int = 0
     """How many of the last tokens the model is to produce."""
     base_features: Tensor | None = None
-    """The untouched model's read-out, once a control has computed it."""
+    """The base model's hidden state for this row, cached by the controls."""
 
 
 EncodingCache = dict[str, list[Row]]
@@ -39,68 +65,107 @@ EncodingCache = dict[str, list[Row]]
 
 
 class Task(ABC):
+    """One task in one format. It holds a tokenizer but no model, so it can score any learner.
+
+    Args:
+        data: The task's settings and examples.
+        training: Its training settings under one method.
+        tokenizer: The tokenizer of the models that it will be given.
+        cache: Encoded splits to share with other tasks that have the same tokenizer.
+    """
+
     def __init__(
-        self, data: TaskData, training: TrainingConfig, model: LanguageModel, cache: EncodingCache
+        self,
+        data: TaskData,
+        training: TrainingConfig,
+        tokenizer: ModelTokenizer,
+        cache: EncodingCache | None = None,
     ) -> None:
         self.name, self.classes = data.name, data.classes
-        self.data, self.training, self.model, self._cache = data, training, model, cache
+        self.data, self.training, self.tokenizer = data, training, tokenizer
+        self._cache = {} if cache is None else cache
 
     @classmethod
     @abstractmethod
     def identity(cls, data: TaskData) -> dict[str, Any]:
-        """The task's own settings on which training depends."""
+        """Return the task's settings that training depends on. They are hashed into stage keys."""
 
     @classmethod
     def scoring_identity(cls, data: TaskData) -> dict[str, Any]:
-        """The task's own settings on which scoring depends."""
+        """Return the settings that scoring depends on. They are hashed into evaluation keys."""
         return cls.identity(data)
 
     @cached_property
     def rows(self) -> list[Row]:
-        """The training rows."""
+        """The training examples, encoded."""
         if isinstance(self.data.train, AbsentSplit):
             raise InputError(f"{self.name}: its training file is gone, and this run needs it.")
         return self.encoded(self.data.train)
 
     def encoded(self, split: Split) -> list[Row]:
+        """Encode a split, or take it from the cache."""
         key = digest(self.name, split.digest, self.training.model_dump(include=set(INPUT_SETTINGS)))
         if key not in self._cache:
             self._cache[key] = self.encode(split.examples)
         return self._cache[key]
 
-    def validate(self) -> None:
-        """Meet now any row that cannot be encoded, and not after an hour's training."""
+    def validate(self, model: LanguageModel) -> None:
+        """Raise `InputError` for any row or setting that would fail later, after training."""
         for split in (self.data.train, self.data.dev, self.data.eval):
             if split and split.examples:
                 self.encoded(split)
 
     @abstractmethod
-    def encode(self, examples: Sequence[Example]) -> list[Row]: ...
+    def encode(self, examples: Sequence[Example]) -> list[Row]:
+        """Turn examples into rows of tokens, one for each."""
 
     def begin_training(self, learner: Learner) -> None:  # noqa: B027
-        """Make whatever weights the task owns, and let them train."""
+        """Create any weights that the task owns, such as its head, and make them trainable."""
 
     def rows_to_precompute(self, learner: Learner) -> int:
-        """How many rows `precompute` has yet to pass through the model."""
+        """Count the rows that `precompute` has yet to pass through the model."""
         return 0
 
     def precompute(self, learner: Learner, advance: Advance) -> None:  # noqa: B027
-        """Do once the work that every epoch would repeat."""
+        """Compute once what every epoch would repeat."""
 
     @abstractmethod
     def read(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
-        """The hidden states that the loss is taken on. `width` is the whole padded batch's."""
+        """Run the model on rows, and return the hidden states that their loss is taken on.
+
+        Args:
+            learner: The model to run.
+            rows: Encoded rows of this task.
+            width: The length to pad to under `readout: last_position`. By default the longest.
+        Returns:
+            Shape (rows, hidden size) with a head, and (answer tokens, hidden size) without.
+        """
 
     @abstractmethod
     def logits(self, learner: Learner, hidden: Tensor) -> Tensor:
-        """The outputs for each of the states that `read` gave."""
+        """Map the states from `read` to logits: over classes, or over the vocabulary."""
 
     @abstractmethod
     def losses(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Tensor:
-        """One loss for each row, from what `read` gave."""
+        """Return each row's loss.
+
+        Args:
+            learner: The model that gave `hidden`.
+            rows: Encoded rows of this task.
+            hidden: What `read` returned for them.
+        Returns:
+            Tensor of shape (rows,).
+        """
 
     @abstractmethod
-    def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions: ...
+    def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
+        """Answer and score every example of a split.
+
+        Args:
+            learner: The model that answers.
+            split: The examples.
+            advance: Called with the number of rows that each batch finished.
+        """
 
     def eval_batches(self, count: int) -> list[slice]:
         size = self.training.eval_batch_size
@@ -111,7 +176,8 @@ def widest(rows: Sequence[Row]) -> int:
     return max(len(row.tokens) for row in rows)
 
 
-def chosen(examples: Sequence[Example], answers: list[str]) -> Predictions:
+def record_answers(examples: Sequence[Example], answers: list[str]) -> Predictions:
+    """Score each answer 1 if it is the example's label, and 0 otherwise."""
     gold = [example.label for example in examples]
     return Predictions(
         examples=[example.id for example in examples],
@@ -122,7 +188,8 @@ def chosen(examples: Sequence[Example], answers: list[str]) -> Predictions:
     )
 
 
-def classified(examples: Sequence[Example], logits: Tensor, classes: list[str]) -> Predictions:
+def record_logits(examples: Sequence[Example], logits: Tensor, classes: list[str]) -> Predictions:
+    """Score the most likely class of each row of `logits`, which has shape (rows, classes)."""
     logits = require_finite(logits.cpu(), "the logits of the evaluation rows")
-    answers = chosen(examples, [classes[index] for index in logits.argmax(1).tolist()])
+    answers = record_answers(examples, [classes[index] for index in logits.argmax(1).tolist()])
     return replace(answers, classes=classes, probabilities=logits.softmax(1).numpy())

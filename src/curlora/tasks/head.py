@@ -1,4 +1,4 @@
-"""Classification by a linear head on the last hidden state, as in the paper."""
+"""The `head` format: a linear classifier on the last hidden state, as in the paper."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from curlora.model.learner import Head, Learner
 from curlora.model.tensors import retry_on_oom
 from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
-from curlora.tasks.base import Row, Task, classified, widest
+from curlora.tasks.base import Row, Task, record_logits, widest
 
 
 class HeadTask(Task):
@@ -29,7 +29,7 @@ class HeadTask(Task):
 
     def encode(self, examples: Sequence[Example]) -> list[Row]:
         index = {name: number for number, name in enumerate(self.classes)}
-        encoded = encode_examples(self.model.raw_tokenizer, examples, self.training)
+        encoded = encode_examples(self.tokenizer.raw, examples, self.training)
         return [
             Row(row.tokens, index.get(example.label, -1))
             for example, row in zip(examples, encoded, strict=True)
@@ -55,7 +55,7 @@ class HeadTask(Task):
         is_exact = self._features_are_fixed(learner) and not self.training.dropout
         if is_exact and len(known) == len(rows):
             return torch.stack(known)
-        return self._read_out(learner, rows, width or widest(rows))
+        return self._last_states(learner, rows, width or widest(rows))
 
     def logits(self, learner: Learner, hidden: Tensor) -> Tensor:
         logits: Tensor = learner.heads[self.head_name](hidden)
@@ -70,18 +70,18 @@ class HeadTask(Task):
         head = learner.heads[self.head_name]
         with torch.no_grad():
             logits = head(self.features(learner, self.encoded(split), advance))
-        return classified(split.examples, logits, head.classes)
+        return record_logits(split.examples, logits, head.classes)
 
     def features(self, learner: Learner, rows: list[Row], advance: Advance = ignore) -> Tensor:
-        """The read-out of a whole split, on the CPU. The untouched model's is computed once."""
+        """Return the rows' (rows, width) hidden states on the CPU. The base model's are cached."""
         is_fixed = self._features_are_fixed(learner)
         if is_fixed and rows[-1].base_features is not None:
             return torch.stack([row.base_features for row in rows])  # type: ignore[misc]
         parts = []
         with learner.model.eval_mode():
             for batch in self.eval_batches(len(rows)):
-                read_out = partial(self._read_out, learner, width=widest(rows[batch]))
-                parts += [part.cpu() for part in retry_on_oom(read_out, rows[batch])]
+                last_states = partial(self._last_states, learner, width=widest(rows[batch]))
+                parts += [part.cpu() for part in retry_on_oom(last_states, rows[batch])]
                 advance(len(rows[batch]))
         features = torch.cat(parts)
         if is_fixed:
@@ -91,9 +91,9 @@ class HeadTask(Task):
 
     def _features_are_fixed(self, learner: Learner) -> bool:
         # What a padded position holds depends on the rest of the batch.
-        return not learner.adapter.changes_model and self.training.readout == "last_token"
+        return not learner.changes_model and self.training.readout == "last_token"
 
-    def _read_out(self, learner: Learner, rows: Sequence[Row], width: int) -> Tensor:
+    def _last_states(self, learner: Learner, rows: Sequence[Row], width: int) -> Tensor:
         sequences = [row.tokens for row in rows]
         if self.training.readout == "last_token":
             return learner.model.hidden(sequences)

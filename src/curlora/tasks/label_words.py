@@ -1,4 +1,4 @@
-"""Classification by the likelihood of each class's words, under the model's own output layer."""
+"""The `label_words` format: the answer is the option whose words the model finds most likely."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,14 +11,14 @@ from curlora.data.examples import Example, Split, TaskData
 from curlora.model.learner import Learner
 from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
-from curlora.tasks.base import Row, chosen, classified
+from curlora.tasks.base import Row, record_answers, record_logits
 from curlora.tasks.prompted import PromptedTask
 
 
 class LabelWordsTask(PromptedTask):
     @classmethod
     def identity(cls, data: TaskData) -> dict[str, Any]:
-        # The rows' digest is blind to a class's spelling, and here that is what the model says.
+        # The rows' digest ignores how classes are spelled, but here the model trains on that.
         words = data.task.words or {name: name for name in data.classes}
         return super().identity(data) | {"words": words}
 
@@ -30,7 +30,7 @@ class LabelWordsTask(PromptedTask):
         rows = []
         for example in examples:
             gold = self._options(example).index(example.label)
-            rows.append(self.answered(example, self._words(example), end=[])[gold])
+            rows.append(self.encode_answers(example, self._words(example), end=[])[gold])
             rows[-1].label = gold
         return rows
 
@@ -38,7 +38,9 @@ class LabelWordsTask(PromptedTask):
         scores, gold = [], []
         for batch in self.eval_batches(len(split)):
             examples = split.examples[batch]
-            rows = [self.answered(example, self._words(example), end=[]) for example in examples]
+            rows = [
+                self.encode_answers(example, self._words(example), end=[]) for example in examples
+            ]
             sums = self.log_likelihoods(learner, [row for own in rows for row in own])
             by_example = sums.split([len(own) for own in rows])
             for example, own, likelihoods in zip(examples, rows, by_example, strict=True):
@@ -47,10 +49,12 @@ class LabelWordsTask(PromptedTask):
                 gold.append(likelihoods[options.index(example.label)] if example.label else np.nan)
             advance(len(examples))
         if self.classes:
-            predictions = classified(split.examples, torch.stack(scores), self.classes)
+            predictions = record_logits(split.examples, torch.stack(scores), self.classes)
         else:
             pairs = zip(split.examples, scores, strict=True)
-            predictions = chosen(split.examples, [e.choices[own.argmax()] for e, own in pairs])
+            predictions = record_answers(
+                split.examples, [e.choices[own.argmax()] for e, own in pairs]
+            )
             predictions.measures["probability"] = np.array([s.softmax(0).max() for s in scores])
         predictions.measures["log_likelihood"] = np.array(gold, dtype=float)
         return predictions

@@ -1,4 +1,7 @@
-"""Exact match and token F1, as SQuAD defines them (Rajpurkar et al., 2016)."""
+"""Score a generated answer: by exact match, by token F1, or by a user's own function.
+
+The first two are SQuAD's (Rajpurkar et al., 2016).
+"""
 
 import math
 import re
@@ -10,13 +13,16 @@ from typing import Any
 
 from curlora.config import TaskConfig
 from curlora.config.tasks import METRICS
-from curlora.config.user_code import load_object, source_of
+from curlora.config.user_code import callable_identity, load_object
 from curlora.data.examples import Example
 from curlora.errors import InputError
 from curlora.hashing import digest
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:an?|the)\b")
+
+
+Metric = Callable[[str, Example], float]
 
 
 def exact_match(prediction: str, answers: Sequence[str]) -> float:
@@ -36,10 +42,8 @@ def _f1(said: Counter[str], wanted: Counter[str]) -> float:
     return 2 * (said & wanted).total() / total if total else 1.0
 
 
-Metric = Callable[[str, Example], float]
-
-
 def metric_name(task: TaskConfig) -> str:
+    """Return what results call the task's metric."""
     if task.metric in METRICS:
         return str(task.metric)
     own = task.metric_function[1] if task.metric_function else getattr(task.metric, "__name__", "")
@@ -47,13 +51,14 @@ def metric_name(task: TaskConfig) -> str:
 
 
 def metric_identity(task: TaskConfig) -> str:
-    """Changes when the function is edited, so that the task is scored again."""
+    """Return a value that changes when the metric does, so that the task is scored again."""
     if task.metric_function:
         return digest(metric_name(task), task.metric_function[0].read_bytes().hex())
-    return task.metric if isinstance(task.metric, str) else digest(source_of(task.metric))
+    return task.metric if isinstance(task.metric, str) else callable_identity(task.metric)
 
 
 def load_metric(task: TaskConfig) -> Metric | None:
+    """Return the user's own metric, with its errors made readable, or None for a built-in one."""
     if task.metric in METRICS:
         return None
     function: Any = load_object(*task.metric_function) if task.metric_function else task.metric

@@ -1,4 +1,4 @@
-"""What the formats that answer in words share: the loss is on the answer's tokens alone."""
+"""What the formats that answer in words share: a prompt, and a loss on the answer's tokens."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -24,20 +24,20 @@ class PromptedTask(Task):
 
     @cached_property
     def dialogue(self) -> PlainText:
-        return Chat(self.model, self.name) if self.data.task.chat else PlainText(self.model)
+        return Chat(self.tokenizer, self.name) if self.data.task.chat else PlainText(self.tokenizer)
 
     def prompt(self, texts: list[str], example: Example) -> str:
         turns = texts if example.roles else [prompt_text(self.data.task, texts, self.training)]
         return self.dialogue.prompt(turns, example)
 
-    def answered(self, example: Example, answers: Sequence[str], end: list[int]) -> list[Row]:
-        """The example's prompt, followed by each of the answers and `end`."""
+    def encode_answers(self, example: Example, answers: Sequence[str], end: list[int]) -> list[Row]:
+        """Encode one row for each answer: the prompt, cut to fit, then the answer and `end`."""
 
         def build(texts: list[str]) -> tuple[list[Row], int]:
             prompt = self.prompt(texts, example)
             # In context: a word's tokens depend on what comes before it, and may reach into it.
             wholes = [
-                self.dialogue.tokens(self.dialogue.answered(prompt, a)) + end for a in answers
+                self.dialogue.tokens(self.dialogue.with_answer(prompt, a)) + end for a in answers
             ]
             start = common_start(self.dialogue.tokens(prompt), *wholes)
             if start == 0 or any(len(whole) == start for whole in wholes):
@@ -48,7 +48,7 @@ class PromptedTask(Task):
 
         task, training = self.data.task, self.training
         return truncate_to_fit(
-            self.model.raw_tokenizer, task, example, training, build, training.max_length
+            self.tokenizer.raw, task, example, training, build, training.max_length
         )[0]
 
     def read(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
@@ -61,7 +61,7 @@ class PromptedTask(Task):
         return torch.stack([-part.mean() for part in self._log_probs(learner, rows, hidden)])
 
     def log_likelihoods(self, learner: Learner, rows: Sequence[Row]) -> Tensor:
-        """The sum of the log-probabilities of each row's answer."""
+        """Return the sum of the log-probabilities of each row's answer, with shape (rows,)."""
 
         def sums(some: Sequence[Row]) -> Tensor:
             parts = self._log_probs(learner, some, self.read(learner, some))

@@ -1,4 +1,4 @@
-"""Which rows each training step sees, and at what rate."""
+"""Decide which rows each training step sees, and at what learning rate."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,16 @@ Extra = TypeVar("Extra")
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's rows, or a part of them when they do not fit in memory at once."""
+    """One step's rows, or a part of them when they do not fit in memory at once.
+
+    Args:
+        task: The task that the rows belong to.
+        step: The step's number within the stage, from 0.
+        whole: All the step's rows. `rows` are those of this part.
+        part: Which part this is, from 0.
+        parts: How many parts the step is split into.
+        hidden: What `task.read` returned for `rows`, with its gradient graph.
+    """
 
     task: Task
     step: int
@@ -25,7 +34,6 @@ class Batch:
     part: int = 0
     parts: int = 1
     hidden: Tensor = field(default_factory=lambda: torch.empty(0))
-    """The final hidden states that the loss of `rows` is taken on, with their graph."""
 
     @property
     def rows(self) -> Sequence[Row]:
@@ -46,16 +54,21 @@ class Batch:
     def mean_over(
         self, extras: Sequence[Extra], losses: Callable[[Sequence[Extra]], Tensor]
     ) -> Tensor:
-        """The mean loss over rows of a strategy's own, which are split along with the batch."""
+        """Average a loss over a strategy's own rows, splitting them as the batch is split.
+
+        Args:
+            extras: The strategy's rows for the whole step.
+            losses: Gives a tensor with one loss for each of the rows that it is passed.
+        Returns:
+            A scalar whose weighted mean over the parts is the mean loss of all `extras`.
+        """
         mine = extras[self.part :: self.parts]
         return losses(mine).sum() / (len(extras) * self.share) if mine else torch.zeros(())
 
 
 def stage_batches(learner: Learner, tasks: Sequence[Task]) -> list[Batch]:
-    """Each task's batches for its own epochs. Several tasks are interleaved at random."""
-    tasks = [
-        task for task in tasks if task.data.task.spec.has_head or learner.adapter.changes_model
-    ]
+    """List every batch of a stage. Each task has its own epochs; several are interleaved."""
+    tasks = [task for task in tasks if task.data.task.spec.has_head or learner.changes_model]
     if not tasks:
         return []
     streams = [_batches_of(learner, task) for task in tasks]
@@ -76,7 +89,7 @@ def _batches_of(learner: Learner, task: Task) -> Iterator[list[Row]]:
 
 
 def rate_factor(training: TrainingConfig, step: int, steps: int) -> float:
-    """The share of the full learning rate at `step`, counted from 0."""
+    """Return the share of the full learning rate at `step`, counted from 0."""
     if training.schedule == "constant":
         return 1.0
     warmup = training.warmup(steps)

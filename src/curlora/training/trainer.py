@@ -1,4 +1,4 @@
-"""Training one stage, a step at a time, in a way that can be saved and taken up again."""
+"""Train one stage a step at a time, so that it can be saved and resumed after any step."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from curlora.hashing import stream_seed
-from curlora.model.learner import Learner, seeded
-from curlora.model.tensors import DivergedError, Tensors, is_out_of_memory
+from curlora.model.learner import Learner
+from curlora.model.tensors import DivergedError, Tensors, is_out_of_memory, seeded
 from curlora.tasks.base import Task
 from curlora.training.batches import Batch, rate_factor, stage_batches
 from curlora.training.cuda_graphs import CudaGraphs
@@ -23,6 +23,14 @@ _STEPS_BETWEEN_CHECKS = 16
 
 
 class Trainer(ABC):
+    """Fits a learner to one stage's tasks. A subclass sets `steps`, and the runner calls `step`.
+
+    Args:
+        learner: What trains.
+        tasks: The stage's tasks.
+        extra_losses: Gives the strategies' loss terms for a batch.
+    """
+
     steps: int
 
     def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
@@ -32,26 +40,27 @@ class Trainer(ABC):
         """For each step taken: its task, loss, and whatever else was measured."""
 
     @abstractmethod
-    def step(self) -> None: ...
+    def step(self) -> None:
+        """Take the next step, and append its entry to `log`."""
 
     @property
     def checked(self) -> int:
-        """How many of the log's entries are up to date."""
+        """How many of the log's entries hold plain numbers that were found finite."""
         return len(self.log)
 
     def check(self) -> None:  # noqa: B027
-        """Bring the log up to date, and raise `DivergedError` if a loss in it is not finite."""
+        """Read the pending losses into the log, and raise `DivergedError` if one is not finite."""
 
     def state(self) -> Tensors:
-        """What a resumed trainer needs besides the weights, the log and the token count."""
+        """Return what a resumed trainer needs besides the weights, the log and the token count."""
         return {}
 
     def load(self, state: Tensors) -> None:  # noqa: B027
-        pass
+        """Restore what `state` returned."""
 
 
 class GradientDescent(Trainer):
-    """AdamW, new for each stage. Order, rate and dropout all follow from the step's number."""
+    """A new AdamW for each stage. A step's rows, rate and dropout follow from its number."""
 
     def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
         super().__init__(learner, tasks, extra_losses)
@@ -83,7 +92,7 @@ class GradientDescent(Trainer):
         self._optimizer.zero_grad()
 
         self.tokens += sum(len(row.tokens) for row in batch.whole)
-        rate = rates[0] if self.learner.adapter.changes_model else rates[1]
+        rate = rates[0] if self.learner.changes_model else rates[1]
         self.log.append({"task": batch.task.name, "learning_rate": rate, **losses})
         self._unread.append(self.log[-1])
         if len(self.log) % _STEPS_BETWEEN_CHECKS == 0:

@@ -13,7 +13,7 @@ from curlora.data.readers.json_rows import read_json
 from curlora.data.readers.workbook import read_workbook
 from curlora.errors import InputError
 
-__all__ = ["Table", "kind_of", "read_table", "refuse_idle_settings"]
+__all__ = ["Table", "kind_of", "read_table", "refuse_unused_settings"]
 
 _SETTINGS_OF = {
     "a folder": {"split"},
@@ -32,11 +32,11 @@ def read_table(
     """`source` has the reading options. The `wanted` columns help to find a header or sheet."""
     source = source or Source(path=path)
     if path.is_dir():
-        refuse_idle_settings(source, "a folder")
+        refuse_unused_settings(source, "a folder")
         return read_saved_dataset(path, source.split, role)
     with opened(path, source.encoding) as file:
         kind = kind_of(file)
-        refuse_idle_settings(source, kind)
+        refuse_unused_settings(source, kind)
         if kind == "Parquet":
             return read_parquet(file)
         if kind == "a workbook":
@@ -63,7 +63,7 @@ def kind_of(file: File) -> str:
     return "delimited text"
 
 
-def refuse_idle_settings(source: Source, kind: str) -> None:
+def refuse_unused_settings(source: Source, kind: str) -> None:
     for key in ("split", *FILE_SETTINGS):
         if getattr(source, key) is not None and key not in _SETTINGS_OF[kind]:
             raise InputError(f"{source.path}: is {kind}, so `{key}` has no effect. Remove it.")

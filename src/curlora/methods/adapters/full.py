@@ -15,7 +15,6 @@ from curlora.model.tensors import Tensors, copied
 
 
 class Full(Adapter):
-    changes_model = True
     alters_base_weights = True
 
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
@@ -64,7 +63,7 @@ class Full(Adapter):
 
 
 def _master(weight: nn.Parameter) -> nn.Parameter:
-    """What the optimizer updates, in float32: half precision would round small updates away."""
+    """Return a float32 copy for the optimizer: half precision would round small updates away."""
     if weight.dtype == torch.float32:
         return weight
     master = nn.Parameter(weight.detach().float())

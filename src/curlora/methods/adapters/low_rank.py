@@ -59,7 +59,7 @@ class CURLoRA(PeftAdapter):
 
 
 def _checked_targets(network: nn.Module, options: dict[str, Any]) -> list[str] | str:
-    """The target layers, once each name is known to match and each layer to have room."""
+    """Return the target layers, after checking that each name matches and the rank fits."""
     targets: list[str] | str | None = options["target_modules"]
     if isinstance(targets, str) and targets.isidentifier():
         targets = [targets]

@@ -1,4 +1,4 @@
-"""Any adapter that PEFT injects into the model."""
+"""Adapters that PEFT injects: their base class, and `adapter: peft` for any PEFT method."""
 
 import json
 import math
@@ -18,10 +18,10 @@ from curlora.adapter.config import default_targets
 from curlora.errors import InputError, suggest
 from curlora.hashing import stream_seed
 from curlora.model.language_model import LanguageModel
-from curlora.model.learner import Adapter, seeded
-from curlora.model.tensors import Tensors, strip_prefix
+from curlora.model.learner import Adapter
+from curlora.model.tensors import Tensors, seeded, strip_prefix
 
-_CIRCUMSTANCES = (
+_NOT_PORTABLE = (
     "auto_mapping",
     "base_model_name_or_path",
     "inference_mode",
@@ -32,23 +32,18 @@ _CIRCUMSTANCES = (
 )
 
 
+_NEED_THEIR_OWN_LOOP = ("ADALORA", "XLORA", "POLY")
+_INITIALISED_FROM_DATA = ("eva", "corda", "lora_ga")
+_PROBE = [[5, 6, 7]]
+
+
 def portable_config(settings: dict[str, Any]) -> dict[str, Any]:
-    """A PEFT configuration without what it says about where and how it was made."""
-    return {key: value for key, value in settings.items() if key not in _CIRCUMSTANCES}
-
-
-def _dense_weight(layer: Any) -> torch.Tensor:
-    weight: torch.Tensor = layer.weight
-    is_quantised = type(weight).__name__ in ("Params4bit", "Int8Params")
-    return (
-        dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
-        if is_quantised
-        else weight
-    )
+    """Drop the keys of a PEFT configuration that only say where and how it was made."""
+    return {key: value for key, value in settings.items() if key not in _NOT_PORTABLE}
 
 
 class PeftAdapter(Adapter, ABC):
-    changes_model = True
+    """An adapter that PEFT injects into the network. A subclass supplies `config`."""
 
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
         super().__init__(model, options, seed)
@@ -57,13 +52,14 @@ class PeftAdapter(Adapter, ABC):
         self._initialise("default")
 
     @abstractmethod
-    def config(self) -> PeftConfig: ...
+    def config(self) -> PeftConfig:
+        """Build PEFT's configuration from `self.options`."""
 
     def _initialise(self, name: str) -> None:
         """Change PEFT's initialisation of the adapter with this name."""
 
-    def grow(self) -> None:
-        """Freeze what is there, and add a new adapter of the same kind to it."""
+    def add_adapter(self) -> None:
+        """Freeze the existing adapters, and add a new one of the same kind to their sum."""
         tuner: Any = self.peft.base_model
         older = list(self.peft.peft_config)
         name = f"added{len(older)}"
@@ -93,7 +89,7 @@ class PeftAdapter(Adapter, ABC):
 
     def load(self, state: Tensors) -> None:
         while len(self.peft.peft_config) < len({key.partition("/")[0] for key in state}):
-            self.grow()
+            self.add_adapter()
         shapes = {key: tensor.shape for key, tensor in self.state().items()}
         state = {k: v for k, v in state.items() if k in shapes or not self._is_base_weight(k, v)}
         for key in shapes.keys() | state.keys():
@@ -106,7 +102,7 @@ class PeftAdapter(Adapter, ABC):
             set_peft_model_state_dict(self.peft, strip_prefix(name, state), adapter_name=name)
 
     def _is_base_weight(self, key: str, tensor: torch.Tensor) -> bool:
-        """PEFT saves copies of the embeddings with an adapter that targets one of them."""
+        """Whether a saved tensor is a copy of a base weight, as PEFT saves for embeddings."""
         own = self.peft.state_dict().get(key.partition("/")[2])
         if own is None:
             return False
@@ -119,7 +115,7 @@ class PeftAdapter(Adapter, ABC):
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        # PEFT's own context also resets `requires_grad`, under the feet of a pending backward.
+        # PEFT's own context also resets `requires_grad`, which breaks a pending backward pass.
         layers = [m for m in self.model.network.modules() if hasattr(m, "_disable_adapters")]
         before = [layer._disable_adapters for layer in layers]
         for layer in layers:
@@ -146,7 +142,7 @@ class PeftAdapter(Adapter, ABC):
         return layer.get_additive_delta(name)
 
     def merge(self) -> None:
-        """Add the update to the model's own weights, for good."""
+        """Add the update to the model's own weights, permanently."""
         tuner: Any = self.peft.base_model
         tuner.merge_and_unload(safe_merge=True)
 
@@ -156,12 +152,9 @@ class PeftAdapter(Adapter, ABC):
         self.model.network.requires_grad_(False)
 
 
-_NEED_THEIR_OWN_LOOP = ("ADALORA", "XLORA", "POLY")
-_INITIALISED_FROM_DATA = ("eva", "corda", "lora_ga")
-_PROBE = [[5, 6, 7]]
-
-
 class GenericPeftAdapter(PeftAdapter):
+    """Any of PEFT's weight adapters, given by its configuration."""
+
     alters_base_weights = True  # some do, as PiSSA does, and no setting says which
 
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
@@ -175,7 +168,7 @@ class GenericPeftAdapter(PeftAdapter):
                     keeps_base = torch.equal(model.hidden(_PROBE), base)
         except InputError:
             raise
-        except Exception as error:  # each method has its own ways of saying so
+        except Exception as error:  # each PEFT method raises its own kind of error
             reason = " ".join(str(error).split())[:300]
             raise InputError(
                 f"this {options['config'].get('peft_type')} adapter does not fit "
@@ -207,3 +200,13 @@ class GenericPeftAdapter(PeftAdapter):
             settings["target_modules"] = default_targets(self.model.network)
         settings["task_type"] = None
         return kinds[kind](**settings)
+
+
+def _dense_weight(layer: Any) -> torch.Tensor:
+    weight: torch.Tensor = layer.weight
+    is_quantised = type(weight).__name__ in ("Params4bit", "Int8Params")
+    return (
+        dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
+        if is_quantised
+        else weight
+    )

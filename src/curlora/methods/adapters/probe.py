@@ -28,7 +28,7 @@ _NEVER = -1e4  # the logit of a class that has no training rows
 
 
 class LogisticFit(Trainer):
-    """One step for each head: a standardised logistic regression, fitted to convergence."""
+    """Takes one step for each head, which fits it to convergence."""
 
     def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
         super().__init__(learner, tasks, extra_losses)
@@ -46,16 +46,36 @@ class LogisticFit(Trainer):
         labels = np.array([classes.index(example.label) for example in examples])
         seed = stream_seed(self.learner.seed, tasks[0].name, "folds") % 2**32
 
-        scaler = StandardScaler()
-        x = scaler.fit_transform(require_finite(features, "the features").double().numpy())
-        folds = _folds(labels, [example.group for example in examples], seed)
-        inverse_penalty = choose_inverse_penalty(x, labels, folds)
-        fit = LogisticRegression(C=inverse_penalty, tol=1e-7, max_iter=10_000).fit(x, labels)
-
-        self.learner.heads[name] = _as_head(fit, scaler, classes).to(self.learner.model.device)
+        groups = [example.group for example in examples]
+        head, loss = fit_head(features, labels, classes, groups, seed)
+        self.learner.heads[name] = head.to(self.learner.model.device)
         self.tokens += sum(len(row.tokens) for task in tasks for row in task.rows)
-        loss = _total_loss(fit, x, labels) / len(labels)
         self.log.append({"task": tasks[0].name, "learning_rate": 0.0, "loss": loss})
+
+
+def fit_head(
+    features: torch.Tensor,
+    labels: np.ndarray,
+    classes: list[str],
+    groups: list[str | None],
+    seed: int,
+) -> tuple[Head, float]:
+    """Fit a standardised logistic regression, with its penalty chosen by cross-validation.
+
+    Args:
+        features: Hidden states of shape (rows, width), on the CPU.
+        labels: Each row's index into `classes`, with shape (rows,).
+        classes: The head's outputs.
+        groups: Each row's group, or None for each. A group is never split between folds.
+        seed: Decides the folds.
+    Returns:
+        The head, and its mean loss on these rows.
+    """
+    scaler = StandardScaler()
+    x = scaler.fit_transform(require_finite(features, "the features").double().numpy())
+    inverse_penalty = choose_inverse_penalty(x, labels, _folds(labels, groups, seed))
+    fit = LogisticRegression(C=inverse_penalty, tol=1e-7, max_iter=10_000).fit(x, labels)
+    return _as_head(fit, scaler, classes), _total_loss(fit, x, labels) / len(labels)
 
 
 def choose_inverse_penalty(
@@ -91,7 +111,7 @@ def _folds(
 
 
 def _total_loss(fit: LogisticRegression, x: np.ndarray, labels: np.ndarray) -> float:
-    """Summed over the rows whose class the fit has seen."""
+    """Sum the log loss over the rows whose class the fit has seen."""
     is_gold = labels[:, None] == fit.classes_
     return float(-np.log(fit.predict_proba(x)[is_gold].clip(min=1e-300)).sum())
 

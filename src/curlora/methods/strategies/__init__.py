@@ -1,4 +1,4 @@
-"""How tasks follow each other, and what is done against forgetting."""
+"""Strategies: how tasks follow each other, and what is done against forgetting."""
 
 from curlora.config import Method
 from curlora.config.strategies import PlugIn
@@ -12,12 +12,12 @@ __all__ = ["Strategy", "build_strategy"]
 
 def build_strategy(method: Method, inputs: Inputs) -> Combined:
     """Make a method's strategies, with empty state, and combine them into one."""
-    parts = {
-        each.name: _load_plugin(each)
-        if isinstance(each, PlugIn)
-        else each.spec.load()(each, inputs.anchor_text(each))
-        for each in method.strategies
-    }
+    parts = {}
+    for settings in method.strategies:
+        if isinstance(settings, PlugIn):
+            parts[settings.name] = _load_plugin(settings)
+        else:
+            parts[settings.name] = settings.spec.load()(settings, inputs.anchor_text(settings))
     return Combined(parts)
 
 

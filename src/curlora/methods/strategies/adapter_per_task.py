@@ -1,4 +1,4 @@
-"""One adapter for each task: nothing is forgotten, and storage grows with the tasks."""
+"""The strategies that give each task its own adapter: `isolated` and `orthogonal`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +17,8 @@ from curlora.training.batches import Batch
 
 
 class Isolated(BuiltIn[Plain]):
+    """Trains a new adapter for each task, so nothing is forgotten but storage keeps growing."""
+
     def begin(self, learner: Learner) -> None:
         self._untrained = copied(learner.adapter.state())
 
@@ -29,7 +31,7 @@ class Isolated(BuiltIn[Plain]):
 
     @contextmanager
     def scoring(self, learner: Learner, task: Task | None) -> Iterator[None]:
-        """A task's own adapter; for anything else, the model as it was before training."""
+        """Load the task's own adapter; for anything else, the untrained one."""
         latest = copied(learner.adapter.state())
         own = strip_prefix(file_name(task.name), self.state) if task else None
         learner.adapter.load(own or self._untrained)
@@ -43,7 +45,7 @@ class Isolated(BuiltIn[Plain]):
 
 
 class Orthogonal(BuiltIn[OrthogonalSettings]):
-    """A new LoRA for each task, summed with the earlier ones, which are frozen.
+    """O-LoRA (Wang et al., 2023): a new LoRA for each task, summed with the frozen earlier ones.
 
     Adds weight x the sum over layers of the absolute entries of A_old A_new^T. The paper squares
     them; its authors' code, which this follows, does not.
@@ -53,7 +55,7 @@ class Orthogonal(BuiltIn[OrthogonalSettings]):
         self._pairs = []
         if earlier:
             assert isinstance(learner.adapter, PeftAdapter)
-            learner.adapter.grow()
+            learner.adapter.add_adapter()
             for layer in learner.adapter.layers.values():
                 *old, new = (projection.weight for projection in layer.lora_A.values())
                 self._pairs.append((torch.cat(old), new))

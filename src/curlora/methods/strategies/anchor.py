@@ -9,7 +9,7 @@ from torch import Tensor
 from curlora.config.strategies import AnchorSettings
 from curlora.data.windows import start_tokens, token_stream
 from curlora.errors import InputError
-from curlora.evaluation.drift import kl_divergence
+from curlora.evaluation.drift import drift
 from curlora.methods.strategies.base import BuiltIn
 from curlora.model.language_model import generate
 from curlora.model.learner import Learner
@@ -40,10 +40,12 @@ class Anchor(BuiltIn[AnchorSettings]):
         drawn = torch.randperm(len(self._passages), generator=random)[: self.settings.batch_size]
         passages = [self._passages[index] for index in drawn]
         return {
-            "anchor": self.settings.weight * batch.mean_over(passages, partial(_drift, learner))
+            "anchor": self.settings.weight
+            * batch.mean_over(passages, partial(_mean_drift, learner))
         }
 
     def _cut(self, learner: Learner, text: str) -> list[list[int]]:
+        """Draw passages from the user's text."""
         encoder = learner.model.raw_tokenizer
         prefix, tokens = start_tokens(encoder), list(token_stream(encoder, text))
         if not tokens:
@@ -56,6 +58,7 @@ class Anchor(BuiltIn[AnchorSettings]):
         return [prefix + tokens[starts[index] : starts[index] + room] for index in drawn]
 
     def _sample(self, learner: Learner) -> list[list[int]]:
+        """Have the base model write the passages."""
         model, new = learner.model, self.settings.length - 1
         bos = model.tokenizer.bos_token_id
         start = [model.pad_token if bos is None else int(bos)]
@@ -67,10 +70,7 @@ class Anchor(BuiltIn[AnchorSettings]):
         return passages
 
 
-def _drift(learner: Learner, passages: Sequence[list[int]]) -> Tensor:
-    """The mean divergence within each passage. All have one length."""
-    model, lengths = learner.model, [len(passage) for passage in passages]
-    with model.eval_mode(), learner.adapter.disabled():
-        base = model.logits(model.hidden(passages, lengths))
-    now = model.logits(model.hidden(passages, lengths))
-    return kl_divergence(base, now).view(len(passages), -1).mean(1)
+def _mean_drift(learner: Learner, passages: Sequence[list[int]]) -> Tensor:
+    """Return each passage's mean drift. All passages have the same length."""
+    lengths = [len(passage) for passage in passages]
+    return drift(learner, passages, lengths).view(len(passages), -1).mean(1)

@@ -20,40 +20,79 @@ _LOGGED_ALREADY = ("task", "loss", "learning_rate")
 
 
 class Strategy:
-    """Override what you need. As it stands, this is `sequential`: each task in turn, and no more.
+    """Base class of a continual-learning strategy. Override the hooks that you need.
 
-    Whatever has to outlive a stage belongs in `self.state`, which is saved with the weights and
-    restored when a run resumes.
+    Unchanged, it is `sequential`: each task is trained in turn. Keep whatever must outlive a stage
+    in `self.state`.
     """
 
     @cached_property
     def state(self) -> Tensors:
+        """Tensors by name, saved with the weights and restored, on the CPU, when a run resumes."""
         return {}
 
     def stages(self, tasks: Sequence[str]) -> list[list[str]]:
-        """The tasks that each stage trains."""
+        """Decide which tasks each stage trains. By default, one task in each.
+
+        Args:
+            tasks: The tasks' names, in the run's order.
+        Returns:
+            The names for each stage. Every task must appear exactly once.
+        """
         return [[task] for task in tasks]
 
     def begin(self, learner: Learner) -> None:
-        """Called with the untrained adapter, whenever a run starts or resumes."""
+        """Called whenever a run starts or resumes.
+
+        Args:
+            learner: The model, with its adapter as it is before any training.
+        """
 
     def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
-        """Called with the weights that the last stage left, and again if the stage is resumed."""
+        """Called before a stage trains, and again if the stage is resumed.
+
+        Args:
+            learner: The model, with the weights that the last stage left.
+            tasks: The tasks that this stage trains.
+            earlier: The tasks that earlier stages trained, in order.
+        """
 
     def losses(self, learner: Learner, batch: Batch) -> dict[str, Tensor]:
-        """Terms to add to the task's mean loss on `batch.rows`. Each is logged by its name."""
+        """Compute terms to add to the task's mean loss. Called at each step.
+
+        Args:
+            learner: The model, in training mode.
+            batch: The step's `rows` and their `hidden` states. If memory runs out, this is called
+                for each part of the batch, and the terms are averaged.
+        Returns:
+            Scalar tensors, by the names that they are logged under.
+        """
         return {}
 
     def after_stage(self, learner: Learner, tasks: list[Task]) -> None:
-        """Called once the stage is trained, before it is saved and scored."""
+        """Called once a stage is trained, before it is saved and scored.
+
+        Args:
+            learner: The model, with the stage's final weights.
+            tasks: The tasks that the stage trained.
+        """
 
     @contextmanager
     def scoring(self, learner: Learner, task: Task | None) -> Iterator[None]:
-        """Put in place the weights that score `task`, or perplexity if that is None."""
+        """Put in place, inside the context, the weights to score with. By default the latest.
+
+        Args:
+            learner: The model, with the latest weights. Restore them on leaving.
+            task: The task about to be scored, or None for perplexity.
+        """
         yield
 
     def stored_parameters(self, learner: Learner) -> int:
-        """How many numbers, besides the base model and the heads, serve all the tasks so far."""
+        """Count the numbers that serve all tasks so far, besides the base model and the heads.
+
+        Args:
+            learner: The model, after the latest stage.
+        """
         return sum(tensor.numel() for tensor in learner.adapter.state().values())
 
 
@@ -78,8 +117,16 @@ class Joint(BuiltIn[Plain]):
 
 
 class Combined(Strategy):
+    """Calls the hooks of several strategies, by name, in turn. With none, it is `sequential`."""
+
     def __init__(self, parts: dict[str, Strategy]) -> None:
         self.parts = parts
+
+    @property
+    def has_own_scoring(self) -> bool:
+        """Whether a user's strategy chooses the weights that score each task."""
+        users = (part for part in self.parts.values() if not isinstance(part, BuiltIn))
+        return any(type(part).scoring is not Strategy.scoring for part in users)
 
     def saved_state(self) -> Tensors:
         states = (add_prefix(name, part.state) for name, part in self.parts.items())

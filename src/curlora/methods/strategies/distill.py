@@ -15,7 +15,7 @@ from curlora.training.batches import Batch
 class Distill(BuiltIn[DistillSettings]):
     """Adds weight x T^2 x the sum over earlier heads of KL(before || now), at temperature T.
 
-    What each head said of the new task's rows is noted before the stage, so no second model runs.
+    Each head's logits for the new rows are stored before the stage, so no second model runs.
     """
 
     def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:

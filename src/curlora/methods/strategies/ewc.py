@@ -35,7 +35,7 @@ class Ewc(BuiltIn[EwcSettings]):
         if not self._held:
             return {}
         weights, device = learner.trainable(), learner.model.device
-        # A shared head may have grown outputs, which no earlier task has a claim on.
+        # A shared head may have grown outputs, which no earlier task constrains.
         terms = [
             (fisher * (weights[name][: len(fisher)] - centre).square()).sum().to(device)
             + self.state[f"floor/{name}"]
@@ -67,6 +67,7 @@ class Ewc(BuiltIn[EwcSettings]):
         return copied(fisher)
 
     def _add_parabola(self, name: str, fisher: Tensor, centre: Tensor) -> None:
+        """Fold one task's quadratic penalty into the single one that the state holds."""
         old_fisher, old_centre = torch.zeros_like(fisher), torch.zeros_like(centre)
         if (old := self.state.get(f"fisher/{name}")) is not None:
             old_fisher[: len(old)], old_centre[: len(old)] = old, self.state[f"centre/{name}"]
@@ -81,7 +82,7 @@ class Ewc(BuiltIn[EwcSettings]):
 
 
 def _directions(logits: Tensor, random: torch.Generator) -> Tensor:
-    """Gradients for the logits, whose squares at the weights add up to one row's Fisher.
+    """Return gradients for the logits whose squares, at the weights, sum to one row's Fisher.
 
     Answer c contributes sqrt(p_c) (e_c - p). With many possible answers, one sum of them all with
     random signs has the same expectation.

@@ -19,7 +19,7 @@ from curlora.training.batches import Batch
 
 
 class Replay(BuiltIn[ReplaySettings]):
-    """The memory's `size` is shared equally by the tasks, and a task's part by its classes."""
+    """Adds weight x the mean loss of remembered rows, shared equally by tasks, then by classes."""
 
     def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
         self._earlier = earlier
@@ -57,7 +57,7 @@ class Replay(BuiltIn[ReplaySettings]):
             )
 
     def _recall(self, task: Task) -> list[Row]:
-        """From the stored tokens, so that a later task can be appended without this one's file."""
+        """Rebuild a task's remembered rows from stored tokens, so that its file may be gone."""
         entry = {k: v.tolist() for k, v in strip_prefix(file_name(task.name), self.state).items()}
         if "tokens" not in entry:
             return [task.rows[index] for index in entry["indices"]]
@@ -66,7 +66,7 @@ class Replay(BuiltIn[ReplaySettings]):
 
 
 def _classes_in_turn(rows: list[Row], order: list[int]) -> list[int]:
-    """Reorder so that any first part is as balanced as the classes allow."""
+    """Interleave the classes, so that any first part of the order is as balanced as it can be."""
     by_class = defaultdict(list)
     for index in order:
         by_class[rows[index].label].append(index)

@@ -1,4 +1,4 @@
-"""Join a Ray cluster, or start one on this machine."""
+"""Connect to a Ray cluster, whose machines need not share a disk with this one, or start one."""
 
 import logging
 import os
@@ -21,11 +21,11 @@ _CONNECT_SECONDS = 10
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """An environment in which the Ray processes that start speak to nothing but this machine.
+    """Set the environment so that Ray processes started inside the context stay on this machine.
 
     Even with its usage statistics off, Ray reports that they are off, and asks the cloud providers'
     metadata services where it is running unless the home folder has a cluster configuration. So it
-    gets an address that is none, and another home.
+    gets an invalid report address and a temporary home folder.
     """
     with TemporaryDirectory(prefix="curlora-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -49,6 +49,7 @@ def loopback_only() -> Iterator[None]:
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
+    """Connect to `HOST:PORT`, `auto` or a new `local` cluster inside the context."""
     with loopback_only() if address == "local" else _reachable(address):
         try:
             import ray
@@ -76,7 +77,7 @@ def connected(address: str) -> Iterator[None]:
 
 @contextmanager
 def _reachable(address: str) -> Iterator[None]:
-    """Ray itself would try a dead address for minutes."""
+    """Fail at once if nothing listens at the address. Ray would retry for minutes."""
     if address != "auto":
         host, _, port = address.rpartition(":")
         if not (host and port.isdecimal()) or "://" in host:

@@ -12,13 +12,15 @@ from ray.exceptions import RayError
 from curlora.config.strategies import PlugIn
 from curlora.errors import InputError
 from curlora.runner.cluster.worker import Shipment, Watcher, dtype_here, run_here
-from curlora.runner.execution import Executor, PendingRuns, ending
+from curlora.runner.execution import Executor, PendingRuns, status_line
 from curlora.store.types import RunInfo
 
 _ATTEMPTS = 4
 
 
 class RayExecutor(Executor):
+    """Carries out each run as a Ray task, and resubmits one whose worker is lost."""
+
     def __init__(self, device: str, cpus: int, gpus: float) -> None:
         super().__init__("cpu")  # here the model is only checked
         self._worker_device = "cpu" if device == "auto" and not gpus else device
@@ -44,58 +46,60 @@ class RayExecutor(Executor):
     def environment(self) -> dict[str, str]:
         return {"device": f"{self._worker_device}, through Ray", "threads": str(self._cpus)}
 
-    def execute(self, work: PendingRuns) -> Iterator[RunInfo]:
-        bench = work.bench
-        content = (bench.files, bench.inputs, work.runs, work.settings)
-        shipment = ray.put(Shipment.of(content, _named_paths(work)))
+    def execute(self, pending: PendingRuns) -> Iterator[RunInfo]:
+        resources = pending.resources
+        content = (resources.files, resources.inputs, pending.runs, pending.settings)
+        shipment = ray.put(Shipment.of(content, _named_paths(pending)))
         # A worker waits for a stage to arrive here before it starts on the next.
         task = self._remote(run_here).options(_generator_backpressure_num_objects=1)
 
         def submit(index: int) -> Any:
-            so_far = Watcher(work.folder.run_path(work.runs[index][1].id)).changes()
+            so_far = Watcher(pending.folder.run_path(pending.runs[index][1].id)).changes()
             return task.remote(shipment, index, so_far, self._worker_device, self._cpus)
 
-        running = {submit(index): index for index in range(len(work.runs))}
+        running = {submit(index): index for index in range(len(pending.runs))}
         losses: Counter[int] = Counter()
         started: dict[int, float] = {}
         while running:
             stream: Any = ray.wait(list(running), num_returns=1)[0][0]
             index = running[stream]
-            info = work.runs[index][1]
+            info = pending.runs[index][1]
             started.setdefault(index, time.perf_counter())
             try:
                 arrived: Any = ray.get(next(stream))
                 news, changes = arrived
-                changes.apply(work.folder.run_path(info.id))
+                changes.apply(pending.folder.run_path(info.id))
                 if news:
-                    work.progress.say(f"{info.title}: {news}")
+                    pending.progress.say(f"{info.title}: {news}")
                 continue
             except StopIteration:
-                info = work.folder.run_info(info.id) or info
+                info = pending.folder.run_info(info.id) or info
             except RayError as error:
                 losses[index] += 1
                 if losses[index] < _ATTEMPTS:
-                    work.progress.say(f"{info.title}: its worker was lost, so another takes over.")
+                    pending.progress.say(
+                        f"{info.title}: its worker was lost, so another takes over."
+                    )
                     running[submit(index)] = running.pop(stream)
                     continue
                 reason = str(error).strip().splitlines()[-1]
                 info.status, info.problem = "failed", f"{_ATTEMPTS} workers gave out: {reason}"
-                work.folder.write_run_info(info)
+                pending.folder.write_run_info(info)
             del running[stream]
-            ended, seconds = len(work.runs) - len(running), time.perf_counter() - started[index]
-            work.progress.say(ending(info, ended, len(work.runs), seconds))
+            ended, seconds = len(pending.runs) - len(running), time.perf_counter() - started[index]
+            pending.progress.say(status_line(info, ended, len(pending.runs), seconds))
             yield info
 
     def _remote(self, function: Any) -> Any:
         return ray.remote(**self._needs)(function)
 
 
-def _named_paths(work: PendingRuns) -> set[Path]:
-    methods = [run.method for run, _ in work.runs]
+def _named_paths(pending: PendingRuns) -> set[Path]:
+    methods = [run.method for run, _ in pending.runs]
     paths = {
-        work.bench.files.folder,
+        pending.resources.files.folder,
         *(method.start_from for method in methods),
         *(each.file for m in methods for each in m.strategies if isinstance(each, PlugIn)),
-        *(task.metric_function[0] for task in work.settings.tasks if task.metric_function),
+        *(task.metric_function[0] for task in pending.settings.tasks if task.metric_function),
     }
     return {path for path in paths if path}

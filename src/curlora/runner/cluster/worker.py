@@ -1,4 +1,4 @@
-"""One run on a Ray worker, in a scratch folder whose changes go back after each stage."""
+"""Carry out one run on a Ray worker, and move its files to and from the driver."""
 
 import io
 import pickle
@@ -26,7 +26,10 @@ _UNSAFE_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")  # never l
 
 @dataclass(frozen=True)
 class Shipment:
-    """Pickled, as all that Ray carries is, between a driver and its own workers. Never stored."""
+    """What a worker needs of an experiment, with copies of the local files that it names.
+
+    It is pickled, as Ray does with everything that it sends to its own workers, and never stored.
+    """
 
     id: str
     content: bytes
@@ -53,7 +56,7 @@ class Shipment:
         return cls(uuid4().hex, buffer.getvalue(), files)
 
     def unpack(self, folder: Path) -> Any:
-        """The content, with each shipped path pointing to its copy under `folder`."""
+        """Return the content, with each shipped path pointing to its copy under `folder`."""
         for name, reference in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(ray.get(reference))
@@ -67,6 +70,8 @@ class Shipment:
 
 @dataclass(frozen=True)
 class Changes:
+    """The files of a run's folder that were written or removed, by relative path."""
+
     written: dict[str, bytes]
     removed: list[str]
 
@@ -79,12 +84,14 @@ class Changes:
 
 
 class Watcher:
+    """Finds what changed in a folder, so that only that is sent."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._seen: dict[str, tuple[int, int]] = {}
 
     def changes(self) -> Changes:
-        """Since the last call; at first, every file."""
+        """Return the changes since the last call. The first call returns every file."""
         files = (file for file in self._folder.rglob("*") if file.is_file())
         stats = {file.relative_to(self._folder).as_posix(): file.stat() for file in files}
         before, self._seen = self._seen, {n: (s.st_ino, s.st_mtime_ns) for n, s in stats.items()}
@@ -104,32 +111,32 @@ def dtype_here(wanted: str, device: str) -> str:
 def run_here(
     shipment: Shipment, index: int, so_far: Changes, device: str, threads: int
 ) -> Iterator[tuple[str | None, Changes]]:
-    """Yields what there is to tell, and to store: as the run starts, after each stage, and last."""
+    """Run in a scratch folder, yielding a message and the changed files after each stage."""
     yield "started", Changes({}, [])
     torch.set_num_threads(threads)
-    work = _work(shipment, device)
-    run, planned = work.runs[index]
-    path, info = work.folder.run_path(planned.id), planned.model_copy()
+    pending = _pending_runs(shipment, device)
+    run, planned = pending.runs[index]
+    path, info = pending.folder.run_path(planned.id), planned.model_copy()
     shutil.rmtree(path, ignore_errors=True)
     so_far.apply(path)
     watcher = Watcher(path)
     watcher.changes()
     with quiet_libraries():
-        for number, _ in enumerate(advance_run(work, run, info), start=1):
+        for number, _ in enumerate(advance_run(pending, run, info), start=1):
             yield f"stage {number} of {len(info.stages)} is done", watcher.changes()
     yield None, watcher.changes()
-    for stage in work.folder.stages(info)[1:]:  # stage 0 stays, for the next run to copy
+    for stage in pending.folder.stages(info)[1:]:  # stage 0 stays, for the next run to copy
         shutil.rmtree(stage.path, ignore_errors=True)
 
 
-def _work(shipment: Shipment, device: str) -> PendingRuns:
+def _pending_runs(shipment: Shipment, device: str) -> PendingRuns:
     if shipment.id not in _unpacked:
         _unpacked.clear()
         scratch = TemporaryDirectory(prefix="curlora-")
         files, inputs, runs, settings = shipment.unpack(Path(scratch.name, "shipped"))
-        bench = RunResources(files, inputs, device)
+        resources = RunResources(files, inputs, device)
         # Only whole stages go back to the driver, so a checkpoint would be of no use.
         settings = settings.model_copy(update={"checkpoint_seconds": float("inf")})
-        work = PendingRuns(bench, runs, RunFolder(Path(scratch.name)), settings, Progress())
-        _unpacked[shipment.id] = (scratch, work)
+        pending = PendingRuns(resources, runs, RunFolder(Path(scratch.name)), settings, Progress())
+        _unpacked[shipment.id] = (scratch, pending)
     return _unpacked[shipment.id][1]

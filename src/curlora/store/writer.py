@@ -1,0 +1,87 @@
+"""Store one run's evaluations, and tell the loop which work is already done."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from curlora.progress import Progress
+from curlora.store import files
+from curlora.store.folder import RunFolder
+from curlora.store.types import Drift, EvalItem, Predictions, RunInfo, Windows
+
+
+@dataclass
+class RunWriter:
+    """The loop's view of the run folder. Stages are given by number, and 0 is before training.
+
+    Args:
+        folder: The run folder, which the caller has locked.
+        info: The run's plan.
+        store_text: Whether generated answers and gold texts may be stored.
+        keep_weights: `all`, or `last` to delete a stage's weights once the next is finished.
+        progress: Receives each finished stage's scores.
+        shared: A file for each evaluation key that any run has stored. Runs that are given the
+            same dictionary measure the base model only once.
+    """
+
+    folder: RunFolder
+    info: RunInfo
+    store_text: bool = True
+    keep_weights: str = "all"
+    progress: Progress = field(default_factory=Progress)
+    shared: dict[str, Path] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.stages = self.folder.stages(self.info)
+
+    def is_trained(self, stage: int) -> bool:
+        return self.stages[stage].info() is not None
+
+    def missing(self, stage: int, items: Iterable[EvalItem]) -> list[EvalItem]:
+        """Return the items that must be measured, after copying those that another run has.
+
+        Args:
+            stage: The stage whose weights the items are measured with.
+            items: Some of that stage's planned items.
+        """
+        folder, missing = self.stages[stage], []
+        for item in items:
+            path, other = folder.evaluation_file(item), self.shared.get(item.key)
+            if folder.holds(item):
+                self.shared[item.key] = path
+            elif other and files.read_table(other, item.key) is not None:
+                files.write_atomically(path, other.read_bytes())
+            else:
+                missing.append(item)
+        return missing
+
+    def write(self, stage: int, item: EvalItem, result: Predictions | Windows | Drift) -> None:
+        """Store one result under the item's key.
+
+        Args:
+            stage: The stage whose weights were measured.
+            item: What was measured.
+            result: What `Evaluator.run` returned.
+        """
+        path = self.stages[stage].evaluation_file(item)
+        if isinstance(result, Predictions):
+            if not (self.store_text or result.classes):
+                blank = [""] * len(result.gold)
+                result = replace(result, predictions=blank, gold=blank)
+            files.write_predictions(path, result, item.key)
+        else:
+            files.write_columns(path, vars(result), item.key)
+        self.shared[item.key] = path
+
+    def finish(self, stage: int) -> None:
+        """Report a stage's scores to `progress`, and delete weights that are no longer kept."""
+        found = self.stages[stage].evaluation()
+        values = {f"score/{task}": rows.scores.mean() for task, rows in found.predictions.items()}
+        values |= {f"perplexity/{text}": each.perplexity for text, each in found.windows.items()}
+        self.progress.measured(self.steps_until(stage), values)
+        if self.keep_weights == "last" and stage > 0:
+            self.stages[stage - 1].weights_file.unlink(missing_ok=True)
+
+    def steps_until(self, stage: int) -> int:
+        """Count the training steps up to the end of `stage`."""
+        return sum(each.steps_taken() for each in self.stages[1 : stage + 1])
