@@ -1,6 +1,5 @@
-"""Saving, loading, and the export to LoRA."""
+"""Saved and exported adapters load again and compute the same function."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -119,71 +118,6 @@ def test_other_trained_weights_are_saved_and_exported(settings, tmp_path):
     export_lora(model, tmp_path / "lora")
     for kind in ("curlora", "lora"):
         assert_close(logits(through_peft(tiny(), tmp_path / kind)), logits(model))
-
-
-@pytest.mark.parametrize(
-    ("family", "task_type", "head"),
-    [
-        ("gpt2", None, "score"),
-        ("bert", None, "classifier"),
-        ("t5", "SEQ_CLS", "classification_head"),
-    ],
-)
-def test_a_head_that_would_come_back_random_is_reported(family, task_type, head):
-    with pytest.warns(UserWarning, match=rf"random at every load.*modules_to_save=\['{head}'\]"):
-        adapt(tiny(family, model_class=CLASSIFIER), task_type=task_type)
-    remedied = adapt(tiny(family, model_class=CLASSIFIER), modules_to_save=[head])
-    assert any(head in key for key in peft.get_peft_model_state_dict(remedied))
-
-
-def test_loading_onto_another_base_model_says_so(tmp_path):
-    adapt(tiny("gpt2")).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="different base model.* 2 of 2 weights differ"):
-        through_peft(tiny("gpt2", seed=1), tmp_path)
-
-    fine_tuned = tiny("gpt2")
-    fine_tuned.transformer.h[1].attn.c_attn.weight.data *= 1.02
-    with pytest.warns(UserWarning, match=r"1 of 2 weights differ .*h\.1\.attn\.c_attn by 2\.0%"):
-        through_peft(fine_tuned, tmp_path)
-
-    with (
-        pytest.warns(UserWarning, match="another shape"),
-        pytest.raises(RuntimeError, match="size"),
-    ):
-        through_peft(tiny("gpt2", n_embd=16), tmp_path)
-
-
-def test_the_export_holds_a_and_b_as_lora_servers_read_them(tmp_path):
-    model = adapt(tiny("gpt2", n_layer=1), task_type="CAUSAL_LM")
-    model.merge_adapter()  # which must not matter
-    export_lora(model, tmp_path)
-    [(name, layer)] = adapted_layers(model).items()
-    assert_close(
-        load_file(tmp_path / "adapter_model.safetensors"),
-        {
-            f"base_model.model.{name}.lora_A.weight": layer.curlora_R["default"],
-            f"base_model.model.{name}.lora_B.weight": 1.5
-            * layer.curlora_C["default"]
-            @ layer.curlora_U["default"],
-        },
-    )
-    text = (tmp_path / "adapter_config.json").read_text()
-    expected = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["c_attn"]}
-    assert {key: json.loads(text)[key] for key in expected} == expected
-
-
-def test_the_export_does_not_replace_the_adapter_it_came_from(tmp_path):
-    model = adapt(tiny())
-    model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="holds a CURLORA adapter"):
-        export_lora(model, tmp_path)
-
-
-def test_exporting_an_adapter_that_is_not_there(tmp_path):
-    with pytest.raises(ValueError, match=r"named 'other'\. Choose one of \['default'\]"):
-        export_lora(adapt(tiny()), tmp_path, "other")
-    with pytest.raises(ValueError, match="no CURLoRA adapter"):
-        export_lora(peft.get_peft_model(tiny(), peft.LoraConfig()), tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")

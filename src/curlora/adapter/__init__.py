@@ -1,6 +1,6 @@
-"""CURLoRA as a PEFT method. Importing this package registers it.
+"""CURLoRA (Fawi, 2024, arXiv:2408.14572) as a PEFT method, registered on import.
 
-model = peft.get_peft_model(base, CURLoRAConfig(r=16))
+Usage: `model = peft.get_peft_model(base, CURLoRAConfig(r=16))`.
 """
 
 from curlora.adapter.config import CURLoRAConfig

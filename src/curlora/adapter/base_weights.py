@@ -1,4 +1,4 @@
-"""Which stored weights can be sampled: plain ones, and bitsandbytes' 4-bit and 8-bit kinds."""
+"""Read and write base weights that bitsandbytes has quantised or Accelerate has offloaded."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 
 def check_readable(weight: Tensor, layer_name: str) -> None:
-    # Other quantisers subclass `nn.Linear` too, and their codes must not be taken for weights.
+    """Raise ValueError unless the weight is a plain float tensor or bitsandbytes can decode it."""
+    # Other quantisers also subclass `nn.Linear`, and their codes must not be sampled as weights.
     is_plain = type(weight.data) is Tensor and weight.is_floating_point() and weight.itemsize > 1
     if not is_plain and type(weight).__name__ not in ("Params4bit", "Int8Params"):
         raise ValueError(
@@ -26,9 +27,12 @@ def check_readable(weight: Tensor, layer_name: str) -> None:
 
 
 def prevent_repacking(model: nn.Module) -> None:
-    """On CPUs with AVX512-BF16, bitsandbytes repacks 4-bit weights at the first evaluation.
+    """Stop bitsandbytes from repacking 4-bit weights at the first evaluation on AVX512-BF16 CPUs.
 
-    After that they dequantise to the wrong values, and take a path that is meant for inference.
+    Repacked weights dequantise to wrong values, and use a code path meant only for inference.
+
+    Args:
+        model: Changed in place. Modules that are not from bitsandbytes are left alone.
     """
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
@@ -36,36 +40,34 @@ def prevent_repacking(model: nn.Module) -> None:
 
 
 def readable_weight(layer: Any) -> AbstractContextManager[None]:
-    """Fetch an adapted layer's base weight for a while, unless it is at hand already."""
+    """Load an adapted layer's base weight inside the context, if it is offloaded."""
     return align_module_device(layer.base_layer) if layer.weight.is_meta else nullcontext()
 
 
 def writable_weight(layer: Any) -> AbstractContextManager[None]:
-    """As `readable_weight`, and a change to the weight is kept."""
+    """Load the base weight like `readable_weight`, and keep changes made inside the context."""
     return onload_layer(layer) if layer.weight.is_meta else nullcontext()
 
 
-def bring_back(factors: Any) -> None:
-    """Undo the offloading of a dict of factors, for good.
-
-    Accelerate fetches a module's tensors when the module is called, which a dict never is.
-    """
+def stop_offloading(factors: Any) -> None:
+    """Move an offloaded dict of factors to its execution device, and remove Accelerate's hook."""
+    # The hook loads a module's tensors when the module is called, and a dict is never called.
     if not has_offloaded_params(factors):
         return
     hook = factors._hf_hook
     hook.weights_map = {
-        name: _offloaded_value(hook.weights_map, name) if factor.is_meta else factor
+        name: _read_offloaded(hook.weights_map, name) if factor.is_meta else factor
         for name, factor in factors.items()
     }
     remove_hook_from_module(factors)
     factors.to(hook.execution_device)
 
 
-def _offloaded_value(weights_map: Any, adapter_name: str) -> Tensor:
+def _read_offloaded(weights_map: Any, adapter_name: str) -> Tensor:
     try:
         value: Tensor = weights_map[adapter_name]
     except KeyError:
-        # On disk, PEFT files "layer.curlora_U.default" as "layer.default.curlora_U".
+        # On disk, PEFT stores "layer.curlora_U.default" as "layer.default.curlora_U".
         store: Mapping[str, Tensor] = weights_map.dataset
         layer, _, factor = weights_map.prefix.removesuffix(".").rpartition(".")
         value = store[f"{layer}.{adapter_name}.{factor}"]

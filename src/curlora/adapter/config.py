@@ -1,4 +1,4 @@
-"""The settings of a CURLoRA adapter, as saved in `adapter_config.json`."""
+"""A CURLoRA adapter's settings, as saved in `adapter_config.json`, and its default targets."""
 
 import math
 from dataclasses import dataclass
@@ -12,29 +12,42 @@ from transformers.pytorch_utils import Conv1D
 
 Sampling = Literal["inverted", "uniform", "norm"]
 
-
-class MethodType(StrEnum):
-    """Stands in for a member of `peft.PeftType`, which cannot be extended."""
-
-    CURLORA = "CURLORA"
+_QKV_NAMES = {
+    *("q_proj", "k_proj", "v_proj"),  # Llama, Mistral, Qwen, Gemma, Phi, OPT, BART
+    *("query", "key", "value"),  # BERT, RoBERTa
+    *("q", "k", "v"),  # T5, MPNet
+    *("q_lin", "k_lin", "v_lin"),  # DistilBERT
+    *("query_proj", "key_proj", "value_proj"),  # DeBERTa-v2
+    *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),  # DeepSeek's latent attention
+    *("c_attn", "q_attn"),  # GPT-2: fused, and the query of its cross-attention
+    "query_key_value",  # GPT-NeoX, Falcon, BLOOM
+    "qkv_proj",  # Phi-3
+    "Wqkv",  # ModernBERT, MPT
+    "qkv",  # many vision encoders
+}
 
 
 @dataclass(kw_only=True)
 class CURLoRAConfig(PeftConfig):
-    """Settings for y = W x + alpha * C U R x, where only U (r x r) trains.
+    """Settings for the adapter y = W x + alpha * C U R x, in which only U is trained.
 
     Args:
-        r: How many columns (C) and rows (R) are drawn from each weight.
-        alpha: Multiplies the update directly. It is not divided by `r`.
-        target_modules: A list of module names, a regular expression, or "all-linear". By default
-            the query, key and value projections.
-        seed: With a layer's name and weight, decides what is drawn from it.
-        sampling: With p a column's or row's share of the squared norm of W, draw in proportion to
-            1 / p ("inverted"), to p ("norm", as classical CUR does), or evenly ("uniform").
-        smoothing: Added to p first. The paper's code uses 0.001.
-        replacement: Whether a column or row can be drawn twice, as in the paper's code.
-
-    The other settings mean what they do in `peft.LoraConfig`.
+        r: The rank. C (out_features, r) holds r columns sampled from the frozen weight W, and
+            R (r, in_features) holds r rows. U has shape (r, r) and starts at zero.
+        alpha: Multiplies the update. Unlike LoRA's `lora_alpha`, it is not divided by `r`.
+        target_modules: A list of module names, a regular expression, or "all-linear". Defaults
+            to the query, key and value projections.
+        seed: Seeds the sampling. A layer's sample also depends on its name and its weight.
+        sampling: Let p be a column's or row's share of the squared norm of W. Sample in
+            proportion to 1 / p ("inverted"), to p ("norm", as in classical CUR), or uniformly
+            ("uniform").
+        smoothing: Added to p before sampling. The paper's code uses 0.001.
+        replacement: Whether a column or row can be sampled twice, as in the paper's code.
+        exclude_modules: Modules not to adapt, as in `peft.LoraConfig`.
+        layers_to_transform: Indices of the blocks to adapt, as in `peft.LoraConfig`.
+        layers_pattern: The name of the model's list of blocks, as in `peft.LoraConfig`.
+        modules_to_save: Modules to train in full and save, as in `peft.LoraConfig`.
+        trainable_token_indices: Tokens whose embeddings are trained, as in `peft.LoraConfig`.
     """
 
     r: int = 16
@@ -53,86 +66,61 @@ class CURLoRAConfig(PeftConfig):
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[no-untyped-call]
         self.peft_type = MethodType.CURLORA
-        self._check_values()
-        self._check_combinations()
+        self._validate()
         if isinstance(self.target_modules, list | tuple):
             self.target_modules = set(self.target_modules)
         if isinstance(self.exclude_modules, list | tuple):
             self.exclude_modules = set(self.exclude_modules)
 
-    def _check_values(self) -> None:
-        self._require("r", type(self.r) is int and self.r >= 1, "a whole number, 1 or more")
-        self._require("alpha", _is_finite(self.alpha) and self.alpha > 0, "a number above 0")
-        self._require(
-            "seed", type(self.seed) is int and self.seed >= 0, "a whole number, 0 or more"
-        )
-        self._require(
-            "sampling", self.sampling in get_args(Sampling), f"one of {get_args(Sampling)}"
-        )
-        self._require(
-            "smoothing", _is_finite(self.smoothing) and self.smoothing >= 0, "a number, 0 or more"
-        )
-        self._require("replacement", isinstance(self.replacement, bool), "True or False")
-        self._require(
-            "target_modules",
-            self.target_modules is None or _names_modules(self.target_modules),
-            'a list of module names, a regular expression, "all-linear" or None',
-        )
-        self._require(
-            "modules_to_save", not isinstance(self.modules_to_save, str), "a list of module names"
-        )
-
-    def _check_combinations(self) -> None:
-        self._require(
-            "smoothing",
-            self.sampling != "uniform" or self.smoothing == 0,
-            "0, because it has no effect on uniform sampling",
-        )
-        self._require(
-            "layers_pattern",
-            not self.layers_pattern or self.layers_to_transform is not None,
-            "None, because it has no effect without `layers_to_transform`",
-        )
-
-    def _require(self, setting: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise ValueError(
-                f"CURLoRAConfig: `{setting}` is {getattr(self, setting)!r}. Set it to {wanted}."
-            )
+    def _validate(self) -> None:
+        smoothing, modules_to_save = self.smoothing, self.modules_to_save
+        rules = [  # (setting, whether it is valid, what to set it to)
+            ("r", type(self.r) is int and self.r >= 1, "a whole number, 1 or more"),
+            ("alpha", _is_finite(self.alpha) and self.alpha > 0, "a number above 0"),
+            ("seed", type(self.seed) is int and self.seed >= 0, "a whole number, 0 or more"),
+            ("sampling", self.sampling in get_args(Sampling), f"one of {get_args(Sampling)}"),
+            ("smoothing", _is_finite(smoothing) and smoothing >= 0, "a number, 0 or more"),
+            ("replacement", isinstance(self.replacement, bool), "True or False"),
+            (
+                "target_modules",
+                self.target_modules is None or _is_module_selection(self.target_modules),
+                'a list of module names, a regular expression, "all-linear" or None',
+            ),
+            ("modules_to_save", not isinstance(modules_to_save, str), "a list of module names"),
+            (
+                "smoothing",
+                self.sampling != "uniform" or smoothing == 0,
+                "0, because it has no effect on uniform sampling",
+            ),
+            (
+                "layers_pattern",
+                not self.layers_pattern or self.layers_to_transform is not None,
+                "None, because it has no effect without `layers_to_transform`",
+            ),
+        ]
+        for setting, is_valid, remedy in rules:
+            if not is_valid:
+                value = getattr(self, setting)
+                raise ValueError(f"CURLoRAConfig: `{setting}` is {value!r}. Set it to {remedy}.")
 
 
-def _is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+class MethodType(StrEnum):
+    """CURLoRA's `peft_type`. It needs its own enum, because `peft.PeftType` cannot be extended."""
 
-
-def _names_modules(value: object) -> bool:
-    if not isinstance(value, str | list | set | tuple):
-        return False
-    return len(value) > 0 and all(isinstance(name, str) and name for name in value)
-
-
-_USUAL_NAMES = {
-    *("q_proj", "k_proj", "v_proj"),  # Llama, Mistral, Qwen, Gemma, Phi, OPT, BART
-    *("query", "key", "value"),  # BERT, RoBERTa
-    *("q", "k", "v"),  # T5, MPNet
-    *("q_lin", "k_lin", "v_lin"),  # DistilBERT
-    *("query_proj", "key_proj", "value_proj"),  # DeBERTa-v2
-    *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),  # DeepSeek's latent attention
-    *("c_attn", "q_attn"),  # GPT-2: fused, and the query of its cross-attention
-    "query_key_value",  # GPT-NeoX, Falcon, BLOOM
-    "qkv_proj",  # Phi-3
-    "Wqkv",  # ModernBERT, MPT
-    "qkv",  # many vision encoders
-}
+    CURLORA = "CURLORA"
 
 
 def default_targets(model: nn.Module) -> list[str]:
-    """The names of the query, key and value projections, as `target_modules` takes them."""
-    names = [
-        path.rpartition(".")[2] for path, module in model.named_modules() if _is_linear(module)
-    ]
-    linear_names = list(dict.fromkeys(names))
-    targets = [name for name in linear_names if name in _USUAL_NAMES]
+    """Find a model's query, key and value projections, or raise ValueError if it has none.
+
+    Args:
+        model: The model to search, with or without adapters.
+    Returns:
+        Distinct module names for `target_modules`, such as ["q_proj", "k_proj", "v_proj"].
+    """
+    paths = [path for path, module in model.named_modules() if _is_linear(module)]
+    linear_names = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
+    targets = [name for name in linear_names if name in _QKV_NAMES]
     if not targets:
         raise ValueError(
             f"{type(model).__name__} has no query, key or value projection under a usual name. "
@@ -142,7 +130,15 @@ def default_targets(model: nn.Module) -> list[str]:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    """Whether this is a linear layer: plain, GPT-2's transposed kind, or either in an adapter."""
-    if isinstance(module, BaseTunerLayer):
-        module = module.get_base_layer()
-    return isinstance(module, nn.Linear | Conv1D)
+    base_layer = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
+    return isinstance(base_layer, nn.Linear | Conv1D)  # GPT-2's Conv1D is a transposed Linear
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _is_module_selection(value: object) -> bool:
+    if not isinstance(value, str | list | set | tuple):
+        return False
+    return len(value) > 0 and all(isinstance(name, str) and name for name in value)

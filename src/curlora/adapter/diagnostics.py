@@ -1,4 +1,4 @@
-"""How far an adapter has moved each layer."""
+"""Measure an adapter's updates, and warn of mistakes that would silently give a worse model."""
 
 import math
 import warnings
@@ -10,25 +10,46 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from curlora.adapter.config import CURLoRAConfig
-from curlora.adapter.layer import CURLoRALinear, at_least_float32, layers_of
+from curlora.adapter.layer import CURLoRALinear, at_least_float32, layers_with_adapter
+
+_TOLERATED_MERGE_ERROR = 0.01  # relative to the norm of the update
+_TOLERATED_BASE_DISTANCE = 2**-8  # the largest relative change from loading in bfloat16
+_MODELS_WITH_A_TASK_HEAD = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
+_HEAD_NAMES_THAT_PEFT_ADDS = {"classifier", "pre_classifier", "score", "qa_outputs"}
 
 
 @dataclass(frozen=True)
 class UpdateSize:
-    """One layer's Frobenius norms."""
+    """The size of one layer's update. |M| is the Frobenius norm of M.
+
+    Args:
+        layer: The layer's name in the base model.
+        weight_norm: |W|, the norm of the frozen weight.
+        update_norm: |alpha C U R|.
+        bound: alpha |C| |U| |R|, the paper's upper bound on `update_norm`.
+        relative_update: `update_norm` / |W|.
+        relative_bound: `bound` / |W|.
+    """
 
     layer: str
-    weight_norm: float  # |W|
-    update_norm: float  # |alpha C U R|
-    bound: float  # alpha |C| |U| |R|, the paper's limit on `update_norm`
-    relative_update: float  # update_norm / |W|
-    relative_bound: float  # bound / |W|
+    weight_norm: float
+    update_norm: float
+    bound: float
+    relative_update: float
+    relative_bound: float
 
 
 def update_sizes(peft_model: nn.Module, adapter_name: str = "default") -> list[UpdateSize]:
-    """A row for each adapted layer. W is the frozen weight, even while the adapter is merged."""
+    """Measure the update alpha C U R of each adapted layer against its frozen weight W.
+
+    Args:
+        peft_model: A model with CURLoRA layers. Merged updates do not count as part of W.
+        adapter_name: The adapter to measure.
+    Returns:
+        One `UpdateSize` per adapted layer, in the model's order.
+    """
     rows = []
-    for layer in layers_of(peft_model, adapter_name):
+    for layer in layers_with_adapter(peft_model, adapter_name):
         C, U, R = (at_least_float32(factor) for factor in layer.factors(adapter_name))
         weight = at_least_float32(layer.frozen_weight()).norm().item()
         update = layer.dense_update(adapter_name).norm().item()
@@ -37,13 +58,8 @@ def update_sizes(peft_model: nn.Module, adapter_name: str = "default") -> list[U
     return rows
 
 
-_TOLERATED_MERGE_ERROR = 0.01  # as a share of the update
-_TOLERATED_BASE_DISTANCE = 2**-8  # the most that loading a model in bfloat16 changes a weight
-_MODELS_WITH_A_TASK_HEAD = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
-_HEAD_NAMES_THAT_PEFT_ADDS = {"classifier", "pre_classifier", "score", "qa_outputs"}
-
-
 def warn_if_merge_lost_precision(layers: Sequence[CURLoRALinear]) -> None:
+    """Warn if the last merge's rounding error, over all layers, exceeds 1% of the update."""
     update = math.hypot(*(layer.merge_rounding.update for layer in layers))
     error = math.hypot(*(layer.merge_rounding.error for layer in layers))
     if update == 0 or error <= _TOLERATED_MERGE_ERROR * update:
@@ -60,11 +76,11 @@ def warn_if_merge_lost_precision(layers: Sequence[CURLoRALinear]) -> None:
     )
 
 
-def warn_if_base_differs(model: nn.Module, incoming: Mapping[str, Tensor], adapter: str) -> None:
-    """C was copied from the weights that the adapter trained on, so it identifies them."""
+def warn_if_base_differs(model: nn.Module, saved: Mapping[str, Tensor], adapter: str) -> None:
+    """Warn if a saved C, which copies columns of the original base weight, is not in this one."""
     distances = {}
     for path, layer in model.named_modules():
-        C = incoming.get(f"{path}.curlora_C.{adapter}")
+        C = saved.get(f"{path}.curlora_C.{adapter}")
         if isinstance(layer, CURLoRALinear) and C is not None:
             weight = layer.frozen_weight()
             if not weight.is_meta:
@@ -83,13 +99,13 @@ def warn_if_base_differs(model: nn.Module, incoming: Mapping[str, Tensor], adapt
 
 
 def warn_if_names_match_nothing(model: nn.Module, config: CURLoRAConfig) -> None:
-    """PEFT passes over a misspelt name as long as another in its list matches."""
+    """Warn of module names that match nothing. PEFT ignores them if another name matches."""
     paths = [f".{path}" for path, _ in model.named_modules(remove_duplicate=False)]
-    lists = {
+    names_by_setting = {
         "target_modules": () if isinstance(config.target_modules, str) else config.target_modules,
         "modules_to_save": set(config.modules_to_save or ()) - _HEAD_NAMES_THAT_PEFT_ADDS,
     }
-    for setting, names in lists.items():
+    for setting, names in names_by_setting.items():
         unused = sorted(n for n in names or () if not any(p.endswith(f".{n}") for p in paths))
         if unused:
             warnings.warn(
@@ -100,6 +116,7 @@ def warn_if_names_match_nothing(model: nn.Module, config: CURLoRAConfig) -> None
 
 
 def warn_if_head_is_not_saved(model: nn.Module) -> None:
+    """Warn if the model has a task head that is not in `modules_to_save`."""
     backbone = getattr(model, "base_model", model)
     if backbone is model or not type(model).__name__.endswith(_MODELS_WITH_A_TASK_HEAD):
         return
@@ -119,15 +136,15 @@ def warn_if_head_is_not_saved(model: nn.Module) -> None:
 def _has_unsaved_parameters(module: nn.Module) -> bool:
     if isinstance(module, ModulesToSaveWrapper):
         return False
-    has_its_own = any(True for _ in module.parameters(recurse=False))
-    return has_its_own or any(_has_unsaved_parameters(child) for child in module.children())
+    has_own = any(True for _ in module.parameters(recurse=False))
+    return has_own or any(_has_unsaved_parameters(child) for child in module.children())
 
 
 def _distance_to_nearest_columns(C: Tensor, weight: Tensor) -> float:
-    """|C - the columns of the weight that are most like it| / |C|."""
+    """Return |C - N| / |C|, where N holds the column of `weight` nearest to each column of C."""
     if C.shape[0] != weight.shape[0]:
         return math.inf
-    saved, present = C.T.to(weight.device, torch.float32), weight.T.float()
-    # The faster mode expands the square, which is too coarse for the small columns that C favours.
-    distances = torch.cdist(saved, present, compute_mode="donot_use_mm_for_euclid_dist")
+    saved, current = C.T.to(weight.device, torch.float32), weight.T.float()
+    # The faster mode computes a^2 - 2ab + b^2, which is too imprecise for C's small columns.
+    distances = torch.cdist(saved, current, compute_mode="donot_use_mm_for_euclid_dist")
     return float(distances.amin(dim=1).norm() / saved.norm())

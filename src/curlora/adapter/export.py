@@ -9,44 +9,44 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from curlora.adapter.config import CURLoRAConfig
-from curlora.adapter.layer import layers_of
+from curlora.adapter.layer import layers_with_adapter
 
 _SETTINGS_SHARED_WITH_LORA = (
-    "r",
-    "task_type",
-    "base_model_name_or_path",
-    "revision",
-    "target_modules",
-    "exclude_modules",
-    "layers_to_transform",
-    "layers_pattern",
-    "modules_to_save",
-    "trainable_token_indices",
+    *("r", "task_type", "base_model_name_or_path", "revision"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "trainable_token_indices"),
 )
 
 
 def export_lora(
     peft_model: PeftModel, folder: str | os.PathLike[str], adapter_name: str = "default"
 ) -> None:
-    """Save the adapter, with any trained head, so that stock PEFT loads it without this package.
+    """Save a CURLoRA adapter and any trained head as LoRA, which PEFT loads without this package.
 
-    A = R, B = alpha C U and `lora_alpha` = r, so LoRA's (lora_alpha / r) B A is alpha C U R.
+    With A = R (r, in_features), B = alpha C U (out_features, r) and `lora_alpha` = r, LoRA's
+    update (lora_alpha / r) B A equals alpha C U R.
+
+    Args:
+        peft_model: A model with a CURLoRA adapter, merged or not.
+        folder: Where to write, created if missing. A LoRA adapter already there is overwritten;
+            any other kind of adapter raises ValueError.
+        adapter_name: The adapter to export.
     """
-    layers = layers_of(peft_model, adapter_name)
+    layers = layers_with_adapter(peft_model, adapter_name)
     config = peft_model.peft_config[adapter_name]
     assert isinstance(config, CURLoRAConfig)
     folder = Path(folder)
-    _refuse_to_replace_another_kind(folder)
+    _refuse_to_overwrite_non_lora(folder)
 
     saved = get_peft_model_state_dict(peft_model, adapter_name=adapter_name)
-    weights = _lora_weights(saved, config.alpha)
+    weights = _to_lora_weights(saved, config.alpha)
     lora_config = LoraConfig(
         **{setting: getattr(config, setting) for setting in _SETTINGS_SHARED_WITH_LORA},
         lora_alpha=config.r,
         fan_in_fan_out=any(layer.is_transposed for layer in layers),
         inference_mode=True,
     )
-    if config.task_type is None:  # `AutoPeftModel` then needs the class
+    if config.task_type is None:  # without a task, `AutoPeftModel` needs the base class
         base_class = type(peft_model.get_base_model())
         lora_config.auto_mapping = {
             "base_model_class": base_class.__name__,
@@ -57,8 +57,9 @@ def export_lora(
     lora_config.save_pretrained(str(folder))
 
 
-def _lora_weights(saved: dict[str, Tensor], alpha: float) -> dict[str, Tensor]:
-    # Copies, because safetensors refuses tensors that share memory, as tied embeddings do.
+def _to_lora_weights(saved: dict[str, Tensor], alpha: float) -> dict[str, Tensor]:
+    """Replace each layer's C, U and R with LoRA's A and B, and keep all other tensors."""
+    # Clone, because safetensors refuses tensors that share memory, such as tied embeddings.
     weights = {key: tensor.cpu().contiguous().clone() for key, tensor in saved.items()}
     for layer in [key.removesuffix(".curlora_U") for key in saved if key.endswith(".curlora_U")]:
         C, U, R = (weights.pop(f"{layer}.curlora_{factor}") for factor in "CUR")
@@ -67,7 +68,7 @@ def _lora_weights(saved: dict[str, Tensor], alpha: float) -> dict[str, Tensor]:
     return weights
 
 
-def _refuse_to_replace_another_kind(folder: Path) -> None:
+def _refuse_to_overwrite_non_lora(folder: Path) -> None:
     if not (folder / CONFIG_NAME).exists():
         return
     kind = PeftConfig.from_json_file(str(folder / CONFIG_NAME)).get("peft_type")

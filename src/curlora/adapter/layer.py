@@ -7,54 +7,33 @@ from typing import Any, NamedTuple, Self
 import torch
 from peft.tuners._buffer_dict import BufferDict
 from peft.tuners.tuners_utils import BaseTunerLayer, _get_in_out_features, check_adapters_to_merge
-from peft.utils.quantization_utils import (
-    quantization_extra_repr,
-    resolve_quantization_backend,
-)
+from peft.utils.quantization_utils import quantization_extra_repr, resolve_quantization_backend
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from curlora.adapter.base_weights import (
-    bring_back,
-    check_readable,
-    readable_weight,
-    writable_weight,
-)
+from curlora.adapter import base_weights
 from curlora.adapter.config import CURLoRAConfig
 from curlora.adapter.sampling import sample_factors
 
 
 class Factors(NamedTuple):
-    C: Tensor  # outputs x r
-    U: Tensor  # r x r
-    R: Tensor  # r x inputs
+    """One adapter's matrices in one layer. C and R are frozen, and U is trained."""
+
+    C: Tensor  # (out_features, r)
+    U: Tensor  # (r, r)
+    R: Tensor  # (r, in_features)
 
 
 class MergeRounding(NamedTuple):
-    """Frobenius norms of the merged update, and of the error that storing the sum added."""
+    """The Frobenius norms of a merged update and of the rounding error from storing W + update."""
 
     update: float = 0.0
     error: float = 0.0
 
 
-class PreciseBuffers(BufferDict):
-    """Saved buffers that follow the model to any device, but not into half precision."""
-
-    def __init__(self) -> None:
-        super().__init__(persistent=True)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def convert(buffer: Tensor) -> Tensor:
-            converted = fn(buffer)
-            return converted if converted.itemsize >= 4 else buffer.to(converted.device)
-
-        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
-        return self
-
-
 class CURLoRALinear(nn.Module, BaseTunerLayer):
-    """Wraps `nn.Linear`, GPT-2's `Conv1D`, or a 4-bit or 8-bit bitsandbytes layer."""
+    """Adds adapters to `nn.Linear`, GPT-2's `Conv1D`, or a 4-bit or 8-bit bitsandbytes layer."""
 
     adapter_layer_names = ("curlora_U",)
     other_param_names = ("curlora_C", "curlora_R", "alpha")
@@ -68,17 +47,17 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
                 f"{name} is {type(base_layer)}, and CURLoRA adapts only linear layers. "
                 "Leave it out of `target_modules`, or train all of it with `modules_to_save`."
             )
-        check_readable(base_layer.weight, name)
+        base_weights.check_readable(base_layer.weight, name)
         self.base_layer = base_layer
         self.name = name
         self.quantization_backend = resolve_quantization_backend(base_layer)
-        self.is_transposed = isinstance(base_layer, Conv1D)  # it stores inputs x outputs
+        self.is_transposed = isinstance(base_layer, Conv1D)  # stores (in_features, out_features)
         self.in_features, self.out_features = _get_in_out_features(base_layer)
         self.curlora_C = PreciseBuffers()
         self.curlora_U = nn.ParameterDict()
         self.curlora_R = PreciseBuffers()
         self.alpha: dict[str, float] = {}
-        self.cast_input_dtype_enabled = True  # `peft.helpers.disable_input_dtype_casting` sets it
+        self.cast_input_dtype_enabled = True  # for `peft.helpers.disable_input_dtype_casting`
         self.merged_adapters = []
         self.merge_rounding = MergeRounding()
         self._weight_before_merge: Tensor | None = None
@@ -95,13 +74,14 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
         self.alpha[adapter_name] = config.alpha
 
     def use_base_dtype(self, adapter_name: str) -> None:
-        """Hold U, and so compute the update, in the dtype that the base layer computes in."""
+        """Cast U to the base layer's compute dtype. The update is computed in the dtype of U."""
         dtype = getattr(self.base_layer, "compute_dtype", None) or self.weight.dtype
         if adapter_name in self.curlora_U and dtype.is_floating_point:
             U = self.curlora_U[adapter_name]
             U.data = U.data.to(dtype)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Add alpha * C U R x to W x for x (..., in_features), without forming C U R."""
         if self.disable_adapters and self.merged:
             self.unmerge()
         output: Tensor = self.base_layer(x, *args, **kwargs)
@@ -113,13 +93,14 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
             if name not in self.curlora_U or name in self.merged_adapters:
                 continue
             C, U, R = self.factors(name)
-            # R is frozen, so autograd keeps r numbers for each token, where LoRA keeps all of x.
+            # R is frozen, so autograd saves only r numbers per token. LoRA must save all of x.
             hidden = linear(self._cast_input_dtype(x, U.dtype), R.to(U.dtype))
             hidden = linear(hidden, self.alpha[name] * U)
             output = output + linear(hidden, C.to(U.dtype))
         return output.to(output_dtype)
 
     def factors(self, adapter_name: str) -> Factors:
+        """Return an adapter's C, U and R, loading them first if they are offloaded."""
         if self.curlora_U[adapter_name].is_meta:
             self.undo_offloading()
         return Factors(
@@ -127,34 +108,34 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
         )
 
     def undo_offloading(self) -> None:
-        """Keep the factors, which are small, where the layer runs. The base weight stays put."""
+        """Keep the small factors on the execution device. The base weight stays offloaded."""
         for store in (self.curlora_C, self.curlora_U, self.curlora_R):
-            bring_back(store)
+            base_weights.stop_offloading(store)
 
     def dense_update(self, adapter_name: str) -> Tensor:
-        """alpha * C U R (outputs x inputs), in float32 or better. The forward never needs it."""
+        """Return alpha * C U R (out_features, in_features), in at least float32."""
         C, U, R = self.factors(adapter_name)
         with torch.autocast(C.device.type, enabled=False):
             return C @ (self.alpha[adapter_name] * U.detach().to(C.dtype)) @ R
 
     def get_delta_weight(self, adapter_name: str) -> Tensor:
-        """The update laid out as the base layer stores its weight, which is PEFT's convention."""
+        """Return the update in the layout of the base layer's weight, as PEFT expects."""
         return self._transpose_if_needed(self.dense_update(adapter_name))
 
     def frozen_weight(self) -> Tensor:
-        """W (outputs x inputs): dequantised, and without any update that is merged into it."""
-        with readable_weight(self):
+        """Return W (out_features, in_features), dequantised and without any merged update."""
+        with base_weights.readable_weight(self):
             if self._weight_before_merge is None:
                 return self._read_weight()
             return self._weight_before_merge.to(self._read_weight())
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        """Add the updates to the base weight. The check that `safe_merge` asks for always runs."""
+        """Add the updates to the base weight. Always check for NaN, whatever `safe_merge` is."""
         self.merge_rounding = MergeRounding()
         names = [n for n in check_adapters_to_merge(self, adapter_names) if n in self.curlora_U]
         if not names:
             return
-        # Starting again from the frozen weight rounds once, however many merges there are.
+        # Add all updates to the frozen weight, so that repeated merges round only once.
         frozen = self.frozen_weight()
         update = reduce(torch.add, map(self.dense_update, self.merged_adapters + names))
         merged = (frozen + update).to(frozen.dtype)
@@ -163,7 +144,7 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
                 f"{self.name}: merging {names} would put NaN or infinity into the weight. "
                 "Training has probably diverged: use an earlier checkpoint."
             )
-        with writable_weight(self):
+        with base_weights.writable_weight(self):
             self._write_weight(merged)
             error = at_least_float32(self._read_weight()) - frozen - update
         self._weight_before_merge = frozen.cpu()  # subtracting would not undo the rounding
@@ -171,8 +152,9 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
         self.merge_rounding = MergeRounding(update.norm().item(), error.norm().item())
 
     def unmerge(self) -> None:
+        """Restore the base weight from the copy that `merge` kept."""
         if self.merged:
-            with writable_weight(self):
+            with base_weights.writable_weight(self):
                 self._write_weight(self.frozen_weight())
             self._weight_before_merge = None
             self.merged_adapters = []
@@ -210,15 +192,13 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        # A base weight that is on disk left only shapes to sample, and so nowhere to load into.
+        # A base weight offloaded to disk gives meta factors, which need storage before loading.
         for name in self.curlora_U:
             if self.curlora_C[name].is_meta and f"{prefix}curlora_C.{name}" in state_dict:
-                C, U, R = self.factors(name)
-                self.curlora_C[name] = torch.zeros_like(C, device="cpu")
-                self.curlora_U[name] = nn.Parameter(
-                    torch.zeros_like(U, device="cpu"), U.requires_grad
-                )
-                self.curlora_R[name] = torch.zeros_like(R, device="cpu")
+                C, U, R = (torch.zeros_like(factor, device="cpu") for factor in self.factors(name))
+                self.curlora_C[name] = C
+                self.curlora_U[name] = nn.Parameter(U, self.curlora_U[name].requires_grad)
+                self.curlora_R[name] = R
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _move_adapter_to_device_of_base_layer(
@@ -230,20 +210,37 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
                 factor.data = factor.data.to(device or self.weight.device)
 
 
+class PreciseBuffers(BufferDict):
+    """Persistent buffers that move with the model's device but ignore casts below float32."""
+
+    def __init__(self) -> None:
+        super().__init__(persistent=True)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def convert(buffer: Tensor) -> Tensor:
+            converted = fn(buffer)
+            return converted if converted.itemsize >= 4 else buffer.to(converted.device)
+
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+
 def at_least_float32(tensor: Tensor) -> Tensor:
+    """Upcast half precision to float32, and leave float32 and float64 as they are."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def curlora_layers(model: nn.Module) -> list[CURLoRALinear]:
+    """Return every CURLoRA layer in the model, in order."""
     return [module for module in model.modules() if isinstance(module, CURLoRALinear)]
 
 
-def layers_of(model: nn.Module, adapter_name: str) -> list[CURLoRALinear]:
-    """The layers that hold this adapter, in the model's order."""
+def layers_with_adapter(model: nn.Module, adapter_name: str) -> list[CURLoRALinear]:
+    """Return the layers that have this adapter, in order. Raise ValueError if there are none."""
     layers = curlora_layers(model)
-    holding = [layer for layer in layers if adapter_name in layer.curlora_U]
-    if not holding:
+    matching = [layer for layer in layers if adapter_name in layer.curlora_U]
+    if not matching:
         known = sorted({name for layer in layers for name in layer.curlora_U})
         advice = f"Choose one of {known}." if known else "Pass one with CURLoRA layers in it."
         raise ValueError(f"The model has no CURLoRA adapter named {adapter_name!r}. {advice}")
-    return holding
+    return matching

@@ -1,4 +1,4 @@
-"""The PEFT tuner: puts CURLoRA layers into a model, and merges or removes them."""
+"""The PEFT tuner for CURLoRA, and its registration with PEFT."""
 
 import warnings
 from collections.abc import Iterator
@@ -16,13 +16,15 @@ from curlora.adapter.layer import CURLoRALinear, curlora_layers
 
 
 class CURLoRAModel(BaseTuner):
+    """Wraps a model's target layers in `CURLoRALinear`. `peft.get_peft_model` creates it."""
+
     prefix = "curlora_"
     tuner_layer_cls = CURLoRALinear
 
     def inject_adapter(
         self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
     ) -> None:
-        """Add the adapter to every target, or, if one of them refuses it, to none."""
+        """Add the adapter to every target layer. If one fails, remove it from all of them."""
         names_before = list(self.targeted_module_names)
         try:
             super().inject_adapter(model, adapter_name, *args, **kwargs)
@@ -39,7 +41,7 @@ class CURLoRAModel(BaseTuner):
     def merge_adapter(
         self, adapter_names: list[str] | None = None, safe_merge: bool = False
     ) -> None:
-        with self._merging(adapter_names):
+        with self._checked_merge(adapter_names):
             super().merge_adapter(adapter_names, safe_merge)
 
     def merge_and_unload(
@@ -48,11 +50,12 @@ class CURLoRAModel(BaseTuner):
         safe_merge: bool = False,
         adapter_names: list[str] | None = None,
     ) -> nn.Module:
-        with self._merging(adapter_names):
+        with self._checked_merge(adapter_names):
             return super().merge_and_unload(progressbar, safe_merge, adapter_names)
 
     @contextmanager
-    def _merging(self, adapter_names: list[str] | None) -> Iterator[None]:
+    def _checked_merge(self, adapter_names: list[str] | None) -> Iterator[None]:
+        """Before a merge, check names and untie the output layer. After it, check the rounding."""
         if unknown := [name for name in adapter_names or [] if name not in self.peft_config]:
             raise ValueError(f"Cannot merge {unknown}. Choose from {list(self.peft_config)}.")
         layers = curlora_layers(self.model)
@@ -85,13 +88,13 @@ class CURLoRAModel(BaseTuner):
             )
         layer = target if isinstance(target, CURLoRALinear) else CURLoRALinear(target, current_key)
         layer.add_adapter(adapter_name, cast(CURLoRAConfig, peft_config))
-        # Not `_replace_module`, which would move the factors of an offloaded layer to "meta".
+        # PEFT's `_replace_module` would move an offloaded layer's factors to the meta device.
         setattr(parent, target_name, layer.train(target.training))
 
     def _cast_adapter_dtype(self, adapter_name: str, autocast_adapter_dtype: bool = True) -> None:
         for layer in curlora_layers(self.model):
-            layer.undo_offloading()  # this is a load's last step, after any offloading
-            # U starts in float32 or better, so it is declining the upcast that needs a cast.
+            layer.undo_offloading()  # PEFT calls this method last in a load, after offloading
+            # U starts in at least float32, so a cast is needed only when upcasting is turned off.
             if not autocast_adapter_dtype:
                 layer.use_base_dtype(adapter_name)
 
@@ -122,11 +125,21 @@ class CURLoRAModel(BaseTuner):
     def _remap_adapter_state_dict_for_load(
         cls, model: nn.Module, config: PeftConfig, adapter_name: str, state_dict: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        incoming = super()._remap_adapter_state_dict_for_load(
+        remapped = super()._remap_adapter_state_dict_for_load(
             model, config, adapter_name, state_dict
         )
-        diagnostics.warn_if_base_differs(model, incoming, adapter_name)
-        return incoming
+        diagnostics.warn_if_base_differs(model, remapped, adapter_name)
+        return remapped
+
+
+def register() -> None:
+    """Register CURLoRA's config class, tuner class and parameter prefix with PEFT."""
+    # `register_peft_method` accepts only members of PEFT's own enum, so fill its tables directly.
+    # They are undocumented, which is why this package allows only a narrow range of PEFT versions.
+    peft_type: Any = MethodType.CURLORA
+    mapping.PEFT_TYPE_TO_CONFIG_MAPPING[peft_type] = CURLoRAConfig
+    mapping.PEFT_TYPE_TO_TUNER_MAPPING[peft_type] = CURLoRAModel
+    mapping.PEFT_TYPE_TO_PREFIX_MAPPING[peft_type] = CURLoRAModel.prefix
 
 
 def _remove_adapter(model: nn.Module, adapter_name: str) -> None:
@@ -142,29 +155,14 @@ def _adapted_output_layer(model: nn.Module) -> CURLoRALinear | None:
 
 
 def _untie_adapted_output_layer(model: Any) -> None:
-    """Merging into an output layer that shares the input embeddings would change them as well."""
+    """Copy a tied output weight, so that merging into it does not change the input embeddings."""
     output_layer = _adapted_output_layer(model)
     if output_layer and output_layer.weight is model.get_input_embeddings().weight:
-        own_copy = nn.Parameter(output_layer.weight.detach().clone(), requires_grad=False)
-        output_layer.base_layer.weight = own_copy
+        untied = nn.Parameter(output_layer.weight.detach().clone(), requires_grad=False)
+        output_layer.base_layer.weight = untied
         model.config.tie_word_embeddings = False
         warnings.warn(
             f"{output_layer.name} shared its weight with the input embeddings. To merge into it, "
             "it now has its own copy, and `tie_word_embeddings` is False.",
             stacklevel=2,
         )
-
-
-def register() -> None:
-    """Make CURLoRA known to PEFT.
-
-    `register_peft_method` accepts only members of PEFT's own enum, so this fills the three tables
-    that it would fill. PEFT does not document them, which is why its version range is narrow.
-    """
-    entries: list[tuple[dict[Any, Any], object]] = [
-        (mapping.PEFT_TYPE_TO_CONFIG_MAPPING, CURLoRAConfig),
-        (mapping.PEFT_TYPE_TO_TUNER_MAPPING, CURLoRAModel),
-        (mapping.PEFT_TYPE_TO_PREFIX_MAPPING, CURLoRAModel.prefix),
-    ]
-    for table, entry in entries:
-        table[MethodType.CURLORA] = entry
