@@ -1,4 +1,4 @@
-"""Shortcuts for reading one task, and a writer of workbooks."""
+"""Shared sample rows, shortcuts for reading one task, and writers of test files."""
 
 import zipfile
 from xml.sax.saxutils import escape
@@ -7,6 +7,7 @@ from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
 
 CLEAN = [("a fine film", "positive"), ("a dull film", "negative"), ("well made", "positive")]
+RECORDS = [{"text": text, "label": label} for text, label in CLEAN]
 
 
 def read_all(*tasks, data_dir=None, **settings):
@@ -15,7 +16,7 @@ def read_all(*tasks, data_dir=None, **settings):
 
 
 def read_task(train, **task):
-    """The same source for training and evaluation, unless `eval` is given."""
+    """Read one task. `train` is also its evaluation source, unless `eval` is given."""
     return read_all({"name": "t", "train": train, "eval": train, **task})["t"]
 
 
@@ -33,7 +34,7 @@ def write(path, content, encoding="utf-8"):
 
 
 def write_workbook(path, **sheets):
-    """Each sheet is a list of rows, or a mapping from places like "B2" to values."""
+    """Write an xlsx file. A sheet is a list of rows, or maps cells like "B2" to values."""
     main = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
     links = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
     package = "http://schemas.openxmlformats.org/package/2006/relationships"

@@ -1,3 +1,5 @@
+"""Reading labels as classes, for one task and for tasks that share a head."""
+
 import re
 
 import pytest

@@ -1,3 +1,5 @@
+"""Reading the texts that perplexity is measured on."""
+
 import gzip
 
 import pytest

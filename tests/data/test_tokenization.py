@@ -1,3 +1,5 @@
+"""Tokenizing and truncating examples."""
+
 import pytest
 
 from curlora.config import TrainingConfig

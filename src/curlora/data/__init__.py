@@ -1,1 +1,1 @@
-"""From Hub data sets and users' files to labelled examples and their tokens."""
+"""Read files and Hub data sets into labelled examples, and tokenize them."""

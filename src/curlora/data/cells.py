@@ -1,27 +1,143 @@
-"""What one cell means, whichever kind of file it came from."""
+"""The `Table` that every reader returns, and the parsers of its cells' values."""
 
 import ast
 import json
 import re
 import unicodedata
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any, TypeVar
+
+from curlora.errors import InputError, suggest
+
+Value = TypeVar("Value")
+Texts = tuple[str, ...]
 
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:\.0+|,00?)?")
 _EXPONENT = re.compile(r"[+-]?\d(?:[.,]\d+)?[eE]\+0?\d")
 _FINAL_PERIOD = re.compile(r"(?<=[^\W\d])\.$")
-_TRUTH = {"true": "1", "false": "0"}
+_BOOLEANS = {"true": "1", "false": "0"}
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\u2060\ufeff"))
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
 class CellError(Exception):
-    """What a cell holds and what to do about it. The caller adds the file, line and column."""
+    """A cell cannot be parsed. `Table.read` adds the file, line and column to the message."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """The raw columns of a source, with each row's position for error messages.
+
+    Args:
+        origin: The file or data set, as messages name it.
+        cells: Each column as a list, or as an Arrow array, which is several times smaller.
+        lines: Each row's line number, if the format has lines.
+        unit: The word for a line in messages: "row" for a workbook.
+        class_names: The names that the data set gives to a column's numbered classes.
+        repeated: The column names that occur more than once in the header.
+        notices: What was skipped or decided while reading, to show to the user.
+        hint: Advice to append to the error for a missing column.
+    """
+
+    origin: str
+    cells: dict[str, Any]
+    lines: Sequence[int] | None = None
+    unit: str = "line"
+    class_names: dict[str, list[str]] = field(default_factory=dict)
+    repeated: Collection[str] = ()
+    notices: tuple[str, ...] = ()
+    hint: str = ""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.cells.values()), ()))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.cells)
+
+    def read(self, name: str, setting: str, parse: Callable[[Any], Value]) -> list[Value]:
+        """Return a column's parsed cells.
+
+        Args:
+            name: The column, matched as in `matching`.
+            setting: The setting that names the column, for error messages.
+            parse: Converts one cell, or raises `CellError`.
+        """
+        values: list[Value] = []
+        try:
+            for cell in self.column(name, setting):
+                values.append(parse(cell))
+        except CellError as problem:
+            raise self.error(len(values), name, str(problem)) from None
+        return values
+
+    def column(self, name: str, setting: str) -> list[Any]:
+        cells = self.cells[self.find(name, setting)]
+        return cells if isinstance(cells, list) else list(cells.to_pylist())
+
+    def find(self, name: str, setting: str) -> str:
+        """Return the one column that matches `name`; raise if there are none or several."""
+        found = self.matching(name)
+        if not found:
+            offer = suggest(name, self.columns)
+            if not offer.startswith("Did"):
+                offer = f"Its columns are: {listed(self.columns)}."
+            raise InputError(
+                f'{self.origin}: there is no column "{name}". {offer} The setting `{setting}` '
+                f"names it.{self.hint}"
+            )
+        if len(found) > 1 or found[0] in self.repeated:
+            raise InputError(
+                f'{self.origin}: several columns are called "{name}", so `{setting}` is unclear. '
+                "Rename all but one."
+            )
+        return found[0]
+
+    def matching(self, name: str) -> list[str]:
+        """Return the names of the columns that match.
+
+        Args:
+            name: Matched exactly if possible, and otherwise ignoring case and spacing.
+        """
+        if name in self.cells:
+            return [name]
+        return [column for column in self.cells if name_key(column) == name_key(name)]
+
+    def with_nested(self, names: Sequence[str]) -> "Table":
+        """Return a copy with a column for each nested field in `names`, such as `data.text`."""
+        cells = dict(self.cells)
+        for name in names:
+            parent, *keys = name.split(".")
+            if keys and not self.matching(name) and self.matching(parent):
+                cells[name] = [reduce(_get_field, keys, cell) for cell in self.column(parent, name)]
+        return replace(self, cells=cells)
+
+    def where(self, row: int) -> str:
+        """Return a row's position for messages, such as "a.csv, line 7".
+
+        Args:
+            row: The row's index, from 0.
+        """
+        place = f"{self.unit} {self.lines[row]}" if self.lines else f"row {row + 1}"
+        return f"{self.origin}, {place}"
+
+    def error(self, row: int, column: str, problem: str) -> InputError:
+        return InputError(f'{self.where(row)}: the column "{column}" {problem}')
+
+
+def _get_field(cell: Any, key: str) -> Any:
+    return cell.get(key) if isinstance(cell, dict) else None
 
 
 def cell_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
+    """Return a cell as text, or "" if it is empty.
+
+    Args:
+        value: The raw cell. A list, a mapping or binary data raises `CellError`.
+    """
     if value is None or (isinstance(value, float) and value != value):  # NaN is pandas' "empty"
         return ""
     if isinstance(value, bytes):  # some Parquet writers do not mark their strings as text
@@ -29,74 +145,53 @@ def cell_text(value: Any) -> str:
             return value.decode()
     if isinstance(value, list | tuple | dict | bytes):
         raise CellError(f"holds {type(value).__name__} data, not a single text. Name another.")
-    return str(value)
+    return value if isinstance(value, str) else str(value)
 
 
-def tidy(text: str) -> str:
-    """Without the differences that cannot be seen."""
+def normalize_text(text: str) -> str:
+    """Apply Unicode NFC, drop invisible characters and collapse whitespace."""
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
 def name_key(name: str) -> str:
-    """Equal for "Ticket Text", " ticket text" and "ticket_text"."""
-    return re.sub(r"[ _-]+", " ", tidy(name).casefold())
+    """Return a key that is equal for "Ticket Text", " ticket text" and "ticket_text"."""
+    return re.sub(r"[ _-]+", " ", normalize_text(name).casefold())
 
 
 def label_spelling(value: Any) -> str:
-    """A label as it would be shown: " Sport " is "Sport", "1.0" is "1" and "TRUE" is "true"."""
-    text = tidy(cell_text(value))
+    """Return a label as it is displayed: " Sport " is "Sport", "1.0" is "1", "TRUE" is "true".
+
+    Args:
+        value: The raw cell.
+    """
+    text = normalize_text(cell_text(value))
     number = text.translate(_FULL_WIDTH)
     if _EXPONENT.fullmatch(number):
         number = str(float(number.replace(",", ".")))
     if whole := _WHOLE_NUMBER.fullmatch(number):
         return whole[1]
-    return text.lower() if text.lower() in _TRUTH else text
+    return text.lower() if text.lower() in _BOOLEANS else text
 
 
 def label_key(value: Any) -> str:
-    """Equal for all spellings of one label."""
+    """Return a key that is equal for all spellings of one label."""
     spelling = _FINAL_PERIOD.sub("", label_spelling(value).translate(_FULL_WIDTH).casefold())
-    return _TRUTH.get(spelling, spelling)
+    return _BOOLEANS.get(spelling, spelling)
 
 
-def cell_structure(value: Any) -> Any:
-    """A list or mapping, also one that a text file holds as JSON or as pandas printed it."""
-    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
-        return value
-    for parse in (json.loads, _python_literal):
-        try:
-            return parse(value.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-    return value
+def parse_choices(cell: Any) -> Texts:
+    choices = _parse_structure(cell)
+    if isinstance(choices, dict):
+        choices = choices.get("text")  # the layout of ARC and CommonsenseQA
+    if not isinstance(choices, list | tuple):
+        raise CellError('is not a list. Write ["a", "b"], or name a column for each choice.')
+    return tuple(map(cell_text, choices))
 
 
-def _python_literal(text: str) -> Any:
-    # NumPy prints ['a' 'b'], which Python would read as the one string "ab".
-    if re.search(r"""['"]\s+['"]""", text):
-        raise ValueError(text)
-    return ast.literal_eval(text)
-
-
-def shortened(text: str) -> str:
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - 12:,} more" if len(names) > 12 else ""
-    return ", ".join(map(shortened, names[:12])) + more
-
-
-class Chat(NamedTuple):
-    roles: tuple[str, ...]
-    texts: tuple[str, ...]
-    reply: str
-    """The assistant's last message, or "" if the chat does not end with one."""
-
-
-def answers_in(cell: Any) -> tuple[str, ...]:
-    """A string stays one answer even if it looks like a list, since models do write JSON."""
-    parsed = cell_structure(cell)
+def parse_answers(cell: Any) -> Texts:
+    """Return the distinct answers in a string, a list or a SQuAD-style mapping."""
+    # A string that looks like a list stays one answer, since models do write JSON.
+    parsed = _parse_structure(cell)
     if isinstance(parsed, dict) and parsed.keys() == {"text", "answer_start"}:
         cell = parsed
     if isinstance(cell, dict):
@@ -104,24 +199,48 @@ def answers_in(cell: Any) -> tuple[str, ...]:
             raise CellError('is a mapping without "text". Give a string, or a list of strings.')
         cell = cell["text"]
     items = cell if isinstance(cell, list | tuple) else [cell]
-    texts = (
-        cell_text(item.get("text", item) if isinstance(item, dict) else item) for item in items
-    )
-    return tuple(dict.fromkeys(text for text in texts if text.strip()))
+    values = (item.get("text", item) if isinstance(item, dict) else item for item in items)
+    return tuple(dict.fromkeys(text for text in map(cell_text, values) if text.strip()))
 
 
-def chat_in(cell: Any) -> Chat:
-    messages = cell_structure(cell) or []
+def parse_chat(cell: Any) -> tuple[Texts, Texts, str]:
+    """Return the prompt's roles and texts, and the assistant's final reply ("" if none)."""
+    messages = _parse_structure(cell) or []
     if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
         raise CellError('is not a chat. Write [{"role": "user", "content": "..."}, ...].')
     roles = tuple(message["role"].strip().lower() for message in messages)
     texts = tuple(message["content"] for message in messages)
     if roles[-1:] == ("assistant",):
-        return Chat(roles[:-1], texts[:-1], texts[-1])
-    return Chat(roles, texts, "")
+        return roles[:-1], texts[:-1], texts[-1]
+    return roles, texts, ""
 
 
 def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    )
+    return all(isinstance(_get_field(message, key), str) for key in ("role", "content"))
+
+
+def _parse_structure(value: Any) -> Any:
+    """Parse a list or mapping written as JSON or printed by pandas; return others unchanged."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        failures = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+        with suppress(*failures):
+            return json.loads(value.strip())
+        # NumPy prints ['a' 'b'], which Python would read as the one string "ab".
+        if not re.search(r"""['"]\s+['"]""", value):
+            with suppress(*failures):
+                return ast.literal_eval(value.strip())
+    return value
+
+
+def shorten(text: str) -> str:
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def listed(names: list[str]) -> str:
+    """Join names with commas for a message.
+
+    Args:
+        names: The first 12 are shown, each cut to 60 characters, and the rest are counted.
+    """
+    more = f" and {len(names) - 12:,} more" if len(names) > 12 else ""
+    return ", ".join(map(shorten, names[:12])) + more

@@ -1,4 +1,4 @@
-"""Labelled examples, as every later layer sees them."""
+"""Labelled examples and their splits, in the form that training and evaluation use."""
 
 import hashlib
 import json
@@ -12,21 +12,27 @@ from curlora.data.cells import label_key
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """One row of a task.
+
+    Args:
+        id: The row's number in its source, from 0.
+        texts: One text for each column of `TaskConfig.text`, or a chat's messages before the reply.
+        label: The class, the right choice's text or the first answer. Empty for a row to predict.
+        where: The file and line, for messages.
+        group: A digest of the `group` column's value, since the value may be private.
+        choices: The options of a multiple-choice question.
+        answers: Every right answer of a generation task.
+        roles: The author of each of a chat's `texts`.
+    """
+
     id: str
-    """The row's number in its source, from 0."""
     texts: tuple[str, ...]
-    """One for each of `Task.text`, or a chat's messages before the last."""
     label: str
-    """The class, the right choice's text or the first answer. Empty for a row to predict."""
     where: str
-    """The file and line, for messages."""
     group: str | None = None
-    """A digest of the group's value, which may itself be private."""
     choices: tuple[str, ...] = ()
     answers: tuple[str, ...] = ()
-    """Every right answer of a generation task."""
     roles: tuple[str, ...] = ()
-    """Who wrote each of a chat's `texts`."""
 
     @property
     def has_class(self) -> bool:
@@ -35,6 +41,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Split:
+    """The training, development or evaluation examples of a task."""
+
     examples: list[Example]
 
     def __len__(self) -> int:
@@ -42,12 +50,12 @@ class Split:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        """Rows by class; empty for a task without classes."""
+        """The number of rows in each class; empty for a task without classes."""
         return dict(sorted(Counter(row.label for row in self.examples if row.has_class).items()))
 
     @cached_property
     def digest(self) -> str:
-        """Covers the texts and labels as read, in order, however the classes are spelled."""
+        """A hash of the texts and labels in order, the same for any spelling of the classes."""
         rows, key = hashlib.sha256(), cache(label_key)
         for row in self.examples:
             rest = [key(row.label)] if row.has_class else [row.label, row.choices, row.answers]
@@ -57,7 +65,7 @@ class Split:
 
 
 class AbsentSplit(Split):
-    """Training rows that were trained on and whose file is gone. Only their summary is left."""
+    """The stored counts and digest of a split that was trained on, and whose file is gone."""
 
     def __init__(self, counts: dict[str, int], digest: str, rows: int | None = None) -> None:
         super().__init__([])
@@ -69,13 +77,13 @@ class AbsentSplit(Split):
 
 @dataclass(frozen=True)
 class TaskData:
+    """A task's settings with its loaded splits."""
+
     task: TaskConfig
-    classes: list[str]
-    """With a shared head, the earlier tasks' classes come first."""
+    classes: list[str]  # with a shared head, the earlier tasks' classes come first
     train: Split
     eval: Split
-    notices: tuple[str, ...] = ()
-    """Whatever was skipped or decided while reading, for the user to see."""
+    notices: tuple[str, ...] = ()  # what was skipped or decided while reading, for the user
     dev: Split | None = None
 
     @property

@@ -1,7 +1,6 @@
-"""A first guess at the task that a table holds, for `curlora init` to write down."""
+"""Guess a task's settings from the columns of a data file, for `curlora init`."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -30,19 +29,20 @@ _SAMPLE_ROWS = 5000
 
 @dataclass
 class Guess:
+    """The guessed settings for one file."""
+
     rows: int
-    options: dict[str, Any] = field(default_factory=dict)
-    """How to read the file, where detection is not enough."""
-    settings: dict[str, Any] = field(default_factory=dict)
-    remarks: dict[str, str] = field(default_factory=dict)
-    """What the user should know about a setting."""
+    options: dict[str, Any] = field(default_factory=dict)  # for reading, where detection fails
+    settings: dict[str, Any] = field(default_factory=dict)  # of the task
+    remarks: dict[str, str] = field(default_factory=dict)  # for the user, by setting
 
 
 @dataclass(frozen=True)
 class _Column:
+    """The non-empty cells of one column, from a sample of the rows."""
+
     name: str
     values: list[str]
-    """The filled cells of a sample of the rows."""
 
     @property
     def has_classes(self) -> bool:
@@ -54,55 +54,59 @@ class _Column:
 
     @property
     def is_technical(self) -> bool:
-        """Dates, addresses and links."""
-        hits = sum(len(it) < 200 and bool(_NOT_PROSE.search(it)) for it in self.values)
+        """Whether nearly all cells are dates, times, email addresses or links."""
+        hits = sum(len(text) < 200 and bool(_NOT_PROSE.search(text)) for text in self.values)
         return hits > 0.9 * len(self.values)
 
     @property
-    def words(self) -> float:
-        """In a usual cell. Scripts that use no spaces count a word for two characters."""
-        counts = [len(it.split()) + sum(c >= "\u2e80" for c in it[:100]) / 2 for it in self.values]
-        return fmean(counts) if counts else 0.0
+    def mean_words(self) -> float:
+        """The mean number of words in a cell. In scripts without spaces, two characters are one."""
+        return fmean(
+            len(text.split()) + sum(char >= "\u2e80" for char in text[:100]) / 2
+            for text in self.values or [""]
+        )
 
 
 def guess_task(path: Path) -> Guess:
+    """Guess a file's task format, and which columns hold the text and the label or answer.
+
+    Args:
+        path: A file or folder that `read_table` can read.
+    """
     table = read_table(path, wanted=_KNOWN_NAMES, role="train")
-    table = replace(table, repeated=())  # that matters only for the columns that get used
+    table = replace(table, repeated=())  # a repeated name matters only if its column is used
     guess = Guess(len(table))
-    if table.hint and _starts_with_a_row(table):
+    if table.hint and _lacks_header(table):
         guess.options["columns"] = [f"column{n + 1}" for n in range(len(table.columns))]
         table = read_table(path, Source(path=path, **guess.options))
     if chats := table.matching("messages"):
         guess.settings = {"format": "generation", "messages": chats[0]}
         return guess
 
-    columns = [_sampled(table, name) for name in table.columns]
-    classes = sorted((it for it in reversed(columns) if it.has_classes), key=_label_rank)
+    columns = [_sample_column(table, name) for name in table.columns]
+    classes = sorted((col for col in reversed(columns) if col.has_classes), key=_label_rank)
     answers = [name for known in _ANSWER_NAMES for name in table.matching(known)]
     named = [name for known in _LABEL_NAMES[:2] for name in table.matching(known)]
-    if (
-        answers
-        and not named
-        and not any(_is_label_named(it) or it.name in answers for it in classes)
-    ):
+    has_label = named or any(_has_label_name(col) or col.name in answers for col in classes)
+    if answers and not has_label:
         target = answers[0]
         guess.settings = {"format": "generation", "answer": target}
     elif classes or named:
         target = named[0] if named else classes[0].name
         guess.settings = {"label": target}
-        if others := [it.name for it in classes if it.name != target]:
+        if others := [col.name for col in classes if col.name != target]:
             guess.remarks["label"] = f"a guess; it could also be {listed(others)}"
     else:
         raise InputError(f"{table.origin}: no column looks like classes ({listed(table.columns)}).")
-    texts = _text_columns([it for it in columns if it.name != target and it.values])
+    texts = _text_columns([col for col in columns if col.name != target and col.values])
     if not texts:
         raise InputError(f"{table.origin}: no column looks like text ({listed(table.columns)}).")
     guess.settings = {"text": texts if texts[1:] else texts[0], **guess.settings}
-    _allow_gaps(guess, table, texts, target)
+    _add_skip_settings(guess, table, texts, target)
     return guess
 
 
-def _sampled(table: Table, name: str) -> _Column:
+def _sample_column(table: Table, name: str) -> _Column:
     cells = table.column(name, "text")
     try:
         texts = map(cell_text, cells[:: len(cells) // _SAMPLE_ROWS + 1])
@@ -111,39 +115,37 @@ def _sampled(table: Table, name: str) -> _Column:
         return _Column(name, [])
 
 
-def _starts_with_a_row(table: Table) -> bool:
-    """A column is not called by one of its own classes."""
+def _lacks_header(table: Table) -> bool:
+    """Return whether the first row is data: a column's name is also one of its values."""
     if any(table.matching(name) for name in _KNOWN_NAMES):
         return False
-    return any(
-        Counter(map(label_key, _sampled(table, name).values))[label_key(name)]
-        for name in table.columns
-    )
+    columns = (_sample_column(table, name) for name in table.columns)
+    return any(label_key(col.name) in map(label_key, col.values) for col in columns)
 
 
-def _is_label_named(column: _Column) -> bool:
+def _has_label_name(column: _Column) -> bool:
     return not set(name_key(column.name).split()).isdisjoint(_LABEL_NAMES)
 
 
 def _label_rank(column: _Column) -> tuple[bool, bool]:
+    """Sort columns named like a label first, then those with few distinct values."""
     has_many = len(set(column.values)) > min(20, len(column.values) / 3)
-    return not _is_label_named(column), has_many
+    return not _has_label_name(column), has_many
 
 
 def _text_columns(columns: list[_Column]) -> list[str]:
-    prose = [it for it in columns if not it.is_technical]
-    texts = [
-        it.name
-        for it in prose
-        if name_key(it.name) in _TEXT_NAMES or (it.words >= 3 and not it.has_classes)
-    ]
-    lettered = [it for it in prose if any(map(str.isalpha, "".join(it.values[:20])))]
-    return texts or [it.name for it in sorted(lettered, key=lambda it: it.words)[-1:]]
+    """Return the columns named like text or holding sentences, or else the wordiest one."""
+    prose = [col for col in columns if not col.is_technical]
+    wordy = {col.name for col in prose if col.mean_words >= 3 and not col.has_classes}
+    texts = [col.name for col in prose if name_key(col.name) in _TEXT_NAMES or col.name in wordy]
+    lettered = [col for col in prose if any(map(str.isalpha, "".join(col.values[:20])))]
+    return texts or [col.name for col in sorted(lettered, key=lambda col: col.mean_words)[-1:]]
 
 
-def _allow_gaps(guess: Guess, table: Table, texts: list[str], target: str) -> None:
+def _add_skip_settings(guess: Guess, table: Table, texts: list[str], target: str) -> None:
+    """Set `skip_unlabelled` and `skip_empty` if some rows have no label or no text."""
     for setting, names in (("skip_unlabelled", [target]), ("skip_empty", texts)):
         rows = zip(*(table.column(name, "text") for name in names), strict=True)
-        if gaps := sum(all(it is None or not str(it).strip() for it in row) for row in rows):
+        if gaps := sum(all(c is None or not str(c).strip() for c in row) for row in rows):
             guess.settings[setting] = True
             guess.remarks[setting] = f"{listed(names)} is empty in {gaps:,} of the rows"

@@ -1,4 +1,4 @@
-"""Everything that an experiment reads."""
+"""Load all the tasks and texts of an experiment."""
 
 import os
 from collections.abc import Callable
@@ -17,40 +17,39 @@ from curlora.errors import InputError, suggest
 
 @dataclass(frozen=True)
 class Inputs:
+    """An experiment's tasks and perplexity texts by name, and its strategies' anchor texts."""
+
     tasks: dict[str, TaskData]
     texts: dict[str, TextData]
-    anchors: dict[str, str] = field(default_factory=dict)
-    """The texts that strategies train on, by the `repr` of their settings."""
+    anchors: dict[str, str] = field(default_factory=dict)  # by the `repr` of their settings
 
     def anchor_text(self, strategy: StrategySettings) -> str | None:
-        """The general text that a strategy's settings name, if they name one."""
+        """Return the general text that a strategy trains on, or None.
+
+        Args:
+            strategy: Any strategy's settings. Only those with a `text` have one.
+        """
         return self.anchors.get(repr(getattr(strategy, "text", None)))
 
     @property
     def notices(self) -> list[str]:
-        """Whatever was skipped or decided while reading the tasks and texts."""
+        """What was skipped or decided while reading, to show to the user."""
         read: list[TaskData | TextData] = [*self.tasks.values(), *self.texts.values()]
         return list(dict.fromkeys(notice for data in read for notice in data.notices))
-
-
-def data_folder(given: str | os.PathLike[str] | None) -> Path | None:
-    """The folder of built-in data sets, or None for the Hub."""
-    name = given or os.environ.get("CURLORA_DATA_DIR")
-    if not name:
-        return None
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        setting = "--data-dir" if given else "CURLORA_DATA_DIR"
-        raise InputError(f"{setting}: there is no folder {folder}.")
-    return folder
 
 
 def load_inputs(
     experiment: Experiment,
     data_dir: Path | None,
-    recall: Callable[[TaskConfig], TaskData | None] = lambda _: None,
+    load_stored: Callable[[TaskConfig], TaskData | None] = lambda _: None,
 ) -> Inputs:
-    """`recall` may supply, from a run folder, a task whose training file is gone."""
+    """Read every task, perplexity text and anchor text of an experiment.
+
+    Args:
+        experiment: The resolved experiment.
+        data_dir: The folder of built-in data sets, or None for the Hub.
+        load_stored: If a task's file is missing, returns the task from a run folder, or None.
+    """
     settings = experiment.file
     loaded, heads = {}, dict[str, list[str]]()
     # Evaluation-only tasks come last, since they take their classes from the heads.
@@ -65,9 +64,9 @@ def load_inputs(
         try:
             data = load_task(task, settings.data_seed, data_dir, settings.dev, inherited)
         except MissingFileError:
-            if not (recalled := recall(task)):
+            if not (stored := load_stored(task)):
                 raise
-            data = recalled
+            data = stored
         loaded[task.name] = data
         if has_head:
             heads[task.head_name] = list(dict.fromkeys([*inherited, *data.classes]))
@@ -76,7 +75,30 @@ def load_inputs(
     return Inputs({task.name: loaded[task.name] for task in experiment.tasks}, texts, anchors)
 
 
+def data_folder(given: str | os.PathLike[str] | None) -> Path | None:
+    """Return the folder of built-in data sets, or None to download them from the Hub.
+
+    Args:
+        given: The `--data-dir` option. If empty, CURLORA_DATA_DIR is used.
+    """
+    name = given or os.environ.get("CURLORA_DATA_DIR")
+    if not name:
+        return None
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        setting = "--data-dir" if given else "CURLORA_DATA_DIR"
+        raise InputError(f"{setting}: there is no folder {folder}.")
+    return folder
+
+
 def refuse_long_inputs(experiment: Experiment, inputs: Inputs, model_limit: int | None) -> None:
+    """Raise `InputError` if a perplexity window or a `max_length` exceeds the model's context.
+
+    Args:
+        experiment: The resolved experiment.
+        inputs: Its loaded data.
+        model_limit: The model's context length in tokens, or None if unknown.
+    """
     for text in inputs.texts.values():
         window_size(text, model_limit)
     for method in experiment.methods:

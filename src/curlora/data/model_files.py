@@ -1,4 +1,4 @@
-"""What a model's small files say about it, without torch and without its weights."""
+"""Find and download a model, and read its configuration and tokenizer without torch."""
 
 import hashlib
 import json
@@ -9,24 +9,22 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from curlora.config import ModelSettings
-from curlora.data.hub import HubError, NotOnHubError, cached_file, fetch_file
+from curlora.data.hub import HubError, HubFileNotFoundError, cached_file, fetch_file
 from curlora.errors import InputError
 from curlora.hashing import digest
 
 _LENGTH_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len")
-
-
-_NEEDED = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model"]
+_DOWNLOAD_PATTERNS = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A model's location and parsed config.json. The weights are not loaded."""
+
     settings: ModelSettings
     config: dict[str, Any]
-    folder: Path | None = None
-    """Set for a local model."""
-    commit: str | None = None
-    """Set for a model on the Hub."""
+    folder: Path | None = None  # set for a local model
+    commit: str | None = None  # set for a model on the Hub
 
     @property
     def location(self) -> str:
@@ -34,10 +32,11 @@ class ModelFiles:
 
     @property
     def max_length(self) -> int | None:
+        """The model's context length in tokens, or None if its configuration has none."""
         return position_limit(self.config)
 
     def revision(self) -> str:
-        """The Hub commit, or a digest of a local model's weights, configuration and tokenizer."""
+        """Return the Hub commit, or a digest of a local model's weights, config and tokenizer."""
         if self.folder is None:
             return str(self.commit)
         patterns = ("*.safetensors", "config.json", "*token*.json", "chat_template.*", "*.py")
@@ -45,27 +44,29 @@ class ModelFiles:
         return digest([(file.name, file_digest(file)) for file in files])
 
     def tokenizer(self) -> Tokenizer | None:
-        """The tokenizer, if the model comes with a tokenizer.json."""
+        """Return the tokenizer, or None if the model has no readable tokenizer.json."""
+        repo, name, commit = self.settings.name, "tokenizer.json", self.commit
         try:
-            path = (self.folder / "tokenizer.json") if self.folder else self._hub_tokenizer()
-            return Tokenizer.from_file(str(path))
+            path = self.folder / name if self.folder else cached_file(repo, name, revision=commit)
+            return Tokenizer.from_file(str(path or fetch_file(repo, name, revision=commit)))
         except Exception:  # `tokenizers` raises nothing narrower
             return None
 
-    def _hub_tokenizer(self) -> Path:
-        repo, name = self.settings.name, "tokenizer.json"
-        found = cached_file(repo, name, revision=self.commit)
-        return found or fetch_file(repo, name, revision=self.commit)
-
 
 class ModelUnavailableError(InputError):
-    """The model's files could not be had from the Hub."""
+    """The model's files could not be downloaded from the Hub."""
 
 
-def find_model(settings: ModelSettings, beside: Path, *, refresh: bool = True) -> ModelFiles:
-    """Read a model's configuration. Without `refresh`, a cached copy saves asking the Hub."""
+def find_model(settings: ModelSettings, base_folder: Path, *, refresh: bool = True) -> ModelFiles:
+    """Locate a causal language model in a folder or on the Hub, and read its configuration.
+
+    Args:
+        settings: The model's name and revision.
+        base_folder: The folder that a relative path starts from.
+        refresh: If False, use a cached configuration without asking the Hub.
+    """
     name, revision = settings.name, settings.revision
-    folder = beside / Path(name).expanduser()
+    folder = base_folder / Path(name).expanduser()
     if folder.is_dir():
         if revision:
             raise InputError(f"model {name}: `revision` has no effect on a folder. Remove it.")
@@ -77,7 +78,7 @@ def find_model(settings: ModelSettings, beside: Path, *, refresh: bool = True) -
             path = None if refresh else cached_file(name, "config.json", revision=revision)
             path = path or fetch_file(name, "config.json", revision=revision)
         except HubError as reason:
-            kind = InputError if isinstance(reason, NotOnHubError) else ModelUnavailableError
+            kind = InputError if isinstance(reason, HubFileNotFoundError) else ModelUnavailableError
             raise kind(
                 f"model {name}: could not download it ({reason}). Check the name, or pass "
                 "--model with a folder that holds the model."
@@ -90,13 +91,18 @@ def find_model(settings: ModelSettings, beside: Path, *, refresh: bool = True) -
 
 
 def download_model(files: ModelFiles) -> None:
+    """Download a model's weights and tokenizer into the Hub cache.
+
+    Args:
+        files: The result of `find_model`. For a local model, nothing is done.
+    """
     if files.folder:
         return
     from httpx2 import HTTPError
     from huggingface_hub import snapshot_download
 
     settings = files.settings
-    patterns = _NEEDED + ["*.py"] * settings.trust_remote_code
+    patterns = _DOWNLOAD_PATTERNS + ["*.py"] * settings.trust_remote_code
     try:
         snapshot_download(
             settings.name, revision=files.commit, allow_patterns=patterns, ignore_patterns="*/*"
@@ -107,10 +113,32 @@ def download_model(files: ModelFiles) -> None:
 
 
 def not_causal(name: str, kind: object) -> InputError:
+    """Return the error to raise for a model that is not a causal language model.
+
+    Args:
+        name: The model's name in the experiment.
+        kind: Its architecture or type.
+    """
     return InputError(
         f"model {name}: {kind} is not a causal language model. Use one that "
         "AutoModelForCausalLM loads and that reads left to right, such as GPT-2, Llama or Mistral."
     )
+
+
+def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file's contents, in hexadecimal.
+
+    Args:
+        path: The file.
+    """
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def position_limit(config: dict[str, Any]) -> int | None:
+    """Return the most tokens that a model reads at once, if its config.json says."""
+    config = config.get("text_config") or config
+    return next((config[key] for key in _LENGTH_KEYS if config.get(key)), None)
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -120,14 +148,3 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path}: cannot be read ({error}). Give a model as `save_pretrained` writes it."
         ) from None
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def position_limit(config: dict[str, Any]) -> int | None:
-    """Return the most tokens that a model reads at once, if its config.json says."""
-    config = config.get("text_config") or config
-    return next((config[key] for key in _LENGTH_KEYS if config.get(key)), None)

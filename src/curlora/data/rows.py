@@ -1,34 +1,42 @@
-"""A table read as a task's rows. They stay columns until some are chosen, to keep memory low."""
+"""Read a table's columns as a task's texts and labels, and skip or refuse incomplete rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
 from curlora.config import TaskConfig
-from curlora.data.cells import answers_in, cell_text, chat_in, label_key
+from curlora.data.cells import Texts, cell_text, label_key, parse_answers, parse_chat, parse_choices
 from curlora.data.examples import Example, Split
-from curlora.data.labels import Labels, read_choices, read_labels, read_right_choices
-from curlora.data.readers import files
-from curlora.data.readers.base import Table
+from curlora.data.labels import read_classes, read_right_choices
+from curlora.data.readers import Table, files
 from curlora.errors import InputError
 from curlora.hashing import digest
-
-Strings = tuple[str, ...]
 
 
 @dataclass
 class Rows:
+    """A task's parsed rows, kept as columns to save memory until `split` selects some.
+
+    Args:
+        table: The source.
+        texts: Each row's input texts.
+        labels: Each row's label, or "".
+        usable: The indices of the rows that were not skipped.
+        notices: What was skipped or decided, to show to the user.
+        groups: Each row's value in the `group` column, if the task has one.
+        extras: The columns for `Example.choices`, `answers` and `roles`, where the task has them.
+    """
+
     table: Table
-    texts: list[Strings]
+    texts: list[Texts]
     labels: list[str]
     usable: Sequence[int]
-    """The rows that were not skipped."""
     notices: list[str]
     groups: list[str] | None = None
-    extras: dict[str, list[Strings]] = field(default_factory=dict)
-    """The columns of an example's `choices`, `answers` and `roles`, where the task has them."""
+    extras: dict[str, list[Texts]] = field(default_factory=dict)
 
     def split(self, rows: Sequence[int]) -> Split:
+        """Build the examples for the given row indices."""
         return Split([self._example(row) for row in rows])
 
     def _example(self, row: int) -> Example:
@@ -40,29 +48,13 @@ class Rows:
         return Example(str(row), self.texts[row], self.labels[row], where, group, **extras)
 
 
-def wanted_columns(task: TaskConfig) -> list[str]:
-    if task.messages:
-        return [task.messages]
-    answer = task.answer if task.spec.generates else task.label
-    return [*task.text, *(task.choices or ()), answer]
-
-
-def read_unlabelled(task: TaskConfig, table: Table) -> Rows:
-    rows = _read_inputs(task, table)
-    rows.labels = [""] * len(table)
-    _skip_empty_texts(task, rows, may_skip=False)
-    return rows
-
-
 def read_labelled(task: TaskConfig, table: Table, known: Sequence[str], is_training: bool) -> Rows:
-    """`known` are the classes whose spelling is settled."""
+    """Read the inputs and labels. `known` and `is_training` are as in `read_classes`."""
     rows = _read_inputs(task, table)
     if task.spec.generates:
         _read_answers(task, rows)
     else:
-        labels = _read_labels(task, rows, known, is_training)
-        rows.labels = labels.names
-        rows.notices += labels.notices
+        _read_labels(task, rows, known, is_training)
     if task.group:
         rows.groups = table.read(task.group, "group", label_key)
     _skip_unlabelled(task, rows)
@@ -70,35 +62,84 @@ def read_labelled(task: TaskConfig, table: Table, known: Sequence[str], is_train
     return rows
 
 
+def read_unlabelled(task: TaskConfig, table: Table) -> Rows:
+    """Read only the inputs, for prediction. An empty text is always an error."""
+    rows = _read_inputs(task, table)
+    rows.labels = [""] * len(table)
+    _skip_empty_texts(task, rows, may_skip=False)
+    return rows
+
+
+def wanted_columns(task: TaskConfig) -> list[str]:
+    """Return the columns that a task reads, with the label or answer last."""
+    if task.messages:
+        return [task.messages]
+    answer = task.answer if task.spec.generates else task.label
+    return [*task.text, *(task.choices or ()), answer]
+
+
+def refuse_broken_text(text: str, table: Table, row: int) -> None:
+    """Raise if a text is too long or has a lone surrogate. Only JSON and Python let these in."""
+    if len(text) > files.MAX_CELL_CHARACTERS:
+        raise files.cell_too_long(table.where(row))
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{table.where(row)}: a text holds {text[error.start]!a}, which is half of a character "
+            "such as an emoji. Remove it."
+        ) from None
+
+
 def _read_inputs(task: TaskConfig, table: Table) -> Rows:
     if not len(table):
         raise InputError(f"{table.origin}: there are no rows. Give a file that has some.")
     rows = Rows(table, [], [], range(len(table)), list(table.notices))
     if task.messages:
-        chats = table.read(task.messages, "messages", chat_in)
-        rows.texts = [chat.texts for chat in chats]
-        rows.labels = [chat.reply for chat in chats]
-        rows.extras["roles"] = [chat.roles for chat in chats]
+        chats = table.read(task.messages, "messages", parse_chat)
+        rows.extras["roles"], rows.texts, rows.labels = map(list, zip(*chats, strict=True))
     else:
         setting = "prompt" if task.prompt else "text"
         columns = [table.read(name, setting, cell_text) for name in task.text]
         rows.texts = list(zip(*columns, strict=True))
     if task.choices:
-        rows.extras["choices"] = read_choices(task.choices, table)
+        rows.extras["choices"] = _read_choices(task.choices, table)
     return rows
 
 
+def _read_choices(columns: list[str], table: Table) -> list[Texts]:
+    """Read each row's choices from one column of lists, or from one column per choice."""
+    if len(columns) == 1:
+        choices = table.read(columns[0], "choices", parse_choices)
+    else:
+        cells = zip(*(table.read(name, "choices", cell_text) for name in columns), strict=True)
+        choices = [_drop_trailing_blanks(options) for options in cells]
+    for row, options in enumerate(choices):
+        blanks = [number for number, option in enumerate(options) if not option.strip()]
+        if blanks or len(options) < 2:
+            column = columns[min([*blanks, len(options), len(columns) - 1])]
+            problem = "has an empty choice" if blanks else "leaves fewer than two choices"
+            raise table.error(row, column, f"{problem}. Fill it in, or delete the row.")
+    return choices
+
+
+def _drop_trailing_blanks(options: Texts) -> Texts:
+    while options and not options[-1].strip():
+        options = options[:-1]
+    return options
+
+
 def _read_answers(task: TaskConfig, rows: Rows) -> None:
-    answers: list[Strings]
+    answers: list[Texts]
     if task.messages:
         answers = [(reply,) if reply.strip() else () for reply in rows.labels]
     else:
-        answers = rows.table.read(task.answer, "answer", answers_in)
+        answers = rows.table.read(task.answer, "answer", parse_answers)
     rows.extras["answers"] = answers
     rows.labels = [right[0] if right else "" for right in answers]
 
 
-def _read_labels(task: TaskConfig, rows: Rows, known: Sequence[str], is_training: bool) -> Labels:
+def _read_labels(task: TaskConfig, rows: Rows, known: Sequence[str], is_training: bool) -> None:
     table = rows.table
     if table.find(task.label, "label") in (table.find(name, "text") for name in task.text):
         raise InputError(
@@ -106,8 +147,10 @@ def _read_labels(task: TaskConfig, rows: Rows, known: Sequence[str], is_training
             "model would be shown its answers. Change `text` or `label`."
         )
     if task.choices:
-        return read_right_choices(task, table, rows.extras["choices"])
-    return read_labels(task, table, known, is_training)
+        rows.labels, notices = read_right_choices(task, table, rows.extras["choices"])
+    else:
+        rows.labels, notices = read_classes(task, table, known, is_training)
+    rows.notices += notices
 
 
 def _skip_unlabelled(task: TaskConfig, rows: Rows) -> None:
@@ -121,7 +164,7 @@ def _skip_unlabelled(task: TaskConfig, rows: Rows) -> None:
         else:
             problem = "is empty"
         remedy = "Fill it in, or set `skip_unlabelled: true`."
-        raise rows.table.error(missing[0], column, f"{problem}{_and_others(missing)}. {remedy}")
+        raise rows.table.error(missing[0], column, f"{problem}{_more_rows(missing)}. {remedy}")
     _skip(rows, missing, "no label")
 
 
@@ -130,12 +173,12 @@ def _skip_empty_texts(task: TaskConfig, rows: Rows, may_skip: bool) -> None:
     if empty and not may_skip:
         is_labelled = bool(rows.labels[empty[0]])
         remedy = "set `skip_empty: true`" if is_labelled else "delete the row"
-        problem = f"is empty{_and_others(empty)}. Fill it in, or {remedy}."
+        problem = f"is empty{_more_rows(empty)}. Fill it in, or {remedy}."
         raise rows.table.error(empty[0], wanted_columns(task)[0], problem)
     _skip(rows, empty, "no text")
 
 
-def _and_others(rows: list[int]) -> str:
+def _more_rows(rows: list[int]) -> str:
     return f" (as in {len(rows) - 1:,} more of the rows)" if len(rows) > 1 else ""
 
 
@@ -146,18 +189,5 @@ def _skip(rows: Rows, skipped: list[int], reason: str) -> None:
         raise InputError(f"{rows.table.origin}: every row has {reason}. Check the column names.")
     rows.usable = sorted(set(rows.usable).difference(skipped))
     rows.notices.append(
-        f"{rows.table.where(skipped[0])}: skipped for having {reason}{_and_others(skipped)}."
+        f"{rows.table.where(skipped[0])}: skipped for having {reason}{_more_rows(skipped)}."
     )
-
-
-def refuse_broken_text(text: str, table: Table, row: int) -> None:
-    """JSON and Python can hold what the other readers never let through."""
-    if len(text) > files.MAX_CELL_CHARACTERS:
-        raise files.cell_too_long(table.where(row))
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{table.where(row)}: a text holds {text[error.start]!a}, which is half of a character "
-            "such as an emoji. Remove it."
-        ) from None

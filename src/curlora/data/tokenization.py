@@ -1,4 +1,4 @@
-"""The one way from a row's texts to token ids, for training, scoring and predicting alike."""
+"""Tokenize and truncate examples. Training, evaluation and prediction all use this code."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,114 +12,52 @@ from curlora.config import TaskConfig, TrainingConfig
 from curlora.data.examples import Example
 from curlora.errors import InputError
 
-_ROWS_AT_ONCE = 1024
+Built = TypeVar("Built")
+
+_BATCH_ROWS = 1024
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
+    """An example's token ids, and whether they were truncated."""
+
     tokens: list[int]
     truncated: bool
-
-
-def literal(tokenizer: Tokenizer) -> Tokenizer:
-    """A copy that never pads or cuts, and reads a special token's spelling as ordinary text."""
-    copy = Tokenizer.from_str(tokenizer.to_str())
-    copy.no_padding()
-    copy.no_truncation()
-    copy.encode_special_tokens = True
-    return copy
 
 
 def encode_examples(
     tokenizer: Tokenizer, examples: Sequence[Example], training: TrainingConfig
 ) -> Iterator[Encoded]:
-    """Encode each example with a `literal` tokenizer, within `training.max_length` tokens."""
-    for start in range(0, len(examples), _ROWS_AT_ONCE):
-        rows = examples[start : start + _ROWS_AT_ONCE]
-        texts = [_prepared(example, training) for example in rows]
-        encodings = tokenizer.encode_batch([_as_input(parts, training) for parts in texts])
-        for example, parts, encoding in zip(rows, texts, encodings, strict=True):
+    """Tokenize each example for a classification head, truncating its longest text first.
+
+    Args:
+        tokenizer: A tokenizer from `literal`.
+        examples: The rows to encode.
+        training: Gives `max_length`, `pair_separator` and `strip_text`.
+    """
+    for start in range(0, len(examples), _BATCH_ROWS):
+        rows = examples[start : start + _BATCH_ROWS]
+        encodings = tokenizer.encode_batch([_tokenizer_input(row, training) for row in rows])
+        for example, encoding in zip(rows, encodings, strict=True):
             if all(encoding.special_tokens_mask):
                 raise InputError(
                     f"{example.where}: the text has no tokens. Fill it in, or delete the row."
                 )
             tokens = encoding.ids
             if len(tokens) > training.max_length:
-                owners = _owners(encoding, parts, training.pair_separator)
-                tokens = cut_longest_first(tokens, owners, training.max_length, example.where)
+                owners = _text_indices(encoding, example, training)
+                tokens = _truncate_longest_first(tokens, owners, training.max_length, example.where)
             yield Encoded(tokens, truncated=len(tokens) < len(encoding))
 
 
-def _prepared(example: Example, training: TrainingConfig) -> list[str]:
-    if training.pair_separator is None and len(example.texts) > 2:
-        raise InputError(
-            f"{example.where}: a tokenizer takes two texts at most. Set a `pair_separator`."
-        )
-    return [text.strip() if training.strip_text else text for text in example.texts]
-
-
-def _as_input(parts: list[str], training: TrainingConfig) -> str | tuple[str, ...]:
-    if training.pair_separator is None and len(parts) == 2:
-        return tuple(parts)
-    return (training.pair_separator or "").join(parts)
-
-
-def _owners(encoding: Encoding, parts: list[str], separator: str | None) -> list[int | None]:
-    """Which text each token came from; None for separators and special tokens."""
-    if separator is None:
-        return list(encoding.sequence_ids)
-    starts = accumulate((len(part) + len(separator) for part in parts), initial=0)
-    spans = [(start, start + len(part)) for start, part in zip(starts, parts, strict=False)]
-    return span_owners(encoding, spans)
-
-
-def span_owners(encoding: Encoding, spans: Sequence[tuple[int, int]]) -> list[int | None]:
-    """For each token, the index of the span of characters in which it ends."""
-    return [
-        next((index for index, (start, stop) in enumerate(spans) if start < end <= stop), None)
-        for _, end in encoding.offsets
-    ]
-
-
-def cut_longest_first(
-    tokens: list[int], owners: list[int | None], limit: int, where: str
-) -> list[int]:
-    """Shorten the longest text from its end until `limit` tokens are left, so that all survive."""
-    sizes = Counter(owner for owner in owners if owner is not None)
-    room = limit - owners.count(None)
-    if room < len(sizes):
-        raise InputError(
-            f"{where}: `max_length` is {limit}, and this row needs at least "
-            f"{owners.count(None) + len(sizes)} tokens. Raise it."
-        )
-    allowed, kept = fair_shares(sizes, room), []
-    for token, source in zip(tokens, owners, strict=True):
-        if source is None or allowed[source] > 0:
-            kept.append(token)
-        if source is not None:
-            allowed[source] -= 1
-    return kept
-
-
-def fair_shares(sizes: Mapping[int, int], room: int) -> dict[int, int]:
-    """Share `room` out equally, giving none more than its size."""
-    shares = {}
-    for done, (owner, size) in enumerate(sorted(sizes.items(), key=lambda item: item[1])):
-        shares[owner] = min(size, room // (len(sizes) - done))
-        room -= shares[owner]
-    return shares
-
-
-def common_start(*sequences: Sequence[int]) -> int:
-    """How many first tokens all the sequences share."""
-    columns = enumerate(zip(*sequences, strict=False))
-    return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))
-
-
-Built = TypeVar("Built")
-
-
 def prompt_text(task: TaskConfig, texts: list[str], training: TrainingConfig) -> str:
+    """Fill in the task's prompt template, or join the texts if it has none.
+
+    Args:
+        task: Gives the template and the names of its fields.
+        texts: One text for each column of `task.text`.
+        training: Gives `pair_separator`.
+    """
     if task.prompt is None:
         return (training.pair_separator or "").join(texts)
     return task.prompt.format_map(dict(zip(task.text, texts, strict=True)))
@@ -133,12 +71,19 @@ def truncate_to_fit(
     build: Callable[[list[str]], tuple[Built, int]],
     limit: int,
 ) -> tuple[Built, bool]:
-    """What `build` makes of the row's texts once it is within `limit`, and whether they were cut.
+    """Shorten the texts until their prompt fits. Return it, and whether they were shortened.
 
-    `build` returns its result and that result's length in tokens. Only the task's `truncate`
-    column is cut, or else the longest texts: never the template or the answer.
+    Cuts the task's `truncate` column, or else the longest texts; never the template or the answer.
+
+    Args:
+        tokenizer: A tokenizer from `literal`.
+        task: Gives the text columns and `truncate`.
+        example: The row to encode.
+        training: Gives `strip_text`.
+        build: Builds the prompt from the texts, and returns it with its length in tokens.
+        limit: The greatest length allowed, in tokens.
     """
-    whole = texts = [text.strip() if training.strip_text else text for text in example.texts]
+    whole = texts = _stripped_texts(example, training)
     cuttable = [task.text.index(task.truncate)] if task.truncate else range(len(texts))
     built, length = build(texts)
     while length > limit:
@@ -153,8 +98,87 @@ def truncate_to_fit(
                 "the texts cut short. Raise `max_length`."
             )
         texts = list(texts)
-        for index, kept in fair_shares(sizes, room).items():
+        for index, kept in _equal_shares(sizes, room).items():
             if kept < sizes[index]:
                 texts[index] = texts[index][: min(offsets[index][kept][0], len(texts[index]) - 1)]
         built, length = build(texts)
     return built, texts != whole
+
+
+def literal(tokenizer: Tokenizer) -> Tokenizer:
+    """Return a copy that never pads or truncates, and reads "<eos>" and the like as plain text.
+
+    Args:
+        tokenizer: The model's tokenizer, which is left unchanged.
+    """
+    copy = Tokenizer.from_str(tokenizer.to_str())
+    copy.no_padding()
+    copy.no_truncation()
+    copy.encode_special_tokens = True
+    return copy
+
+
+def common_start(*sequences: Sequence[int]) -> int:
+    """Return the length of the longest common prefix.
+
+    Args:
+        sequences: One or more lists of token ids.
+    """
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))
+
+
+def _stripped_texts(example: Example, training: TrainingConfig) -> list[str]:
+    return [text.strip() if training.strip_text else text for text in example.texts]
+
+
+def _tokenizer_input(example: Example, training: TrainingConfig) -> str | tuple[str, ...]:
+    """Join the texts with `pair_separator`, or return them as a pair for the tokenizer to join."""
+    texts, separator = _stripped_texts(example, training), training.pair_separator
+    if separator is None and len(texts) > 2:
+        raise InputError(
+            f"{example.where}: a tokenizer takes two texts at most. Set a `pair_separator`."
+        )
+    return tuple(texts) if separator is None and len(texts) == 2 else (separator or "").join(texts)
+
+
+def _text_indices(encoding: Encoding, row: Example, training: TrainingConfig) -> list[int | None]:
+    """Return which text each token ends in, or None for separators and special tokens."""
+    texts, separator = _stripped_texts(row, training), training.pair_separator
+    if separator is None:
+        return list(encoding.sequence_ids)
+    starts = accumulate((len(text) + len(separator) for text in texts), initial=0)
+    spans = [(start, start + len(text)) for start, text in zip(starts, texts, strict=False)]
+    return [
+        next((index for index, (start, stop) in enumerate(spans) if start < end <= stop), None)
+        for _, end in encoding.offsets
+    ]
+
+
+def _truncate_longest_first(
+    tokens: list[int], owners: list[int | None], limit: int, where: str
+) -> list[int]:
+    """Drop tokens from the end of the longest text until `limit` are left. Every text keeps one."""
+    sizes = Counter(owner for owner in owners if owner is not None)
+    room = limit - owners.count(None)
+    if room < len(sizes):
+        raise InputError(
+            f"{where}: `max_length` is {limit}, and this row needs at least "
+            f"{owners.count(None) + len(sizes)} tokens. Raise it."
+        )
+    allowed, kept = _equal_shares(sizes, room), []
+    for token, owner in zip(tokens, owners, strict=True):
+        if owner is None or allowed[owner] > 0:
+            kept.append(token)
+        if owner is not None:
+            allowed[owner] -= 1
+    return kept
+
+
+def _equal_shares(sizes: Mapping[int, int], room: int) -> dict[int, int]:
+    """Divide `room` tokens equally among the texts, giving none more than its size."""
+    shares = {}
+    for done, (owner, size) in enumerate(sorted(sizes.items(), key=lambda item: item[1])):
+        shares[owner] = min(size, room // (len(sizes) - done))
+        room -= shares[owner]
+    return shares

@@ -1,21 +1,21 @@
-"""Any file or folder of rows, as a table."""
+"""Detect the format of a file or folder, and read it into a `Table`."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from curlora.config import Source
 from curlora.config.sources import FILE_SETTINGS
+from curlora.data.cells import Table
 from curlora.data.readers.arrow import read_parquet, read_saved_dataset
-from curlora.data.readers.base import Table
 from curlora.data.readers.delimited import read_delimited
-from curlora.data.readers.files import File, opened
-from curlora.data.readers.json_rows import read_json
+from curlora.data.readers.files import File, open_file
+from curlora.data.readers.objects import read_json
 from curlora.data.readers.workbook import read_workbook
 from curlora.errors import InputError
 
-__all__ = ["Table", "kind_of", "read_table", "refuse_unused_settings"]
+__all__ = ["Table", "read_table", "refuse_unused_settings"]
 
-_SETTINGS_OF = {
+_SETTINGS_BY_FORMAT = {
     "a folder": {"split"},
     "Parquet": set(),
     "a workbook": {"sheet", "header", "columns"},
@@ -29,13 +29,20 @@ _SIGNATURES = {b"PAR1": "Parquet", b"PK\x03\x04": "a workbook", b"\xd0\xcf\x11\x
 def read_table(
     path: Path, source: Source | None = None, wanted: Sequence[str] = (), role: str = ""
 ) -> Table:
-    """`source` has the reading options. The `wanted` columns help to find a header or sheet."""
+    """Read a file, or a folder saved by `datasets`, into a table.
+
+    Args:
+        path: The file or folder. A file may be gzipped.
+        source: The options for reading it. What they leave unset is detected.
+        wanted: The columns that will be used, which help to find the header and the sheet.
+        role: If "train", a source with several splits defaults to its training split.
+    """
     source = source or Source(path=path)
     if path.is_dir():
         refuse_unused_settings(source, "a folder")
         return read_saved_dataset(path, source.split, role)
-    with opened(path, source.encoding) as file:
-        kind = kind_of(file)
+    with open_file(path, source.encoding) as file:
+        kind = _detect_format(file)
         refuse_unused_settings(source, kind)
         if kind == "Parquet":
             return read_parquet(file)
@@ -46,8 +53,15 @@ def read_table(
         return read_delimited(file, source, wanted)
 
 
-def kind_of(file: File) -> str:
-    """By content where that tells, since files get renamed."""
+def refuse_unused_settings(source: Source, kind: str) -> None:
+    """Raise if the source has a setting that does not apply to the format `kind`."""
+    for key in ("split", *FILE_SETTINGS):
+        if getattr(source, key) is not None and key not in _SETTINGS_BY_FORMAT[kind]:
+            raise InputError(f"{source.path}: is {kind}, so `{key}` has no effect. Remove it.")
+
+
+def _detect_format(file: File) -> str:
+    """Return a file's format, judging by content where possible, since files get renamed."""
     if kind := _SIGNATURES.get(file.read_bytes(4)):
         return kind
     with file.open_text() as text:
@@ -61,9 +75,3 @@ def kind_of(file: File) -> str:
     if file.suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', '[{"')):
         return "JSON"
     return "delimited text"
-
-
-def refuse_unused_settings(source: Source, kind: str) -> None:
-    for key in ("split", *FILE_SETTINGS):
-        if getattr(source, key) is not None and key not in _SETTINGS_OF[kind]:
-            raise InputError(f"{source.path}: is {kind}, so `{key}` has no effect. Remove it.")

@@ -1,80 +1,38 @@
-"""Parquet files, and the data sets of the `datasets` library."""
+"""Read Arrow-based sources: Parquet files, and data sets of the `datasets` library."""
 
 import io
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from curlora.data.readers.base import Table, pick_split
+from curlora.data.cells import Table, listed
 from curlora.data.readers.files import File, refuse_large_file, refuse_large_table
-from curlora.errors import InputError
-
-
-def arrow_table(origin: str, table: Any, class_names: dict[str, list[str]] | None = None) -> Table:
-    refuse_large_table(origin, table.num_rows, table.num_columns)
-    names = table.column_names
-    return Table(
-        origin,
-        dict(zip(names, table.columns, strict=True)),
-        class_names=_stored_class_names(table.schema) if class_names is None else class_names,
-        repeated={name for name in names if names.count(name) > 1},
-    )
-
-
-def _stored_class_names(schema: Any) -> dict[str, list[str]]:
-    """What `datasets` notes in a file about its ClassLabel columns."""
-    try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {name: kind["names"] for name, kind in features.items() if "names" in kind}
-    except (TypeError, KeyError, ValueError):
-        return {}
+from curlora.errors import InputError, suggest
 
 
 def read_parquet(file: File) -> Table:
+    """Read a Parquet file, checking its size before repeated texts are expanded."""
     import pyarrow as pa
     from pyarrow.parquet import ParquetFile
 
-    place = io.BytesIO(file.read_bytes()) if file.is_gzipped else file.path
+    readable = io.BytesIO(file.read_bytes()) if file.is_gzipped else file.path
     try:
-        with ParquetFile(place) as stored:
-            about, schema = stored.metadata, stored.schema_arrow
-        refuse_large_table(file, about.num_rows, about.num_columns)
-        groups = range(about.num_row_groups)
-        refuse_large_file(file, sum(about.row_group(group).total_byte_size for group in groups))
+        with ParquetFile(readable) as stored:
+            metadata, schema = stored.metadata, stored.schema_arrow
+        refuse_large_table(file, metadata.num_rows, metadata.num_columns)
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        refuse_large_file(file, sum(group.total_byte_size for group in groups))
         # A repeated text is stored once, so a small file can hold far more than it declares.
-        texts = [it.name for it in schema if it.type in (pa.string(), pa.large_string())]
-        with ParquetFile(place, read_dictionary=texts) as stored:
+        texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+        with ParquetFile(readable, read_dictionary=texts) as stored:
             table = stored.read()
         refuse_large_file(file, sum(map(_expanded_size, table.columns)))
         return arrow_table(str(file), table.cast(schema))
     except (pa.ArrowException, OSError) as error:
         reason = str(error).splitlines()[0]
-        raise InputError(
-            f"{file}: is not a whole Parquet file ({reason}). Copy it again."
-        ) from None
-
-
-def _expanded_size(column: Any) -> int:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    size = column.nbytes
-    if pa.types.is_dictionary(column.type) and pa.types.is_string(column.type.value_type):
-        for chunk in column.chunks:
-            size += pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0
-    return int(size)
-
-
-def dataset_table(origin: str, dataset: Any) -> Table:
-    refuse_large_table(origin, len(dataset))
-    names = {name: it.names for name, it in dataset.features.items() if hasattr(it, "names")}
-    table = dataset.with_format("arrow")[:]
-    refuse_large_file(origin, table.nbytes)
-    return arrow_table(origin, table, names)
-
-
-def is_saved_dataset(folder: Path) -> bool:
-    return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
+        message = f"{file}: is not a whole Parquet file ({reason}). Copy it again."
+        raise InputError(message) from None
 
 
 def read_saved_dataset(folder: Path, split: str | None, role: str) -> Table:
@@ -94,3 +52,58 @@ def read_saved_dataset(folder: Path, split: str | None, role: str) -> Table:
     if split:
         raise InputError(f"{folder}: is one table, so `split` has no effect. Remove it.")
     return dataset_table(str(folder), saved)
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
+
+
+def dataset_table(origin: str, dataset: Any) -> Table:
+    refuse_large_table(origin, len(dataset))
+    names = {name: kind.names for name, kind in dataset.features.items() if hasattr(kind, "names")}
+    table = dataset.with_format("arrow")[:]
+    refuse_large_file(origin, table.nbytes)
+    return arrow_table(origin, table, names)
+
+
+def arrow_table(origin: str, table: Any, class_names: dict[str, list[str]] | None = None) -> Table:
+    refuse_large_table(origin, table.num_rows, table.num_columns)
+    names = table.column_names
+    return Table(
+        origin,
+        dict(zip(names, table.columns, strict=True)),
+        class_names=_stored_class_names(table.schema) if class_names is None else class_names,
+        repeated={name for name in names if names.count(name) > 1},
+    )
+
+
+def pick_split(origin: str, splits: Collection[str], wanted: str | None, role: str) -> str:
+    """Return the `wanted` split. It defaults to the only one, or to "train" in that `role`."""
+    if wanted is None and len(splits) == 1:
+        return next(iter(splits))
+    if (wanted or (role == "train" and role)) in splits:
+        return wanted or role
+    if wanted:
+        raise InputError(f'{origin}: there is no split "{wanted}". {suggest(wanted, splits)}')
+    raise InputError(f"{origin}: has the splits {listed(list(splits))}. Name one with `split`.")
+
+
+def _stored_class_names(schema: Any) -> dict[str, list[str]]:
+    """Return the names of ClassLabel columns, which `datasets` stores in the schema's metadata."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {name: kind["names"] for name, kind in features.items() if "names" in kind}
+    except (TypeError, KeyError, ValueError):
+        return {}
+
+
+def _expanded_size(column: Any) -> int:
+    """Return a column's size in bytes once its dictionary-encoded texts are expanded."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    size = column.nbytes
+    if pa.types.is_dictionary(column.type) and pa.types.is_string(column.type.value_type):
+        for chunk in column.chunks:
+            size += pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0
+    return int(size)

@@ -1,4 +1,4 @@
-"""CSV, TSV and their relatives. A quote never merges rows without a word."""
+"""Read rows of text cells (CSV, TSV and the like), detecting the separator, quotes and header."""
 
 import csv
 import re
@@ -10,42 +10,41 @@ from itertools import chain, dropwhile, islice
 from typing import Any
 
 from curlora.config import Source
-from curlora.data.cells import name_key, shortened, tidy
+from curlora.data.cells import Table, name_key, normalize_text, shorten
 from curlora.data.readers import files
-from curlora.data.readers.base import Table
 from curlora.data.readers.files import File, refuse_large_table
 from curlora.errors import InputError
 
-Record = tuple[int, list[str]]
-"""A row's first line, and its cells."""
+Record = tuple[int, list[str]]  # the number of a row's first line, and its cells
+
 SAMPLE_ROWS = 200
 _BATCH_CELLS = 300_000
-
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_AS_TEXT = "If quotes are ordinary text in this file, set `quotes: false`"
+_QUOTES_REMEDY = "If quotes are ordinary text in this file, set `quotes: false`"
 
 
 @dataclass
-class _LongRows:
-    """The rows that run over several lines."""
+class _MultilineRows:
+    """The rows that span several lines, noted so that a quote never merges rows silently."""
 
     starts: list[int] = field(default_factory=list)
+    # Rows with a separator on every line: the first line's number, the cells and the lines.
     suspects: list[tuple[int, list[str], list[str]]] = field(default_factory=list)
-    """Those with a separator on every line: the first line's number, the cells and the lines."""
 
 
 class _QuoteError(InputError):
-    """The quotes cannot be enclosing cells."""
+    """The file cannot be parsed with quotes as cell delimiters."""
 
 
 @dataclass(frozen=True)
 class _Dialect:
+    """How a file separates and quotes its cells."""
+
     separator: str
     quotes: bool = True
-    spaced: bool = False
-    """Whether the file puts a space after its separators."""
+    spaced: bool = False  # whether a space follows each separator
 
     def parse(self, lines: Iterable[str], strict: bool = False) -> Iterator[list[str]]:
         return csv.reader(
@@ -58,84 +57,88 @@ class _Dialect:
 
 
 def read_delimited(file: File, source: Source, wanted: Collection[str]) -> Table:
+    """Read a delimited file. A TSV whose quotes do not enclose cells is read as unquoted."""
     previous_limit = csv.field_size_limit(files.MAX_CELL_CHARACTERS)
     try:
-        dialect, skipped = _detect(file, source, wanted)
+        dialect, skipped = _detect_dialect(file, source, wanted)
         # Many tools write tabs and never quote. Then every line has as many as the header.
-        may_be_plain = dialect.separator == "\t" and source.quotes is None
+        may_be_unquoted = dialect.separator == "\t" and source.quotes is None
         try:
-            table = _read(file, source, wanted, dialect, skipped)
-            if not (may_be_plain and _quotes_look_typed(file) and _has_even_tabs(file, skipped)):
+            table = _read_with_dialect(file, source, wanted, dialect, skipped)
+            if not (may_be_unquoted and _has_bare_quotes(file) and _has_even_tabs(file, skipped)):
                 return table
         except _QuoteError as problem:
-            if not (may_be_plain and _has_even_tabs(file, skipped)):
+            if not (may_be_unquoted and _has_even_tabs(file, skipped)):
                 raise InputError(str(problem)) from None
-        table = _read(file, source, wanted, replace(dialect, quotes=False), skipped)
+        table = _read_with_dialect(file, source, wanted, replace(dialect, quotes=False), skipped)
         notice = f"{file}: its quotes do not enclose cells, so they were read as ordinary text."
         return replace(table, notices=(*table.notices, notice))
     finally:
         csv.field_size_limit(previous_limit)
 
 
-def _detect(file: File, source: Source, wanted: Collection[str]) -> tuple[_Dialect, int]:
-    """The dialect, and how many lines come before the table."""
+def _detect_dialect(file: File, source: Source, wanted: Collection[str]) -> tuple[_Dialect, int]:
+    """Return the dialect, and the number of lines to skip before the table."""
     skipped = (source.header or 1) - 1
     lines = [line[:20_000] for line in islice(file.lines(), skipped, skipped + SAMPLE_ROWS)]
-    separators = sorted(_SEPARATORS, key=lambda it: it != "\t" or file.suffix == ".csv")
+    separators = sorted(_SEPARATORS, key=lambda char: char != "\t" or file.suffix == ".csv")
     if lines and (hinted := _EXCEL_HINT.fullmatch(lines[0])):
         separators, skipped, lines = [hinted[1]], skipped + 1, lines[1:]
 
     def rows(dialect: _Dialect) -> list[list[str]]:
         return [cells for cells in dialect.parse(lines) if "".join(cells).strip()] or [[""]]
 
-    def fit(separator: str) -> tuple[int, int]:
+    def score(separator: str) -> tuple[int, int]:
         readings = [rows(_Dialect(separator, quotes)) for quotes in (True, False)]
         widths = [Counter(len(cells) for cells in reading if cells[1:]) for reading in readings]
         if source.columns:
             return 0, max(count[len(source.columns)] for count in widths)
-        header = readings[0][header_position(readings[0], wanted)]
-        return matches(header, wanted), max(count[len(header)] for count in widths)
+        header = readings[0][_find_header(readings[0], wanted)]
+        return count_wanted(header, wanted), max(count[len(header)] for count in widths)
 
-    separator = source.separator or max(separators, key=fit)
+    separator = source.separator or max(separators, key=score)
     dialect = _Dialect(separator, source.quotes is not False)
     sample = rows(dialect)
-    position = 0 if source.header or source.columns else header_position(sample, wanted)
+    position = 0 if source.header or source.columns else _find_header(sample, wanted)
     if len(source.columns or sample[position]) == 1 and not source.separator:
         return replace(dialect, separator=_NO_SEPARATOR), skipped
     spaced = ["".join(cells[1:2]).startswith(" ") for cells in sample[position:]]
     return replace(dialect, spaced=spaced[0] and any(spaced[1:])), skipped
 
 
-def _read(
+def _read_with_dialect(
     file: File, source: Source, wanted: Collection[str], dialect: _Dialect, skipped: int
 ) -> Table:
-    long_rows = _LongRows()
-    table = grid_table(str(file), _records(file, dialect, skipped, long_rows), source, wanted)
+    multiline = _MultilineRows()
+    table = grid_table(str(file), _parse_records(file, dialect, skipped, multiline), source, wanted)
     notices = [*file.decoding.notices, *table.notices]
-    if source.quotes is None and long_rows.starts:
-        _refuse_merged_rows(table, dialect.separator, long_rows)
+    if source.quotes is None and multiline.starts:
+        _refuse_merged_rows(table, dialect.separator, multiline)
         notices.append(
-            f"{file}, line {long_rows.starts[0]}: a quoted cell runs over several lines (rows that "
-            f"have one: {len(long_rows.starts):,}). If that is right, `quotes: true` hides this."
+            f"{file}, line {multiline.starts[0]}: a quoted cell runs over several lines (rows that "
+            f"have one: {len(multiline.starts):,}). If that is right, `quotes: true` hides this."
         )
     return replace(table, notices=tuple(notices))
 
 
-def _records(file: File, dialect: _Dialect, skipped: int, long_rows: _LongRows) -> Iterator[Record]:
+def _parse_records(
+    file: File, dialect: _Dialect, skipped: int, multiline: _MultilineRows
+) -> Iterator[Record]:
+    """Yield the file's rows, and note those that span several lines in `multiline`."""
     pending: list[str] = []
 
-    def remembered() -> Iterator[str]:
+    def recorded_lines() -> Iterator[str]:
         for text in islice(file.lines(), skipped, None):
             pending.append(text)
             yield text
 
     line, separator = skipped + 1, dialect.separator
     try:
-        for cells in dialect.parse(remembered(), strict=True):
+        for cells in dialect.parse(recorded_lines(), strict=True):
             if len(pending) > 1:
-                long_rows.starts.append(line)
+                multiline.starts.append(line)
                 if all(separator in text for text in pending if text.strip()):
-                    long_rows.suspects.append((line, cells, pending[:]))
+                    multiline.suspects.append((line, cells, pending[:]))
             yield line, cells
             line += len(pending)
             pending.clear()
@@ -147,38 +150,34 @@ def _records(file: File, dialect: _Dialect, skipped: int, long_rows: _LongRows) 
         fault = "is never closed" if is_open else f"goes on after its closing quote on line {last}"
         raise _QuoteError(
             f'{file}, line {line}: a quoted cell {fault}. Write a quote inside quotes as "". '
-            f"{_AS_TEXT}."
+            f"{_QUOTES_REMEDY}."
         ) from None
 
 
-def _refuse_merged_rows(table: Table, separator: str, long_rows: _LongRows) -> None:
-    """Two stray quotes are valid CSV. They show in that each enclosed line is a whole row."""
+def _refuse_merged_rows(table: Table, separator: str, multiline: _MultilineRows) -> None:
+    """Raise if two stray quotes, though valid CSV, enclose lines that each look like a row."""
     width = len(table.columns)
-    known = [set(_first_cells(column)) - {""} for column in table.cells.values()]
-    for line, cells, texts in long_rows.suspects:
-        hidden = [text.rstrip("\n").split(separator) for text in texts if text.strip()]
-        if len(hidden) < 2 or any(len(row) < width for row in hidden):
+    heads = (column[:10_000] for column in table.cells.values())
+    known = [set(head if isinstance(head, list) else head.to_pylist()) - {""} for head in heads]
+    for line, cells, texts in multiline.suspects:
+        enclosed = [text.rstrip("\n").split(separator) for text in texts if text.strip()]
+        if len(enclosed) < 2 or any(len(row) < width for row in enclosed):
             continue
         merged = next(place for place, cell in enumerate(cells) if "\n" in cell)
-        swallowed = [(n, row[n - width]) for row in hidden[:-1] for n in range(merged + 1, width)]
-        swallowed += [(n, row[n]) for row in hidden[1:] for n in range(min(merged, width))]
+        swallowed = [(n, row[n - width]) for row in enclosed[:-1] for n in range(merged + 1, width)]
+        swallowed += [(n, row[n]) for row in enclosed[1:] for n in range(min(merged, width))]
         # Prose has commas on every line too, but not a label or id after them.
-        is_even = separator == "\t" and all(len(row) == width for row in hidden)
+        is_even = separator == "\t" and all(len(row) == width for row in enclosed)
         if is_even or any(cell in known[place] for place, cell in swallowed):
             raise InputError(
                 f"{table.origin}, line {line}: a quote joins lines {line} to "
                 f"{line + len(texts) - 1} into one row, though each looks like a row of its own. "
-                f"{_AS_TEXT}; if this is one row, set `quotes: true`."
+                f"{_QUOTES_REMEDY}; if this is one row, set `quotes: true`."
             )
 
 
-def _first_cells(column: list[str]) -> list[str]:
-    start = column[:10_000]
-    return start if isinstance(start, list) else start.to_pylist()
-
-
-def _quotes_look_typed(file: File) -> bool:
-    """A cell starts with a quote, and another has one that a quoting writer would have escaped."""
+def _has_bare_quotes(file: File) -> bool:
+    """Return whether some cells start with a quote, and others have one that is not escaped."""
     cells = (cell for line in file.lines() if '"' in line for cell in line.split("\t"))
     return len({cell.startswith('"') for cell in cells if '"' in cell}) == 2
 
@@ -188,23 +187,24 @@ def _has_even_tabs(file: File, skipped: int) -> bool:
     return len(set(dropwhile(lambda count: not count, tabs))) == 1  # a title has no tabs
 
 
-def filled(cells: Sequence[str]) -> int:
+def _count_filled(cells: Sequence[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def matches(cells: Sequence[str], wanted: Collection[str]) -> int:
+def count_wanted(cells: Sequence[str], wanted: Collection[str]) -> int:
+    """Return how many of the `wanted` column names are among `cells`."""
     return len({name_key(cell) for cell in cells if len(cell) < 200} & set(map(name_key, wanted)))
 
 
-def header_position(rows: Sequence[list[str]], wanted: Collection[str]) -> int:
-    """The first row with most of the wanted names, or else the first as full as a usual row."""
-    counts = Counter(map(filled, rows))
+def _find_header(rows: Sequence[list[str]], wanted: Collection[str]) -> int:
+    """Return the index of the first row with the most wanted names, preferring a full row."""
+    counts = Counter(map(_count_filled, rows))
     usual = max(counts, key=lambda count: (counts[count], count))
 
     def rank(position: int) -> tuple[int, bool]:
         cells = rows[position]
-        has_unnamed_index = not cells[0].strip() and filled(cells) > 1  # as pandas writes it
-        return matches(cells, wanted), filled(cells) + has_unnamed_index >= usual
+        has_unnamed_index = not cells[0].strip() and _count_filled(cells) > 1  # as pandas writes it
+        return count_wanted(cells, wanted), _count_filled(cells) + has_unnamed_index >= usual
 
     return max(range(len(rows)), key=rank)
 
@@ -216,6 +216,7 @@ def grid_table(
     wanted: Collection[str],
     unit: str = "line",
 ) -> Table:
+    """Find the header among rows of text cells, from a file or a sheet, and build the table."""
     first_line = source.header or 0
     rows = (row for row in records if row[0] >= first_line and any(map(str.strip, row[1])))
     sample = list(islice(rows, SAMPLE_ROWS))
@@ -225,7 +226,7 @@ def grid_table(
     if source.columns:
         header = source.columns
     else:
-        position = 0 if source.header else header_position([row[1] for row in sample], wanted)
+        position = 0 if source.header else _find_header([row[1] for row in sample], wanted)
         line, header = sample[position]
         hint = (
             f" The names were read from {unit} {line}: set `header` to another {unit}, or "
@@ -234,7 +235,7 @@ def grid_table(
         if position:
             notices.append(
                 f'{origin}: the header is {unit} {line}. Skipped what is above it, from "'
-                f'{shortened(" ".join(sample[0][1]).strip())}".'
+                f'{shorten(" ".join(sample[0][1]).strip())}".'
             )
         sample = sample[position + 1 :]
     refuse_large_table(origin, columns=len(header))
@@ -244,17 +245,18 @@ def grid_table(
     if body.repeats:
         listed = ", ".join(map(str, body.repeats[:5])) + (", ..." if body.repeats[5:] else "")
         notices.append(f"{origin}: skipped the header where it is repeated ({unit} {listed}).")
-    cells, repeated = _named(header, columns)
+    cells, repeated = _name_columns(header, columns)
     return Table(
         origin, cells, body.lines, unit, repeated=repeated, notices=tuple(notices), hint=hint
     )
 
 
-def _named(header: list[str], columns: list[Any]) -> tuple[dict[str, Any], set[str]]:
+def _name_columns(header: list[str], columns: list[Any]) -> tuple[dict[str, Any], set[str]]:
+    """Return the columns under unique names, and the names that the header repeats."""
     cells: dict[str, Any] = {}
     repeated = set()
     for number, (written, column) in enumerate(zip(header, columns, strict=True), start=1):
-        name = tidy(written) or f"column {number}"
+        name = normalize_text(written) or f"column {number}"
         if name in cells:
             repeated.add(name)
             name = f"{name} (column {number})"
@@ -263,7 +265,7 @@ def _named(header: list[str], columns: list[Any]) -> tuple[dict[str, Any], set[s
 
 
 class _Body:
-    """The rows below a header."""
+    """Collects the rows below a header into columns, skipping repeats of the header."""
 
     def __init__(self, origin: str, header: list[str], sample: list[list[str]]) -> None:
         self._origin, self._header, self._width = origin, header, len(header)
@@ -273,8 +275,8 @@ class _Body:
         self.repeats: list[int] = []
 
     def columns(self, records: Iterable[Record]) -> list[Any]:
-        """Lists for a small table; Arrow arrays for a large one."""
-        rows, width = self._even_rows(records), self._width
+        """Return the columns: lists for a small table, Arrow arrays for a large one."""
+        rows, width = self._padded_rows(records), self._width
         # One flat list, since keeping a list for each row keeps the garbage collector busy.
         size = _BATCH_CELLS // width * width
         cells = chain.from_iterable(rows)
@@ -292,7 +294,7 @@ class _Body:
             batch = list(islice(cells, size))
         return [pa.chunked_array(column) for column in chunks]
 
-    def _even_rows(self, records: Iterable[Record]) -> Iterator[list[str]]:
+    def _padded_rows(self, records: Iterable[Record]) -> Iterator[list[str]]:
         for line, cells in records:
             if len(cells) != self._width:
                 self._refuse_shifted(line, cells)
@@ -304,9 +306,10 @@ class _Body:
                 yield cells
 
     def _refuse_shifted(self, line: int, cells: list[str]) -> None:
-        """Empty cells past the last column are padding, unless one may have been pushed there."""
+        """Raise on extra cells. Empty ones are padding, unless a separator may have pushed them."""
         extra = cells[self._width :]
-        if filled(extra) or (extra and self._may_end_empty and len(cells) != self._usual_width):
+        may_be_shifted = self._may_end_empty and len(cells) != self._usual_width
+        if _count_filled(extra) or (extra and may_be_shifted):
             raise InputError(
                 f"{self._origin}, line {line}: has {len(cells)} cells, and there are "
                 f"{self._width} columns. Put quotes around a text that holds the separator, or "

@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks."""
+"""Read Excel and OpenDocument workbooks."""
 
 import io
 import re
@@ -11,10 +11,9 @@ from typing import Any
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
 from curlora.config import Source
-from curlora.data.cells import listed
+from curlora.data.cells import Table, listed
 from curlora.data.readers import files
-from curlora.data.readers.base import Table
-from curlora.data.readers.delimited import SAMPLE_ROWS, Record, grid_table, matches
+from curlora.data.readers.delimited import SAMPLE_ROWS, Record, count_wanted, grid_table
 from curlora.data.readers.files import File
 from curlora.errors import InputError, suggest
 
@@ -22,8 +21,9 @@ _FILLED_CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})(\d{1,7})"[^>/]*>')
 
 
 def read_workbook(file: File, source: Source, wanted: Collection[str]) -> Table:
-    sheets = filled_sheets(file, source.sheet)
-    name = source.sheet or _the_sheet(file, sheets, wanted)
+    """Read the sheet that `source` names, or else the one with most of the `wanted` columns."""
+    sheets = _load_sheets(file, source.sheet)
+    name = source.sheet or _pick_sheet(file, sheets, wanted)
     origin = f'{file}, sheet "{name}"' if len(sheets) > 1 else str(file)
     table = grid_table(origin, _records(origin, sheets[name]), source, wanted, unit="row")
     if len(sheets) == 1:
@@ -32,14 +32,15 @@ def read_workbook(file: File, source: Source, wanted: Collection[str]) -> Table:
     return replace(table, notices=(notice, *table.notices))
 
 
-def filled_sheets(file: File, only: str | None = None) -> dict[str, Any]:
+def _load_sheets(file: File, only: str | None = None) -> dict[str, Any]:
+    """Return the non-empty worksheets by name, or just the one called `only`."""
     content = io.BytesIO(file.read_bytes())
     try:
         if zipfile.is_zipfile(content):
             _refuse_large_workbook(file, zipfile.ZipFile(content))
         content.seek(0)
         book = CalamineWorkbook.from_filelike(content)
-        names = [it.name for it in book.sheets_metadata if it.typ == SheetTypeEnum.WorkSheet]
+        names = [meta.name for meta in book.sheets_metadata if meta.typ == SheetTypeEnum.WorkSheet]
         if only and only not in names:
             raise InputError(f'{file}: there is no sheet "{only}". {suggest(only, names)}')
         sheets = {name: book.get_sheet_by_name(name) for name in ([only] if only else names)}
@@ -54,7 +55,7 @@ def filled_sheets(file: File, only: str | None = None) -> dict[str, Any]:
 
 
 def _refuse_large_workbook(file: File, archive: zipfile.ZipFile) -> None:
-    """A sheet is loaded as a full rectangle, so one cell in a far corner costs gigabytes."""
+    """Check the size first: a sheet loads as a full rectangle, so one far cell costs gigabytes."""
     files.refuse_large_file(file, sum(member.file_size for member in archive.infolist()))
     for name in archive.namelist():
         if name.startswith("xl/worksheets/") and name.endswith(".xml"):
@@ -62,8 +63,8 @@ def _refuse_large_workbook(file: File, archive: zipfile.ZipFile) -> None:
             with archive.open(name) as stream:
                 while chunk := stream.read(1 << 20):
                     cells = _FILLED_CELL.findall(tail + chunk)
-                    column = max({column, *(it for it, _ in cells)}, key=_column_number)
-                    row, tail = max([row, *(int(it) for _, it in cells[-1:])]), chunk[-200:]
+                    column = max({column, *(letters for letters, _ in cells)}, key=_column_number)
+                    row, tail = max([row, *(int(n) for _, n in cells[-1:])]), chunk[-200:]
             if row * _column_number(column) > files.MAX_SHEET_CELLS:
                 raise InputError(
                     f"{file}: a sheet reaches to column {column.decode()} and row {row:,}, and the "
@@ -75,13 +76,13 @@ def _column_number(letters: bytes) -> int:
     return sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters)))
 
 
-def _the_sheet(file: File, sheets: dict[str, Any], wanted: Collection[str]) -> str:
-    def fit(sheet: Any) -> int:
+def _pick_sheet(file: File, sheets: dict[str, Any], wanted: Collection[str]) -> str:
+    def best_match(sheet: Any) -> int:
         rows = islice(_records(str(file), sheet), SAMPLE_ROWS)
-        return max(matches(cells, wanted) for _, cells in rows)
+        return max(count_wanted(cells, wanted) for _, cells in rows)
 
-    fits = {name: fit(sheet) for name, sheet in sheets.items()}
-    best = [name for name in fits if fits[name] == max(fits.values())]
+    matches = {name: best_match(sheet) for name, sheet in sheets.items()}
+    best = [name for name in matches if matches[name] == max(matches.values())]
     if len(best) > 1:
         raise InputError(f"{file}: has the sheets {listed(best)}. Name one with `sheet`.")
     return best[0]
@@ -89,13 +90,13 @@ def _the_sheet(file: File, sheets: dict[str, Any], wanted: Collection[str]) -> s
 
 def _records(origin: str, sheet: Any) -> Iterator[Record]:
     for number, row in enumerate(sheet.to_python(), start=sheet.start[0] + 1):
-        cells = [_as_shown(cell) for cell in row]
+        cells = [_display_text(cell) for cell in row]
         if max(map(len, cells)) > files.MAX_CELL_CHARACTERS:
             raise files.cell_too_long(f"{origin}, row {number}")
         yield number, cells
 
 
-def _as_shown(cell: Any) -> str:
+def _display_text(cell: Any) -> str:
     if isinstance(cell, bool):
         return str(cell).upper()
     if isinstance(cell, float) and cell.is_integer():

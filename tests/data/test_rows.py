@@ -1,4 +1,4 @@
-"""The rows of tasks that answer in words, and rows to predict."""
+"""Reading multiple-choice, generation and chat rows, and rows to predict."""
 
 import json
 

@@ -1,3 +1,5 @@
+"""Guessing a task's settings, tested through `curlora init`."""
+
 import json
 
 import pytest

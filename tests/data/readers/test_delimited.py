@@ -1,3 +1,5 @@
+"""Reading CSV and TSV files."""
+
 import csv
 import gzip
 import io

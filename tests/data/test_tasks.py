@@ -1,3 +1,5 @@
+"""Sampling rows, and holding them out for evaluation and development."""
+
 import random
 
 import pytest

@@ -1,24 +1,20 @@
-"""The sources other than delimited text."""
+"""Reading JSON files, and rows given from Python."""
 
-import gzip
 import json
 import re
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from datasets import ClassLabel, Dataset, DatasetDict
 
 import curlora
 from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
 from curlora.data.sources import MissingFileError
 from curlora.errors import InputError
-from tests.data.helpers import CLEAN, pairs, read_task, write, write_workbook
+from tests.data.helpers import CLEAN, RECORDS, pairs, read_task, write
 from tests.support import task_rows
 
-RECORDS = [{"text": text, "label": label} for text, label in CLEAN]
 FRAME = pd.DataFrame(RECORDS)
 LINES = "\n".join(map(json.dumps, RECORDS))
 
@@ -78,50 +74,6 @@ def test_a_json_file_with_splits(tmp_path):
 def test_a_mistake_in_json_has_its_line(tmp_path, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read_task(write(tmp_path / "a.jsonl", content))
-
-
-def test_every_kind_of_file_may_be_gzipped_or_misnamed(tmp_path):
-    pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "a.parquet")
-    write_workbook(tmp_path / "a.xlsx", Sheet1=[("text", "label"), *CLEAN])
-    write(tmp_path / "a.jsonl", LINES)
-    for path in list(tmp_path.iterdir()):
-        packed = write(tmp_path / f"{path.name}.gz", gzip.compress(path.read_bytes()))
-        renamed = write(tmp_path / f"{path.name}.csv", path.read_bytes())
-        for each in (path, packed, renamed):
-            assert pairs(read_task(each).train) == CLEAN
-
-
-@pytest.mark.parametrize("content", [b"PAR1 and no more", b"PK\x03\x04 and no more"])
-def test_a_cut_off_binary_file(tmp_path, content):
-    with pytest.raises(InputError, match=r"not a whole Parquet file|cannot be read as a workbook"):
-        read_task(write(tmp_path / "a", content))
-
-
-def test_a_workbooks_cells_are_read_as_shown(tmp_path):
-    rows = [["Tickets"], [], ["Text", "Label"], [12, True], ["007", 0.0], ["NA", 1, "a note"]]
-    data = read_task(write_workbook(tmp_path / "a.xlsx", Notes=[["Read me"]], Rows=rows))
-    assert [text for text, _ in pairs(data.train)] == ["12", "007", "NA"]
-    assert sorted(data.train.counts.values()) == [1, 2]
-    assert data.train.examples[0].where.endswith('sheet "Rows", row 4')
-
-
-def test_two_sheets_that_fit_need_a_name(tmp_path):
-    rows = [("text", "label"), *CLEAN]
-    path = write_workbook(tmp_path / "a.xlsx", May=rows, June=rows[:3])
-    with pytest.raises(InputError, match=r"May, June\. Name one with `sheet`"):
-        read_task(path)
-    assert len(read_task({"path": path, "sheet": "June"}).train) == 2
-
-
-def test_a_saved_dataset_and_its_parquet_export_name_their_classes(tmp_path):
-    numbered = Dataset.from_dict({"text": [text for text, _ in CLEAN], "label": [1, 0, 1]})
-    dataset = numbered.cast_column("label", ClassLabel(names=["negative", "positive"]))
-    DatasetDict(train=dataset, test=dataset.select([2, 1])).save_to_disk(tmp_path / "saved")
-    dataset.to_parquet(tmp_path / "a.parquet")
-    data = read_task(tmp_path / "saved", eval={"path": tmp_path / "saved", "split": "test"})
-    assert (pairs(data.train), pairs(data.eval)) == (CLEAN, [CLEAN[2], CLEAN[1]])
-    assert pairs(read_task(tmp_path / "a.parquet").train) == CLEAN
-    assert pairs(read_task(dataset.select([2, 1])).train) == [CLEAN[2], CLEAN[1]]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Reading the built-in data sets from a local folder."""
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest

@@ -1,7 +1,9 @@
-"""Past a limit, the refusal comes before the memory is spent."""
+"""Inputs above a size limit are refused before they use much memory."""
 
 import gzip
 import json
+import subprocess
+import sys
 import tracemalloc
 
 import pyarrow as pa
@@ -11,6 +13,34 @@ import pytest
 from curlora.data.readers import files
 from curlora.errors import InputError
 from tests.data.helpers import read_task, rows_with, write, write_workbook
+
+READ_AND_PRINT_ARROW_PEAK = """
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+
+from curlora.data.readers import read_table
+from curlora.errors import InputError
+
+try:
+    read_table(Path(sys.argv[1]))
+except InputError as error:
+    print(error)
+print(pa.default_memory_pool().max_memory())
+"""
+
+
+def read_in_subprocess(path):
+    """Return the error message and Arrow's peak memory in bytes.
+
+    tracemalloc does not see Arrow's allocations, and Arrow's own peak cannot be reset, so in this
+    process it would include earlier tests.
+    """
+    command = [sys.executable, "-c", READ_AND_PRINT_ARROW_PEAK, str(path)]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    message, _, peak = output.strip().rpartition("\n")
+    return message, int(peak)
 
 
 def refused_within(megabytes, path, message):
@@ -46,7 +76,9 @@ def test_a_parquet_file_counts_each_use_of_a_repeated_text(tmp_path):
     texts = pa.DictionaryArray.from_arrays([0] * 30_000, ["x" * 100_000])
     pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", store_schema=False)
     refused_within(20, tmp_path / "a.parquet", "more than 2,000,000,000 bytes")
-    assert pa.default_memory_pool().max_memory() < 1e9
+    message, peak = read_in_subprocess(tmp_path / "a.parquet")
+    assert 0 < peak < 1e9  # the expanded column would take 3e9
+    assert "more than 2,000,000,000 bytes" in message
 
 
 def test_a_cell_in_a_workbooks_far_corner(tmp_path):

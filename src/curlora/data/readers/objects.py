@@ -1,0 +1,198 @@
+"""Build tables from objects: parsed from JSON or JSON Lines, or given from Python."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from curlora.config import Source
+from curlora.data.cells import Table
+from curlora.data.readers.arrow import arrow_table, dataset_table, pick_split
+from curlora.data.readers.delimited import count_wanted
+from curlora.data.readers.files import File, refuse_large_table
+from curlora.errors import InputError
+
+_VALUE_START = re.compile(r"[^\s,]")
+_DECODER = json.JSONDecoder(object_pairs_hook=lambda pairs: _unique_dict(pairs), strict=False)
+
+
+class _RepeatedKeyError(ValueError):
+    """A JSON object has the same key twice. The message is the key."""
+
+
+def read_json(file: File, source: Source, role: str, wanted: Sequence[str]) -> Table:
+    """Read JSON Lines, or JSON in any of the layouts that tables are saved in."""
+    origin = str(file)
+    if _is_json_lines(file):
+        lines = enumerate(file.lines(), start=1)  # streamed, so the file is not held in memory
+        rows = (row for n, line in lines for row in _decode_values(origin, line.rstrip(), n))
+        table = _read_list(origin, rows, source, wanted)
+    else:
+        table = _read_document(file, source, role, wanted)
+    return replace(table, notices=(*file.decoding.notices, *table.notices))
+
+
+def python_table(origin: str, data: Any, wanted: Sequence[str]) -> Table:
+    """Convert a `datasets` data set, a data frame, a mapping of columns or an iterable of rows."""
+    # Types are recognised by their attributes, so that their libraries need not be imported.
+    if hasattr(data, "column_names") and hasattr(data, "features"):
+        return dataset_table(origin, data)
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        return _pandas_to_table(origin, data)
+    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"):
+        import pyarrow as pa
+
+        return arrow_table(origin, pa.table(data))
+    if isinstance(data, Mapping):
+        return _columns_to_table(origin, data)
+    if isinstance(data, set | frozenset | bytes) or not isinstance(data, Iterable):
+        raise InputError(f"{origin}: give a list of rows or a data frame, not {type(data)}.")
+    return _rows_to_table(origin, ((None, _to_builtin(row)) for row in data), wanted)
+
+
+def _is_json_lines(file: File) -> bool:
+    with file.open_text() as text:
+        lines = list(islice(filter(str.strip, text.read(1 << 20).split("\n")), 2))
+    return len(lines) == 2 and all(line.lstrip()[0] + line.rstrip()[-1] == "{}" for line in lines)
+
+
+def _read_document(file: File, source: Source, role: str, wanted: Sequence[str]) -> Table:
+    origin, text = str(file), file.read_text().rstrip()
+    start = len(text) - len(text.lstrip())
+    if text.startswith("[", start):
+        if not text.endswith("]"):
+            last = text.count("\n") + 1
+            raise InputError(f"{origin}, line {last}: the list does not end with ]. Is it cut off?")
+        return _read_list(origin, _decode_values(origin, text[:-1], 1, start + 1), source, wanted)
+    values = list(_decode_values(origin, text, 1))
+    if len(values) == 1 and isinstance(values[0][1], dict) and file.suffix == ".json":
+        return _read_object(origin, values[0][1], source, role, wanted)
+    return _read_list(origin, iter(values), source, wanted)
+
+
+def _read_list(
+    origin: str, rows: Iterator[tuple[int | None, Any]], source: Source, wanted: Sequence[str]
+) -> Table:
+    if source.split:
+        raise InputError(f"{origin}: is one table, so `split` has no effect. Remove it.")
+    return _rows_to_table(origin, rows, wanted)
+
+
+def _read_object(
+    origin: str, document: dict[str, Any], source: Source, role: str, wanted: Sequence[str]
+) -> Table:
+    """Read a JSON object that holds the rows under a key, or in one of pandas' layouts."""
+    lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
+    tables = [key for key in lists if isinstance(lists[key][0], dict) and key not in wanted]
+    if tables:
+        key = pick_split(origin, tables, source.split, role)
+        return _rows_to_table(f'{origin}, "{key}"', ((None, row) for row in document[key]), wanted)
+    rows: list[Any] = [document]
+    if lists.keys() >= {"columns", "data"}:
+        names = [str(name) for name in document["columns"]]
+        return _rows_to_table(origin, ((None, row) for row in document["data"]), names)
+    if document and len(lists) == len(document) and not source.split:
+        return _columns_to_table(origin, document)
+    if document and all(isinstance(value, dict) for value in document.values()):
+        rows = list(document.values())
+        if set(wanted) & document.keys() or all(key.isdecimal() for key in rows[0]):
+            keys = dict.fromkeys(key for column in rows for key in column)
+            rows = [{name: column.get(key) for name, column in document.items()} for key in keys]
+    return _read_list(origin, ((None, row) for row in rows), source, wanted)
+
+
+def _decode_values(origin: str, text: str, line: int, start: int = 0) -> Iterator[tuple[int, Any]]:
+    """Yield the line number and value of each consecutive JSON value in `text`."""
+    counted = 0
+    while found := _VALUE_START.search(text, start):
+        start = found.start()
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, start = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            line += text.count("\n", counted, error.pos)
+            raise InputError(
+                f"{origin}, line {line}: this is not valid JSON ({error.msg}, character "
+                f"{error.colno}). Look for a comment, a comma too many, or a missing quote."
+            ) from None
+        except _RepeatedKeyError as key:
+            raise InputError(f'{origin}, line {line}: "{key}" is given twice. Keep one.') from None
+        except (ValueError, RecursionError):
+            raise InputError(
+                f"{origin}, line {line}: has too long a number or too deep a nesting. Simplify it."
+            ) from None
+        yield line, value
+
+
+def _unique_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in row:
+            raise _RepeatedKeyError(name)
+        row[name] = value
+    return row
+
+
+def _rows_to_table(
+    origin: str, rows: Iterable[tuple[int | None, Any]], wanted: Sequence[str]
+) -> Table:
+    """Build a table from (line or None, row) pairs. A row is a mapping, a list or one text."""
+    cells: dict[str, list[Any]] = {}
+    names, lines, count = wanted, [], 0
+    for line, row in rows:
+        if not count and names is wanted and _is_header(row, wanted):
+            names = row
+            continue
+        count += 1
+        if isinstance(row, str | None):
+            row = {next(iter(names), "text"): row}
+        elif isinstance(row, list) and len(row) == len(names):
+            row = dict(zip(names, row, strict=True))
+        elif not isinstance(row, Mapping):
+            place = f"line {line}" if line else f"row {count}"
+            raise InputError(f'{origin}, {place}: is not a row. Write {{"column": value, ...}}.')
+        for name in row:
+            if name not in cells:
+                cells[name] = [None] * (count - 1)
+        refuse_large_table(origin, count, len(cells))
+        for name, column in cells.items():
+            column.append(_to_builtin(row.get(name)))
+        if line:
+            lines.append(line)
+    # If a line holds several rows, its number would not identify one in messages.
+    has_lines = len(set(lines)) == count
+    return Table(origin, {str(k): v for k, v in cells.items()}, lines if has_lines else None)
+
+
+def _is_header(row: Any, wanted: Sequence[str]) -> bool:
+    if not (isinstance(row, list) and row and all(isinstance(cell, str) for cell in row)):
+        return False
+    return count_wanted(row, wanted) >= min(2, len(wanted))
+
+
+def _columns_to_table(origin: str, columns: Mapping[Any, Any]) -> Table:
+    cells = {str(name): _to_builtin(column) for name, column in columns.items()}
+    lengths = {len(column) if isinstance(column, list) else -1 for column in cells.values()}
+    if len(lengths) > 1 or -1 in lengths:
+        raise InputError(f"{origin}: each column should be a list, and all of one length.")
+    return Table(origin, {name: list(map(_to_builtin, column)) for name, column in cells.items()})
+
+
+def _pandas_to_table(origin: str, frame: Any) -> Table:
+    names = [str(name) for name in frame.columns]
+    values = frame.astype(object).where(frame.notna(), None)
+    cells = {name: list(map(_to_builtin, values.iloc[:, i])) for i, name in enumerate(names)}
+    return Table(origin, cells, repeated={name for name in names if names.count(name) > 1})
+
+
+def _to_builtin(value: Any) -> Any:
+    """Convert the NumPy arrays and scalars in a data frame's cell to Python lists and values."""
+    if isinstance(value, str):
+        return value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _to_builtin(item) for key, item in value.items()}
+    return list(map(_to_builtin, value)) if isinstance(value, list | tuple) else value
