@@ -1,7 +1,7 @@
 """The contents of results.json."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -131,8 +131,8 @@ def _exp(reading: PairedStatistic | None) -> float | None:
 
 def _method_result(study: Study, method: MethodRuns) -> MethodResult:
     scores, perplexities = [], []
-    for order, stage, runs in _stages(study, method):
-        place = {"order": order, "stage": stage, "after": runs[0].stage_name(stage)}
+    for (order, stage, after), runs in _runs_by_stage(method):
+        place = {"order": order, "stage": stage, "after": after}
         for task in study.tasks.values():
             if measures := _measures(runs, task, stage):
                 scores.append(Observation(**place, task=task.name, measures=measures))
@@ -148,11 +148,13 @@ def _method_result(study: Study, method: MethodRuns) -> MethodResult:
     )
 
 
-def _stages(study: Study, method: MethodRuns) -> Iterator[tuple[int, int, Runs]]:
-    for order in study.orders:
-        runs = method.in_order(order)
-        for stage in range(max((run.last for run in runs), default=-1) + 1):
-            yield order, stage, [run for run in runs if run.last >= stage]
+def _runs_by_stage(method: MethodRuns) -> list[tuple[tuple[int, int, str], list[Trajectory]]]:
+    """Group runs by (order, stage, stage name), so that only like stages are averaged."""
+    groups = defaultdict(list)
+    for run in method.shown:
+        for stage in range(run.last + 1):
+            groups[run.info.order, stage, run.stage_name(stage)].append(run)
+    return sorted(groups.items())
 
 
 def _measures(runs: Runs, task: TaskInfo, stage: int) -> dict[str, Estimate]:

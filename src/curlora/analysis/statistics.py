@@ -164,6 +164,16 @@ class Trajectory:
         """Whether all the tasks were trained at once, so that none was learned before another."""
         return self.info.traits.is_joint or (self.last == 1 and len(self.learned_at) > 1)
 
+    @property
+    def custom_stages(self) -> tuple[tuple[str, ...], ...]:
+        """Each stage's tasks if they were reordered or grouped, other than by `joint`; else ()."""
+        stages = tuple(tuple(stage.tasks) for stage in self.record.stages)
+        trained = [task for stage in stages for task in stage]
+        # An imported run names no strategy, so there one stage of all tasks stands for `joint`.
+        by_user = self.info.settings.get("strategy") and not self.info.traits.is_joint
+        is_grouped = any(len(stage) > 1 for stage in stages) and (by_user or not self.is_joint)
+        return stages if is_grouped or trained != self.info.tasks[: len(trained)] else ()
+
     def stage_number(self, when: When, task: str = "") -> int:
         if when == "learned":
             return self.learned_at.get(task, 0)

@@ -42,9 +42,6 @@ class MethodRuns:
         """The runs behind the scores: the finished ones, or until there is one, the others."""
         return self.done or self.runs
 
-    def in_order(self, order: int) -> list[Trajectory]:
-        return [run for run in self.shown if run.info.order == order]
-
     @property
     def settings(self) -> dict[str, Any]:
         return self.runs[0].info.settings
@@ -67,6 +64,23 @@ class MethodRuns:
         return self.runs[0].is_joint
 
 
+@dataclass(frozen=True)
+class StageSequence:
+    """The runs of one task order that trained the same stages, and so can share headings.
+
+    An order has one sequence, and one more for each other way that a strategy staged its tasks.
+    """
+
+    order: int
+    is_custom: bool
+    runs: frozenset[Trajectory]
+    reference: Trajectory
+    methods: list[MethodRuns]
+
+    def runs_of(self, method: MethodRuns) -> list[Trajectory]:
+        return [run for run in method.shown if run in self.runs]
+
+
 class Study:
     def __init__(self, records: Records) -> None:
         self.records, self.manifest = records, records.manifest
@@ -83,10 +97,25 @@ class Study:
             self.run_metrics |= {run: run_metrics(run, ceiling) for run in method.runs}
 
     @cached_property
-    def orders(self) -> dict[int, Trajectory]:
-        """For each task order, a run that has all its stages."""
-        by_length = sorted(self.runs, key=lambda run: (not run.is_joint, run.last))
-        return dict(sorted({run.info.order: run for run in by_length}.items()))
+    def sequences(self) -> list[StageSequence]:
+        """Sorted by task order and then by stages, with the standard stages first."""
+        groups = defaultdict(list)
+        for run in sorted(self.runs, key=lambda run: (not run.is_joint, run.last)):
+            groups[run.info.order, run.custom_stages].append(run)
+        standard = [m for m in self.leading if not any(run.custom_stages for run in m.runs)]
+        sequences = []
+        for (order, stages), runs in sorted(groups.items()):
+            # A standard method keeps its column in an order that it has no run of.
+            names = {run.info.method for run in runs} | {m.name for m in standard if not stages}
+            methods = [method for method in self.leading if method.name in names]
+            sequences.append(StageSequence(order, bool(stages), frozenset(runs), runs[-1], methods))
+        return sequences
+
+    @cached_property
+    def orders(self) -> dict[int, list[str]]:
+        """The tasks of each task order, by its number."""
+        tasks = {s.order: s.reference.info.tasks for s in reversed(self.sequences)}
+        return dict(sorted(tasks.items()))
 
     @cached_property
     def sweeps(self) -> dict[str, list[MethodRuns]]:

@@ -4,11 +4,9 @@ from functools import cached_property
 
 from curlora.analysis.comparisons import Comparison, Question
 from curlora.analysis.intervals import Estimate
-from curlora.analysis.results import summarise
-from curlora.analysis.study import MethodRuns, Study
+from curlora.analysis.results import Observation, summarise
+from curlora.analysis.study import MethodRuns, StageSequence, Study
 from curlora.store.types import Records
-
-_NO_STAGE = -1
 
 
 class Report:
@@ -17,32 +15,46 @@ class Report:
         self.manifest = records.manifest
         self.results = summarise(self.study)
         methods = self.results.methods
-        self._scores = {(m.method, o.order, o.stage, o.task): o for m in methods for o in m.scores}
-        self._perplexities = {
-            (m.method, o.order, o.stage, o.task): o for m in methods for o in m.perplexities
+        self._observations = {
+            (m.method, o.order, o.stage, o.after, o.task, is_text): o
+            for m in methods
+            for is_text, observations in ((False, m.scores), (True, m.perplexities))
+            for o in observations
         }
 
     def measures(
-        self, method: MethodRuns, order: int, stage: int, task: str
+        self, method: MethodRuns, sequence: StageSequence, stage: int, task: str
     ) -> dict[str, Estimate]:
-        """`stage` counts the stages of the order's whole sequence."""
-        found = self._scores.get((method.name, *self._place(method, order, stage), task))
+        found = self._find(method, sequence, stage, task, is_text=False)
         return found.measures if found else {}
 
-    def score(self, method: MethodRuns, order: int, stage: int, task: str) -> Estimate | None:
-        return next(iter(self.measures(method, order, stage, task).values()), None)
+    def score(
+        self, method: MethodRuns, sequence: StageSequence, stage: int, task: str
+    ) -> Estimate | None:
+        return next(iter(self.measures(method, sequence, stage, task).values()), None)
 
-    def perplexity(self, method: MethodRuns, order: int, stage: int, text: str) -> Estimate | None:
-        found = self._perplexities.get((method.name, *self._place(method, order, stage), text))
+    def perplexity(
+        self, method: MethodRuns, sequence: StageSequence, stage: int, text: str
+    ) -> Estimate | None:
+        found = self._find(method, sequence, stage, text, is_text=True)
         return found.measures["perplexity"] if found else None
 
     def comparisons(self, question: Question, method: MethodRuns) -> list[Comparison]:
         return self._comparisons.get((question, method.name), [])
 
-    def order_suffix(self, order: int) -> str:
-        if len(self.study.orders) == 1:
+    def stage_names(self, sequence: StageSequence) -> list[str]:
+        """Return what a sequence trains, in order."""
+        run = sequence.reference
+        if any(each.is_custom for each in self.study.sequences):
+            return [run.stage_name(stage) for stage in range(1, run.last + 1)]
+        return run.info.tasks
+
+    def title_suffix(self, sequence: StageSequence) -> str:
+        """Return the end of a title that tells this sequence from the others, if there are any."""
+        if len(self.study.sequences) == 1:
             return ""
-        return f", order {order} ({' > '.join(self.study.orders[order].info.tasks)})"
+        order = f", order {sequence.order}" if len(self.study.orders) > 1 else ""
+        return f"{order} ({' > '.join(self.stage_names(sequence))})"
 
     @cached_property
     def _comparisons(self) -> dict[tuple[Question, str], list[Comparison]]:
@@ -51,9 +63,13 @@ class Report:
             found.setdefault((comparison.question, comparison.method), []).append(comparison)
         return found
 
-    def _place(self, method: MethodRuns, order: int, stage: int) -> tuple[int, int]:
-        """A joint run's one stage stands at the end of every order."""
-        if not method.is_joint:
-            return order, stage
-        own = order if method.in_order(order) else method.shown[0].info.order
-        return own, {0: 0, self.study.orders[order].last: 1}.get(stage, _NO_STAGE)
+    def _find(
+        self, method: MethodRuns, sequence: StageSequence, stage: int, name: str, *, is_text: bool
+    ) -> Observation | None:
+        # A joint run has no task order, so its one stage is shown at the end of every order.
+        for run in sequence.runs_of(method) or (method.shown[:1] if method.is_joint else []):
+            own = {0: 0, sequence.reference.last: 1}.get(stage) if run.is_joint else stage
+            if own is not None and own <= run.last:
+                key = (method.name, run.info.order, own, run.stage_name(own), name, is_text)
+                return self._observations.get(key)
+        return None

@@ -183,7 +183,7 @@ def _perplexity(report: Report, method: MethodRuns) -> Iterator[Claim]:
         subject = "Perplexity" if len(report.manifest.texts) == 1 else f"Perplexity of {text}"
         before, after = (
             magnitude(found.value)
-            for stage in (0, method.done[0].last)
+            for stage in (0, "final")
             if (found := intervals.perplexity(method.done, text, stage))
         )
         verb = _MOVES.get(reading(ratio), "went")

@@ -20,9 +20,10 @@ _LOST_EXAMPLES = 5
 
 
 def as_html(report: Report) -> str:
-    study, orders, figures = report.study, list(report.study.orders), Figures(report)
-    later_orders = [score_tables.sequence_table(report, order) for order in orders[1:]]
-    measures = [score_tables.measures_table(report, order) for order in orders]
+    study, sequences, figures = report.study, report.study.sequences, Figures(report)
+    later = [sequence for sequence in sequences if sequence.order != sequences[0].order]
+    later_orders = [score_tables.sequence_table(report, sequence) for sequence in later]
+    measures = [score_tables.measures_table(report, sequence) for sequence in sequences]
     page = templates().get_template("page.html")
     return page.render(
         manifest=report.manifest,
@@ -35,10 +36,10 @@ def as_html(report: Report) -> str:
         further_tables=[table for table in (*later_orders, *measures) if table.rows],
         styles=figures.styles,
         trade_off=figures.trade_off(),
-        sequences=map(figures.sequence, orders),
-        losses=map(figures.losses, orders),
-        update_sizes=map(figures.update_sizes, orders),
-        heat_maps={report.order_suffix(n): list(heat_maps(report, n)) for n in orders},
+        sequences=map(figures.sequence, sequences),
+        losses=map(figures.losses, sequences),
+        update_sizes=map(figures.update_sizes, sequences),
+        heat_maps={report.title_suffix(s): list(heat_maps(report, s)) for s in sequences},
         tests=list(detail_tables.comparison_tables(report)),
         confusions={m.name: list(confusion_grids(report, m)) for m in study.leading},
         lost={m.name: dict(_lost_rows(report, m)) for m in study.leading},
@@ -66,7 +67,7 @@ def _facts(report: Report) -> list[str]:
     study, model = report.study, report.manifest.model
     tasks = [task.name for task in report.manifest.tasks if task.train]
     if len(study.orders) == 1:
-        sequence = " → ".join(next(iter(study.orders.values())).info.tasks)
+        sequence = " or ".join(" → ".join(report.stage_names(s)) for s in study.sequences)
     else:
         sequence = f"{', '.join(tasks)} in {len(study.orders)} orders"
     seeds = counted(len({run.info.seed for run in study.runs}), "seed")

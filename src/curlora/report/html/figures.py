@@ -11,7 +11,7 @@ import numpy as np
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.mistakes import confusions
 from curlora.analysis.statistics import Runs
-from curlora.analysis.study import MethodRuns, majority
+from curlora.analysis.study import MethodRuns, StageSequence, majority
 from curlora.report.html.charts import Chart, Point, Series, Style, interval, styles
 from curlora.report.report import Report
 from curlora.report.tables import spoken
@@ -38,18 +38,18 @@ class Figures:
         self._report, self._study = report, report.study
         self.styles = styles({method.name: method.is_control for method in self._study.leading})
 
-    def sequence(self, order: int) -> Figure:
-        study, report, run = self._study, self._report, self._study.orders[order]
+    def sequence(self, sequence: StageSequence) -> Figure:
+        study, report, run = self._study, self._report, sequence.reference
         charts = []
         for name in run.columns:
             task = study.tasks[name]
-            chart = self._along_stages(order, name, partial(report.score, task=name))
+            chart = self._along_stages(sequence, name, partial(report.score, task=name))
             reference = (found[1], "majority") if (found := majority(task)) else None
             charts.append(replace(chart, y_title=spoken(task.metric), reference=reference))
         for text in run.texts:
-            chart = self._along_stages(order, text, partial(report.perplexity, text=text))
+            chart = self._along_stages(sequence, text, partial(report.perplexity, text=text))
             charts.append(replace(chart, y_title="perplexity", log_y=True))
-        return _figure(f"Along the sequence{report.order_suffix(order)}", charts)
+        return _figure(f"Along the sequence{report.title_suffix(sequence)}", charts)
 
     def trade_off(self) -> Figure:
         """A point for each method. A sweep's points share a style, and a line is its frontier."""
@@ -73,24 +73,24 @@ class Figures:
             )
         return _figure("Learning against forgetting", charts, note)
 
-    def losses(self, order: int) -> Figure:
-        methods = {method.name: method.in_order(order) for method in self._study.leading}
+    def losses(self, sequence: StageSequence) -> Figure:
+        methods = {method.name: sequence.runs_of(method) for method in sequence.methods}
         stages = [stage for runs in methods.values() for run in runs for stage in run.record.stages]
         terms = dict.fromkeys(name for stage in stages for name in stage.steps)
         charts = []
         for term in (name for name in terms if name not in ("task", "learning_rate")):
-            for task in self._study.orders[order].info.tasks:
+            for task in sequence.reference.info.tasks:
                 curves = {name: _loss_curve(runs, task, term) for name, runs in methods.items()}
                 series = [Series(n, self.styles[n], [], c) for n, c in curves.items() if len(c) > 1]
                 charts.append(Chart(task, "step", spoken(term), series))
         note = "Means over seeds and over neighbouring steps."
-        return _figure(f"Training loss{self._report.order_suffix(order)}", charts, note)
+        return _figure(f"Training loss{self._report.title_suffix(sequence)}", charts, note)
 
-    def update_sizes(self, order: int) -> Figure:
-        def size(method: MethodRuns, order: int, stage: int) -> Estimate | None:
+    def update_sizes(self, sequence: StageSequence) -> Figure:
+        def size(method: MethodRuns, sequence: StageSequence, stage: int) -> Estimate | None:
             if method.is_joint:
-                stage = 1 if stage == self._study.orders[order].last else 0
-            runs = [run for run in method.in_order(order) if 0 < stage <= run.last]
+                stage = 1 if stage == sequence.reference.last else 0
+            runs = [run for run in sequence.runs_of(method) if 0 < stage <= run.last]
             infos = (run.record.stages[stage - 1].info for run in runs)
             sizes = [info.update_size for info in infos if info and info.update_size is not None]
             return (
@@ -99,19 +99,22 @@ class Figures:
                 else None
             )
 
-        chart = replace(self._along_stages(order, "", size), y_title="|ΔW| / |W|", log_y=True)
+        chart = replace(self._along_stages(sequence, "", size), y_title="|ΔW| / |W|", log_y=True)
         note = "The update's Frobenius norm over the frozen weights', in the adapted layers."
-        return _figure(f"The adapter's size{self._report.order_suffix(order)}", [chart], note)
+        return _figure(f"The adapter's size{self._report.title_suffix(sequence)}", [chart], note)
 
     def _along_stages(
-        self, order: int, title: str, value: Callable[[MethodRuns, int, int], Estimate | None]
+        self,
+        sequence: StageSequence,
+        title: str,
+        value: Callable[[MethodRuns, StageSequence, int], Estimate | None],
     ) -> Chart:
-        run, methods = self._study.orders[order], self._study.leading
+        run, methods = sequence.reference, sequence.methods
         found = {
             (method, stage): estimate
             for method in methods
             for stage in range(run.last + 1)
-            if (estimate := value(method, order, stage))
+            if (estimate := value(method, sequence, stage))
         }
         first = 0 if any(stage == 0 for _, stage in found) else 1
         points: dict[str, list[Point]] = {}
@@ -185,15 +188,15 @@ class Grid:
     rows: list[tuple[str, list[Shade | None]]]
 
 
-def heat_maps(report: Report, order: int) -> Iterator[Grid]:
+def heat_maps(report: Report, sequence: StageSequence) -> Iterator[Grid]:
     """A task's shades span its own lowest and highest score, over all methods and stages."""
-    run, methods = report.study.orders[order], report.study.leading
+    run, methods = sequence.reference, sequence.methods
     scores = {
         (method, stage, task): found.value
         for method in methods
         for stage in range(run.last + 1)
         for task in run.columns
-        if (found := report.score(method, order, stage, task))
+        if (found := report.score(method, sequence, stage, task))
     }
     spans: dict[str, tuple[float, float]] = {}
     for (_, _, task), value in scores.items():
