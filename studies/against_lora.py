@@ -1,4 +1,4 @@
-"""Other methods beside plain LoRA: at equal learning, and by their share of its gain."""
+"""Compare other methods with plain LoRA: at equal learning, and by their share of its gain."""
 
 import re
 
@@ -11,7 +11,7 @@ _PLAIN_LORA = re.compile(r"lora-\d+( |$)")
 
 
 def nearest_lora(results: Results) -> Table:
-    """Paired differences from the LoRA setting whose learning score is closest."""
+    """Tabulate each method's paired differences from the LoRA closest in learning score."""
     learning = _learning_scores(results)
     loras = [name for name in learning if _PLAIN_LORA.match(name)]
     rows = []
@@ -28,7 +28,7 @@ def nearest_lora(results: Results) -> Table:
 
 
 def shares_of_lora(results: Results) -> dict[str, float]:
-    """Each method's gain over the frozen control, as a share of the first plain LoRA's."""
+    """Return each method's gain over `frozen`, divided by the first plain LoRA's gain."""
     learning = _learning_scores(results)
     gains = {name: score - learning["frozen"] for name, score in learning.items()}
     lora = next(name for name in learning if _PLAIN_LORA.match(name))
@@ -41,7 +41,7 @@ def _learning_scores(results: Results) -> dict[str, float]:
 
 
 def _difference(results: Results, measure: str, method: str, other: str) -> Estimate:
-    """A report compares each pair in one direction only."""
+    """Return `method` against `other`, inverting the stored comparison if it is the reverse."""
     [found] = [
         each
         for each in results.comparisons
@@ -51,11 +51,11 @@ def _difference(results: Results, measure: str, method: str, other: str) -> Esti
     if found.method == method:
         return found.estimate
 
-    def turned(value: float | None) -> float | None:
+    def invert(value: float | None) -> float | None:
         if value is None:
             return None
         return 1 / value if measure == "perplexity_ratio" else -value
 
-    was = found.estimate
-    ends = {"value": was.value, "low": was.high, "high": was.low}
-    return was.model_copy(update={name: turned(value) for name, value in ends.items()})
+    stored = found.estimate
+    ends = {"value": stored.value, "low": stored.high, "high": stored.low}
+    return stored.model_copy(update={name: invert(value) for name, value in ends.items()})

@@ -1,4 +1,4 @@
-"""The report's charts of learning against its costs, as one SVG file."""
+"""Draw a study's charts of learning against forgetting and perplexity as one SVG file."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -7,13 +7,14 @@ from pathlib import Path
 from curlora.analysis.results import Results
 from curlora.config.specs import is_control
 from curlora.report.html import templates
-from curlora.report.html.charts import Chart, Point, Series, interval, styles
+from curlora.report.html.charts import Chart, Point, Series, assign_styles
 from curlora.report.html.figures import frontier
 
 _TEMPLATE = Path(__file__).with_suffix(".svg.jinja")
 
 
 def trade_off_picture(results: Results) -> str:
+    """Plot forgetting and the perplexity ratio against the learning score, with intervals."""
     return _picture(
         [
             _chart("forgetting", _points(results, "forgetting")),
@@ -23,8 +24,9 @@ def trade_off_picture(results: Results) -> str:
 
 
 def frontier_picture(results: Results) -> str:
-    """For many settings, whose intervals would hide them, and whose ratios crowd just above 1."""
+    """Plot many settings: without intervals, which would hide them, and with ratios as rises."""
     forgetting = [replace(p, x_range=None, y_range=None) for p in _points(results, "forgetting")]
+    # The ratios crowd just above 1, so plot their rise on a log scale.
     rises = [
         replace(ratio, y=100 * (ratio.y - 1), x_range=None, y_range=None)
         for ratio in _points(results, "perplexity_ratio")
@@ -41,13 +43,13 @@ def _picture(charts: list[Chart]) -> str:
 
 
 def _chart(cost: str, points: list[Point], *, log_y: bool = False) -> Chart:
-    """Methods with the same first word in their names are a family, with a frontier."""
+    """Plot a series and a frontier for each family: the methods with the same first word."""
     families: dict[str, list[Point]] = defaultdict(list)
     for point in points:
         families[point.tooltip.split()[0]].append(point)
     series = [
         Series(name, style, families[name], frontier(families[name]))
-        for name, style in styles({name: is_control(name) for name in families}).items()
+        for name, style in assign_styles({name: is_control(name) for name in families}).items()
     ]
     return Chart("", "learning score", cost, series, log_y=log_y)
 
@@ -58,5 +60,5 @@ def _points(results: Results, cost: str) -> list[Point]:
         x, y = each.metrics["learning_score"], each.metrics[cost]
         if x and y:
             label = each.method.partition(" ")[2].removeprefix("lr=")
-            points.append(Point(x.value, y.value, interval(x), interval(y), label, each.method))
+            points.append(Point(x.value, y.value, x.interval, y.interval, label, each.method))
     return points

@@ -33,6 +33,7 @@ def results_of(study: str) -> Results:
 
 
 def generated_files() -> dict[Path, str]:
+    """Return the new contents of the page and its pictures, by path."""
     files = {}
 
     def filled(block: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""A study's tables, from its results.json alone."""
+"""Build a study's tables for docs/results.md from its results.json."""
 
 from collections import defaultdict
 
@@ -8,15 +8,16 @@ from curlora.report.tables import (
     MISSING,
     Cell,
     Table,
+    display_name,
     magnitude_cell,
     metric_cell,
     score_cell,
-    spoken,
 )
 from studies.against_lora import shares_of_lora
 
 
 def metrics(results: Results) -> Table:
+    """Tabulate each method's learning, gain over the controls, forgetting and perplexity."""
     gains = {
         (each.method, each.against): each.estimate
         for each in results.comparisons
@@ -39,18 +40,18 @@ def metrics(results: Results) -> Table:
 
 
 def seeds(results: Results) -> Table:
-    """Each run's own figures, which show more of a few seeds than their interval does."""
+    """Tabulate each run's own metrics, which say more about a few seeds than an interval does."""
     names = ("learning_score", "forgetting", "perplexity_ratio")
     rows = []
     for method in results.methods:
         runs = [run for run in results.runs if run.method == method.method]
         cells = (", ".join(f"{run.metrics[name]:z.3f}" for run in runs) for name in names)
         rows.append([Cell(method.method), *map(Cell, cells)])
-    return Table("", ["by seed", *map(spoken, names)], rows)
+    return Table("", ["by seed", *map(display_name, names)], rows)
 
 
 def scores(results: Results) -> Table:
-    """Each task after each stage, then the perplexity, as the paper lays them out."""
+    """Tabulate each task after each stage and then the perplexity, as the paper does."""
     cells: dict[str, dict[str, Cell]] = defaultdict(dict)
     for method in results.methods:
         for seen in method.scores:
@@ -75,6 +76,7 @@ def initial_perplexity(results: Results) -> Table:
 
 
 def findings(results: Results) -> Table:
+    """Tabulate the methods and tasks on which each finding occurs."""
     places: dict[str, dict[str | None, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
     for finding in results.findings:
         places[finding.code][finding.method][finding.task or "the experiment"] = None
@@ -90,5 +92,5 @@ def _place(method: str | None, tasks: dict[str, None]) -> str:
 
 
 def _without_interval(found: Estimate) -> Estimate:
-    """The ratio's interval is paired, and a level's is not, so only the former is of use."""
+    """Drop a perplexity's interval: unlike its ratio's, it is not paired, so it says little."""
     return found.model_copy(update={"low": None, "high": None})

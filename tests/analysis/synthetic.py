@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from curlora.analysis.results import summarise
+from curlora.analysis.study import Study
 from curlora.hashing import digest
 from curlora.store.files import write_columns, write_predictions
 from curlora.store.folder import RunFolder, write_json
@@ -123,6 +125,10 @@ def make_records(runs, *, metrics=None, **manifest):
     return Records(Manifest(tasks=tasks, **defaults | manifest), runs)
 
 
+def results(*runs, **manifest):
+    return summarise(Study(make_records(runs, **manifest)))
+
+
 def write_folder(path, records):
     folder = RunFolder(path)
     write_json(folder.manifest_file, records.manifest)
@@ -206,5 +212,5 @@ def everything():
 
 
 def score(task, stage="final"):
-    """A measure, for `estimate` and `difference`."""
+    """Return a measure for `estimate` and `by_seed`."""
     return lambda run: run.score(task, stage)

@@ -5,8 +5,8 @@ from sklearn.metrics import balanced_accuracy_score, f1_score
 
 from curlora import InputError
 from curlora.analysis import intervals
-from curlora.analysis.intervals import estimate_mean, holm
-from curlora.analysis.statistics import ScoredRows, trajectories
+from curlora.analysis.intervals import by_seed, estimate_difference, holm
+from curlora.analysis.statistics import trajectories
 from curlora.store.types import Predictions, Windows
 from tests.analysis.simulation import World
 from tests.analysis.synthetic import answers, make_records, make_run, score, two_tasks, windows
@@ -23,6 +23,10 @@ def runs(*records):
     return trajectories(make_records(records))
 
 
+def difference(first, measure, second, their_measure):
+    return estimate_difference(by_seed(first, measure), by_seed(second, their_measure))
+
+
 def ends(found):
     return pytest.approx((found.low, found.high))
 
@@ -30,7 +34,7 @@ def ends(found):
 def test_one_seed_is_scipys_paired_t_test():
     before, after = RANDOM(0).normal(size=(2, 30))
     both = runs(two_tasks("m", graded(before), graded(after)))
-    found = intervals.difference(both, score("a", "final"), both, score("a", "learned"))
+    found = difference(both, score("a", "final"), both, score("a", "learned"))
     expected = stats.ttest_rel(after, before)
     assert tuple(expected.confidence_interval()) == ends(found)
     assert found.p_value == pytest.approx(expected.pvalue)
@@ -52,7 +56,7 @@ def test_different_seeds_on_the_two_sides_are_welchs_test():
         for first, means in sides.items()
     )
     expected = stats.ttest_ind(*sides.values(), equal_var=False).confidence_interval()
-    assert tuple(expected) == ends(intervals.difference(ours, score("a", 1), theirs, score("a", 1)))
+    assert tuple(expected) == ends(difference(ours, score("a", 1), theirs, score("a", 1)))
 
 
 def test_an_accuracy_is_close_to_wilsons_interval():
@@ -88,8 +92,8 @@ def test_perplexity_is_a_mean_over_tokens_and_one_window_has_no_interval():
     run = two_tasks("m", perplexity=(2, 2))
     run.initial.windows["prose"] = Windows(np.array([-9.0, -3.0]), np.array([9, 1]))
     run.stages[-1].windows["prose"] = windows(5, count=1)
-    assert intervals.perplexity(runs(run), "prose", 0).value == pytest.approx(np.exp(1.2))
-    final = intervals.perplexity(runs(run), "prose")
+    assert intervals.estimate_perplexity(runs(run), "prose", 0).value == pytest.approx(np.exp(1.2))
+    final = intervals.estimate_perplexity(runs(run), "prose")
     assert (final.value, final.low, final.high) == (pytest.approx(5), None, None)
 
 
@@ -98,7 +102,7 @@ def test_other_examples_are_never_paired():
     renamed.examples[0] = "another"
     ours, theirs = runs(two_tasks("m")), runs(two_tasks("m", kept=renamed))
     with pytest.raises(InputError, match="a: the runs were scored on different examples"):
-        intervals.difference(ours, score("a", "final"), theirs, score("a", "final"))
+        difference(ours, score("a", "final"), theirs, score("a", "final"))
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
@@ -115,7 +119,9 @@ def test_class_measures_match_scikit_learn_and_a_bootstrap(name):
         labels[gold].tolist(),
         1.0 * (gold == given),
     )
-    found = estimate_mean({0: ScoredRows("t", "", rows).class_measures()[name]})
+    found = intervals.estimate(
+        runs(make_run("m", [{"a": rows}])), lambda run: run.rows("a", 1).class_measures()[name]
+    )
 
     def reference(kept):
         if name == "macro_f1":

@@ -5,87 +5,15 @@ from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
-from rich.console import Console
 
-from curlora.analysis.intervals import Estimate
-from curlora.config import load_experiment
 from curlora.report.formats import as_csv, as_latex, as_markdown
 from curlora.report.html import as_html
-from curlora.report.html.charts import Point
-from curlora.report.html.figures import frontier
 from curlora.report.report import Report
-from curlora.report.score_tables import published_tables
-from curlora.report.tables import Cell, magnitude_cell
-from curlora.report.terminal import show
 from curlora.store.types import Stage
 from tests.analysis.synthetic import answers, make_records, make_run, two_tasks
-
-
-def as_text(report, width=120, **options):
-    console = Console(file=io.StringIO(), width=width, markup=False, color_system=None, **options)
-    show(console, report)
-    return console.file.getvalue()
-
+from tests.report.rendering import as_text, report_on
 
 FORMATS = (as_text, as_markdown, as_latex, as_csv, as_html)
-
-
-def report_on(*runs, **manifest):
-    return Report(make_records(runs, **manifest))
-
-
-def test_the_answer_comes_first_and_the_papers_table_after_it():
-    text = as_text(
-        report_on(
-            two_tasks("frozen", 0.7, 0.7, perplexity=(40, 40)),
-            two_tasks("lora", 0.9, 0.6, perplexity=(40, 60)),
-            two_tasks("curlora", 0.705, 0.7, perplexity=(40, 40)),
-        )
-    )
-    lora, curlora, caveats, table, *_ = text.split("\n\n")
-    assert re.fullmatch(
-        r"lora: It learned more than frozen \(\+20.0 points.*It forgot .*\(-30.0 points.*"
-        r"Perplexity rose from 40.00 to 60.00 \(1.50 times.*",
-        lora,
-    )
-    assert re.search("no detectable gain over frozen.*no detectable forgetting", curlora)
-    assert "no difference" not in text.lower()
-    assert "seed variance is not included" in caveats
-    assert re.search(r"majority +frozen +lora +curlora", table)
-    assert re.search(r"a after b +0.500 +0.700 +0.600 +0.700", table)
-    assert re.search(r"final perplexity +40.00 +60.00 +40.00", table)
-
-
-def test_a_rise_that_only_the_correction_doubts_is_not_called_no_change():
-    # On these logarithms t is 5.4 with 2 degrees of freedom: p is 0.03, and 0.1 for three methods.
-    ends = {"lora": (1.43, 1.63, 1.96), "a": (0.99, 1, 1.02), "b": (0.98, 1, 1.01)}
-    runs = [
-        two_tasks(name, 0.7, 0.7, perplexity=(40, 40 * ratio), seed=seed)
-        for name, ratios in ends.items()
-        for seed, ratio in enumerate(ratios)
-    ]
-    lora, other, *_ = as_text(report_on(*runs)).split("\n\n")
-    assert re.search("Perplexity may have risen from 40.00 to 66.37 .*before correction", lora)
-    assert "no detectable change" in other
-    assert "no detectable change" not in lora
-
-
-def test_many_methods_fit_80_columns_with_no_number_cut(large_report):
-    text = as_text(large_report, 80, force_terminal=True)
-    assert max(map(len, text.splitlines())) <= 80
-    assert "…" not in text
-    final = " ".join(line for line in text.splitlines() if line.startswith("final perplexity"))
-    assert len(re.findall(r"\d+\.\d\d\b", final)) == len(large_report.study.leading) == 8
-    assert text.startswith("Of 3 settings of lora-16, lora-16-lr0.0003 had the best average score")
-    assert "Of 6 runs, 1 diverged" in text
-
-
-def test_methods_by_orders_with_the_deviation_over_seeds():
-    scores = {(0, 0): 0.6, (1, 0): 0.8, (0, 1): 0.5, (1, 1): 0.5}
-    runs = [two_tasks("m", x, x, seed=seed, order=order) for (seed, order), x in scores.items()]
-    cells = [("0.700", "0.141"), ("0.500", "0.000"), ("0.600", "0.071")]
-    row = " & ".join(rf"{mean} {{\scriptsize $\pm${deviation}}}" for mean, deviation in cells)
-    assert f"m & {row} \\\\" in as_latex(report_on(*runs))
 
 
 def test_the_csv_has_a_row_for_each_estimate():
@@ -175,52 +103,3 @@ def test_unusual_records_in_every_format(records, phrases):
     text, *others = (show(report) for show in FORMATS)
     assert [phrase for phrase in phrases if phrase not in text] == []
     assert not any(re.search(r"\b(nan|None)\b", output) for output in (text, *others))
-
-
-def test_the_frontier_leaves_out_what_is_beaten_on_both():
-    points = [Point(0.7, 0.0), Point(0.75, 0.2), Point(0.8, 0.05), Point(0.9, 0.1), Point(0.6, 0.0)]
-    assert [point.x for point in frontier(points)] == [0.7, 0.8, 0.9]
-
-
-def test_the_published_table_is_marked_when_the_set_up_differs():
-    paper = load_experiment("paper-gpt2")
-    [settings] = [method.settings() for method in paper.methods if method.name == "lora-16"]
-    names = [task.name for task in paper.tasks]
-    matrix = [dict.fromkeys(names[:stage], 0.75) for stage in (1, 2, 3)]
-    run = make_run("lora-16", matrix, settings=settings, perplexity=(9, 9))
-    records = make_records([run], published="gpt2-large")
-    manifest = records.manifest
-    manifest.model.name = paper.model.name
-    manifest.texts[0].name, manifest.texts[0].window = "wikitext2", 256
-    manifest.texts[0].scored_tokens = 255
-    for info, task in zip(manifest.tasks, paper.tasks, strict=True):
-        info.settings = task.model_dump(
-            mode="json", exclude_defaults=True, exclude={"name", "training"}
-        )
-
-    [same] = published_tables(Report(records))
-    label, _, _, ours, *_ = same.rows[5]
-    assert (label.text, ours.text, ours.detail) == (
-        "mrpc after sentiment140",
-        "0.750",
-        "paper 0.73",
-    )
-    assert "arXiv:2408.14572" in same.note and "NOT THE SAME" not in same.title
-
-    manifest.model.name = "tiny"
-    settings["training"]["sst2"]["epochs"] = 1
-    manifest.tasks[0].settings["train"]["limit"] = 10
-    [other] = published_tables(Report(records))
-    assert "NOT THE SAME" in other.title
-    assert re.search(r"the model \(tiny.*mrpc's rows or labels and `epochs`\.", other.note)
-
-
-@pytest.mark.parametrize(
-    ("value", "low", "high", "shown"),
-    [
-        (1.1143, 1.1108, 1.1178, ("1.11", "1.11-1.12")),
-        (1.008, 1.0052, 1.0109, ("1.008", "1.005-1.011")),
-    ],
-)
-def test_a_ratio_is_rounded_as_its_interval_is(value, low, high, shown):
-    assert magnitude_cell(Estimate(value=value, low=low, high=high, seeds=1)) == Cell(*shown)

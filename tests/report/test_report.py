@@ -12,10 +12,9 @@ import curlora
 from curlora.config import load_experiment
 from curlora.report.formats import as_csv, as_latex, as_markdown
 from curlora.report.html import as_html
-from curlora.report.report import Report
 from curlora.report.score_tables import main_tables, published_tables
-from tests.analysis.synthetic import make_records, make_run
-from tests.report.test_formats import as_text
+from tests.analysis.synthetic import make_run
+from tests.report.rendering import as_text, report_on
 from tests.support import run
 
 STAGES = {
@@ -43,10 +42,6 @@ def staged(kind, method=None, **info):
     settings = {"adapter": "lora", "strategy": [{"name": f"mine.py:{kind}"}]}
     info = {"tasks": [*"abc"], "perplexity": (9, 12), "settings": settings} | info
     return make_run(method or kind, SCORES[kind], trains=STAGES[kind], **info)
-
-
-def report_on(*runs, **manifest):
-    return Report(make_records(runs, **manifest))
 
 
 def table_scores(report):

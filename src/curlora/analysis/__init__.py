@@ -1,1 +1,1 @@
-"""Metrics, intervals and findings, all derived from the records."""
+"""Compute metrics, intervals and findings from stored records. Nothing here imports torch."""

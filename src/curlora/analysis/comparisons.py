@@ -1,25 +1,18 @@
-"""The paired comparisons that a report makes, corrected for their number."""
+"""Run a report's paired tests, and correct each family of them with Holm's method."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from itertools import combinations
 from typing import Literal
 
 from pydantic import BaseModel
 
-from curlora.analysis import metrics
-from curlora.analysis.intervals import (
-    ALPHA,
-    BySeed,
-    Estimate,
-    by_seed,
-    estimate,
-    estimate_difference,
-    holm,
-)
+from curlora.analysis import intervals, metrics
+from curlora.analysis.intervals import ALPHA, BySeed, Estimate, estimate
 from curlora.analysis.metrics import Measure
 from curlora.analysis.statistics import PairedStatistic, Trajectory, minus
 from curlora.analysis.study import MethodRuns, Study
+from curlora.analysis.wording import format_magnitude, format_signed
 
 Question = Literal["learning", "retention", "perplexity", "methods"]
 
@@ -29,196 +22,172 @@ ALL_PAIRS_UP_TO = 16
 
 
 class Comparison(BaseModel):
+    """One paired test.
+
+    Args:
+        question: "learning" (against a control), "retention" (the end against just after
+            training), "perplexity" (the end against the start) or "methods" (against another).
+        measure: The metric that is compared, or "score" for a single task.
+        method: The method that is tested.
+        against: Another method or "the untrained model"; None for its own earlier stage.
+        task: A task or a perplexity text; None for the mean over tasks.
+        estimate: A difference of scores, or a ratio of perplexities. Its interval is uncorrected.
+        p_adjusted: The p-value after Holm's correction; None if there is no interval.
+        verdict: How `method` compares, at the 5% level after that correction.
+    """
+
     question: Question
     measure: str
     method: str
     against: str | None = None
-    """Another method or `UNTRAINED`; None for the method itself at an earlier stage."""
     task: str | None = None
-    """A task or a perplexity text; None for the mean over tasks."""
     estimate: Estimate
-    """A difference of scores, or a ratio of perplexities."""
     p_adjusted: float | None = None
     verdict: Literal["higher", "lower", "not detectable", "untested"] = "untested"
 
+    @property
+    def is_ratio(self) -> bool:
+        return self.measure == "perplexity_ratio"
+
+    @property
+    def hedged_verdict(self) -> str:
+        """The verdict, or "maybe higher" or "maybe lower" if only the correction prevents one."""
+        no_change = 1 if self.is_ratio else 0
+        low, high = self.estimate.interval or (no_change, no_change)
+        if self.verdict == "not detectable" and (low > no_change or high < no_change):
+            return "maybe higher" if low > no_change else "maybe lower"
+        return self.verdict
+
+    def describe(self, in_points: bool) -> str:
+        """Put the estimate in words, such as "+4.2 points, interval +1.0 to +7.4"."""
+
+        def shown(value: float) -> str:
+            if self.is_ratio:
+                return format_magnitude(value)
+            return format_signed(100 * value, 1) if in_points else format_signed(value, 3)
+
+        unit = " times" if self.is_ratio else " points" if in_points else ""
+        if not (ends := self.estimate.interval):
+            return f"{shown(self.estimate.value)}{unit}, no interval"
+        text = f"{shown(self.estimate.value)}{unit}, interval {shown(ends[0])} to {shown(ends[1])}"
+        return f"{text} before correction" if self.hedged_verdict.startswith("maybe") else text
+
 
 def compare(study: Study) -> list[Comparison]:
-    """Each call of `_judged` is one family, with a 5% chance of any false alarm."""
-    methods = [method for method in study.leading if method.done]
+    """Run every test. Each `_judge` call is one family, with a 5% chance of any false alarm."""
+    methods = [method for method in study.main_methods if method.done]
     trained = [name for name, task in study.tasks.items() if task.train]
     comparisons = [
-        *_judged(_learning(study, methods, None)),
-        *_judged(found for task in trained for found in _learning(study, methods, task)),
-        *_judged(_retention(methods, None)),
-        *_judged(found for task in study.tasks for found in _retention(methods, task)),
-        *_judged(_perplexity(study, methods)),
+        *_judge(_learning(methods, None)),
+        *_judge(found for task in trained for found in _learning(methods, task)),
+        *_judge(found for method in methods for found in _retention(method, None)),
+        *_judge(found for task in study.tasks for m in methods for found in _retention(m, task)),
+        *_judge(found for method in methods for found in _perplexity(method)),
         *_between_methods(study, methods),
     ]
     for each in comparisons:
-        if each.measure == "perplexity_ratio":
+        if each.is_ratio:
             each.estimate = each.estimate.exp()
-        elif study.is_share(each.task):
-            each.estimate = each.estimate.as_change_of_share()
+        elif study.is_proportion(each.task):
+            each.estimate = each.estimate.clip(-1.0, 1.0)
     return comparisons
 
 
-def _learning(study: Study, methods: list[MethodRuns], task: str | None) -> Iterator[Comparison]:
+def _learning(methods: list[MethodRuns], task: str | None) -> Iterator[Comparison]:
+    """Compare each method with its model's controls, on a task's score just after training."""
+
     def measure(run: Trajectory) -> PairedStatistic | None:
-        return run.score(task, "learned") if task else metrics.score_when_learned(run)
+        return run.score(task, "learned") if task else metrics.mean_score(run, "learned")
 
     def over_untrained(run: Trajectory) -> PairedStatistic | None:
-        return minus(measure(run), run.score(task, 0) if task else metrics.untrained_score(run))
+        return minus(measure(run), run.score(task, 0) if task else metrics.mean_score(run, 0))
 
-    gap = _gaps(measure)
+    name, difference = "score" if task else "learning_score", _method_difference(measure)
+    test = partial(Comparison, question="learning", measure=name, task=task)
     for method in (method for method in methods if not method.is_control):
-        gains = {control.name: gap(method, control) for control in study.controls(method)}
+        controls = (m for m in methods if m.is_control and m.model == method.model)
+        gains = {control.name: difference(method, control) for control in controls}
         # For tasks that need no head, the untrained model is a control that every run has.
         for against, found in (gains or {UNTRAINED: estimate(method.done, over_untrained)}).items():
             if found:
-                yield Comparison(
-                    question="learning",
-                    measure="score" if task else "learning_score",
-                    method=method.name,
-                    against=against,
-                    task=task,
-                    estimate=found,
-                )
+                yield test(method=method.name, against=against, estimate=found)
 
 
-def _retention(methods: list[MethodRuns], task: str | None) -> Iterator[Comparison]:
-    measure: Measure = metrics.backward_transfer
-    if task:
-        measure = partial(metrics.change_since_learned, task=task)
-    for method in methods:
-        found = estimate(method.done, measure)
-        if found and not (method.is_control and found.value == 0):
-            yield Comparison(
-                question="retention",
-                measure="score" if task else "backward_transfer",
-                method=method.name,
-                task=task,
-                estimate=found,
-            )
+def _retention(method: MethodRuns, task: str | None) -> Iterator[Comparison]:
+    if task is None:
+        return _change(method, metrics.backward_transfer, "retention", "backward_transfer", None)
+    measure = partial(metrics.change_since_learned, task=task)
+    return _change(method, measure, "retention", "score", task)
 
 
-def _perplexity(study: Study, methods: list[MethodRuns]) -> Iterator[Comparison]:
-    for method in methods:
-        for text in study.manifest.texts:
-            found = estimate(method.done, partial(metrics.log_perplexity_ratio, text=text.name))
-            if found and not (method.is_control and found.value == 0):
-                yield Comparison(
-                    question="perplexity",
-                    measure="perplexity_ratio",
-                    method=method.name,
-                    task=text.name,
-                    estimate=found,
-                )
+def _perplexity(method: MethodRuns) -> Iterator[Comparison]:
+    for text in method.done[0].texts:
+        measure = partial(metrics.log_perplexity_ratio, text=text)
+        yield from _change(method, measure, "perplexity", "perplexity_ratio", text)
+
+
+def _change(
+    method: MethodRuns, measure: Measure, question: Question, name: str, task: str | None
+) -> Iterator[Comparison]:
+    """Compare a method with its own earlier stage, unless it is a control that did not change."""
+    found = estimate(method.done, measure)
+    if found and not (method.is_control and found.value == 0):
+        yield Comparison(
+            question=question, measure=name, method=method.name, task=task, estimate=found
+        )
 
 
 def _between_methods(study: Study, methods: list[MethodRuns]) -> Iterator[Comparison]:
-    pairs = [(later, earlier) for earlier, later in combinations(methods, 2)]
-    all_pairs = 0
+    def average(method: MethodRuns) -> float:
+        found = study.metrics[method.name]["average_score"]
+        return found.value if found else -float("inf")
+
+    pairs, tests = [(later, earlier) for earlier, later in combinations(methods, 2)], 0
     if len(methods) > ALL_PAIRS_UP_TO:
         # The best was chosen by looking at every pair, so every pair counts in the correction.
-        best, all_pairs = max(methods, key=partial(_average, study)), len(pairs)
+        best, tests = max(methods, key=average), len(pairs)
         pairs = [(method, best) for method in methods if method is not best]
 
-    def compared(name: str) -> Iterator[Comparison]:
-        gap = _gaps(lambda run: study.run_metrics[run][name])
+    def family(name: str) -> Iterator[Comparison]:
+        difference = _method_difference(lambda run: study.run_metrics[run][name])
+        test = partial(Comparison, question="methods", measure=name)
         for method, other in pairs:
-            # Against a control, the others would only repeat one of the questions above.
+            # Against a control, the other metrics would repeat the other three questions.
             if name != "average_score" and (method.is_control or other.is_control):
                 continue
             if name == "perplexity_ratio" and method.model != other.model:
                 continue
-            if found := gap(method, other):
-                yield Comparison(
-                    question="methods",
-                    measure=name,
-                    method=method.name,
-                    against=other.name,
-                    estimate=found,
-                )
+            if found := difference(method, other):
+                yield test(method=method.name, against=other.name, estimate=found)
 
     for name in ("average_score", "learning_score", "backward_transfer", "perplexity_ratio"):
-        yield from _judged(compared(name), all_pairs)
+        yield from _judge(family(name), tests)
 
 
-def _average(study: Study, method: MethodRuns) -> float:
-    found = study.metrics[method.name]["average_score"]
-    return found.value if found else -float("inf")
-
-
-def _gaps(measure: Measure) -> Callable[[MethodRuns, MethodRuns], Estimate | None]:
-    """The difference between two methods, over the task orders that both have finished."""
+def _method_difference(measure: Measure) -> Callable[[MethodRuns, MethodRuns], Estimate | None]:
+    """Return a function that compares two methods over the task orders that both finished."""
 
     @cache
-    def readings(method: MethodRuns, orders: frozenset[int]) -> BySeed:
+    def statistics(method: MethodRuns, orders: frozenset[int]) -> BySeed:
         runs = [run for run in method.done if run.is_joint or run.info.order in orders]
-        return by_seed(runs, measure)
+        return intervals.by_seed(runs, measure)
 
-    def gap(method: MethodRuns, other: MethodRuns) -> Estimate | None:
+    def difference(method: MethodRuns, other: MethodRuns) -> Estimate | None:
         ordered = [{run.info.order for run in m.done} for m in (method, other) if not m.is_joint]
         shared = frozenset(set.intersection(*ordered) if ordered else ())
-        first, second = readings(method, shared), readings(other, shared)
-        return estimate_difference(first, second) if first and second else None
+        return intervals.estimate_difference(statistics(method, shared), statistics(other, shared))
 
-    return gap
+    return difference
 
 
-def _judged(family: Iterable[Comparison], tests: int = 0) -> list[Comparison]:
+def _judge(family: Iterable[Comparison], tests: int = 0) -> list[Comparison]:
+    """Set each comparison's corrected p-value and verdict, counting at least `tests` tests."""
     comparisons = list(family)
     tested = [(c, c.estimate.p_value) for c in comparisons if c.estimate.p_value is not None]
-    for (comparison, _), p in zip(tested, holm([p for _, p in tested], tests), strict=True):
-        comparison.p_adjusted = p
+    for (each, _), p in zip(tested, intervals.holm([p for _, p in tested], tests), strict=True):
+        each.p_adjusted = p
         if p >= ALPHA:
-            comparison.verdict = "not detectable"
+            each.verdict = "not detectable"
         else:
-            comparison.verdict = "higher" if comparison.estimate.value > 0 else "lower"
+            each.verdict = "higher" if each.estimate.value > 0 else "lower"
     return comparisons
-
-
-def listed(words: Sequence[str]) -> str:
-    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def signed(value: float, digits: int) -> str:
-    return f"{value:+.{digits}f}" if round(value, digits) else f"{0:.{digits}f}"
-
-
-def magnitude(value: float) -> str:
-    """A perplexity, or a ratio of two."""
-    if abs(value - 1) < 0.1:
-        return f"{value:.3f}"
-    return f"{value:.2f}" if value < 1e6 else f"{value:.1e}"
-
-
-def amount(comparison: Comparison, in_points: bool) -> str:
-    """Like "+4.2 points, interval +1.0 to +7.4"."""
-    is_ratio, found = comparison.measure == "perplexity_ratio", comparison.estimate
-
-    def shown(value: float) -> str:
-        if is_ratio:
-            return magnitude(value)
-        return signed(100 * value, 1) if in_points else signed(value, 3)
-
-    unit = " times" if is_ratio else " points" if in_points else ""
-    if found.low is None or found.high is None:
-        return f"{shown(found.value)}{unit}, no interval"
-    text = f"{shown(found.value)}{unit}, interval {shown(found.low)} to {shown(found.high)}"
-    return f"{text} before correction" if reading(comparison).startswith("maybe") else text
-
-
-def reading(comparison: Comparison) -> str:
-    """The verdict, or `maybe higher` or `maybe lower` if only the correction stands in its way."""
-    found, level = comparison.estimate, comparison.measure == "perplexity_ratio"
-    if comparison.verdict == "not detectable":
-        if found.low is not None and found.low > level:
-            return "maybe higher"
-        if found.high is not None and found.high < level:
-            return "maybe lower"
-    return comparison.verdict

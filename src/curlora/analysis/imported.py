@@ -1,25 +1,20 @@
-"""From sorted rows to the records that a run of our own would have left."""
+"""Convert another tool's table of predictions to the records that a run folder would hold."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import PurePath
 
 import numpy as np
 
 from curlora.analysis.checks import evaluation_findings
-from curlora.analysis.prediction_rows import (
-    Answer,
-    RunKey,
-    StageRows,
-    Timeline,
-    sort_rows,
-    timeline,
-)
+from curlora.analysis.prediction_rows import Answer, RunKey, StageRows, Timeline, group_rows
 from curlora.config.specs import is_control
 from curlora.data.readers import Table
 from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.store.types import (
     Evaluation,
+    Finding,
     Manifest,
     Predictions,
     Records,
@@ -39,7 +34,14 @@ _FROM_ZERO = (
 
 
 def records_from(table: Table) -> Records:
-    runs = sort_rows(table)
+    """Validate a table of predictions and build its records.
+
+    Args:
+        table: One row for each prediction or log-probability, with the columns of docs/score.md.
+    Returns:
+        The records, with findings about the evaluation rows. A faulty table raises `InputError`.
+    """
+    runs = group_rows(table)
     examples = _Examples(table)
     for key, stages in runs.items():
         for name, rows in stages.items():
@@ -50,13 +52,13 @@ def records_from(table: Table) -> Records:
             "`curlora.compute_perplexity`."
         )
     timelines = {
-        key: timeline(stages, list(examples.tasks), f"{table.origin} ({key})")
+        key: Timeline.infer(stages, list(examples.tasks), f"{table.origin} ({key})")
         for key, stages in runs.items()
     }
     trained = {task for line in timelines.values() for task in line.tasks}
     _refuse_mixed_orders(table, timelines)
     tasks = [examples.task_info(name, name in trained) for name in examples.tasks]
-    records = [_run(key, line, trained) for key, line in timelines.items()]
+    records = [_run_record(key, line, trained) for key, line in timelines.items()]
     from_zero = any(line.counted_from_zero for line in timelines.values())
     manifest = Manifest(
         name=PurePath(table.origin).name,
@@ -67,19 +69,13 @@ def records_from(table: Table) -> Records:
             for name, sizes in examples.texts.items()
         ],
         runs=[run.info.id for run in records],
-        findings=[
-            found
-            for task in tasks
-            for found in evaluation_findings(
-                task.name, task.eval.rows, task.eval.classes, examples.groups(task.name)
-            )
-        ],
+        findings=[found for task in tasks for found in examples.findings(task)],
     )
     return Records(manifest, records)
 
 
 class _Examples:
-    """Each task's examples and each text's windows, which every run and stage must share."""
+    """Collects each task's examples and each text's windows, which every stage must share."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -89,7 +85,7 @@ class _Examples:
 
     def add(self, rows: StageRows, place: str) -> None:
         for task, answers in rows.answers.items():
-            self._match(task, answers, place)
+            self._require_same_examples(task, answers, place)
             given = self._answers_given.setdefault(task, set())
             given.update(answer.prediction for answer in answers.values())
         for text, windows in rows.log_probs.items():
@@ -100,7 +96,7 @@ class _Examples:
                     "than before. Measure every run and stage on the same tokens."
                 )
 
-    def _match(self, task: str, answers: dict[str, Answer], place: str) -> None:
+    def _require_same_examples(self, task: str, answers: dict[str, Answer], place: str) -> None:
         known = self.tasks.setdefault(task, answers)
         if odd := sorted(known.keys() ^ answers.keys()):
             raise InputError(
@@ -123,8 +119,9 @@ class _Examples:
                     "Give one in all of them, or in none."
                 )
 
-    def groups(self, task: str) -> int:
-        return len(set(_groups(self.tasks[task]) or ()))
+    def findings(self, task: TaskInfo) -> Iterator[Finding]:
+        groups = set(_groups(self.tasks[task.name]) or ())
+        return evaluation_findings(task.name, task.eval.rows, task.eval.classes, len(groups))
 
     def task_info(self, name: str, is_trained: bool) -> TaskInfo:
         answers, given = self.tasks[name], self._answers_given[name]
@@ -149,6 +146,7 @@ class _Examples:
 
 
 def _refuse_mixed_orders(table: Table, timelines: dict[RunKey, Timeline]) -> None:
+    """Raise if two sequential runs with the same `order` train the tasks in different orders."""
     longest: dict[int, tuple[RunKey, list[str]]] = {}
     for key, line in sorted(timelines.items(), key=lambda item: -len(item[1].stages)):
         other, tasks = longest.setdefault(key.order, (key, line.tasks))
@@ -160,7 +158,7 @@ def _refuse_mixed_orders(table: Table, timelines: dict[RunKey, Timeline]) -> Non
             )
 
 
-def _run(key: RunKey, line: Timeline, all_trained: set[str]) -> RunRecord:
+def _run_record(key: RunKey, line: Timeline, all_trained: set[str]) -> RunRecord:
     stages = [Stage(**vars(_evaluation(rows)), tasks=tasks) for tasks, rows in line.stages]
     missing = ", ".join(sorted(all_trained - set(line.tasks)))
     info = RunInfo(
@@ -195,10 +193,7 @@ def _predictions(answers: dict[str, Answer]) -> Predictions:
 
 
 def _groups(answers: dict[str, Answer]) -> list[str] | None:
-    """A row without a group is one of its own."""
+    """Return each row's group, or None if no row has one. A row without one is its own group."""
     if not any(answer.group for answer in answers.values()):
         return None
     return [f"group {a.group}" if a.group else f"row {name}" for name, a in answers.items()]
-
-
-__all__ = ["records_from"]

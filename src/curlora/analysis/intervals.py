@@ -1,7 +1,9 @@
-"""95% intervals and tests that count the noise from both examples and seeds.
+"""Estimate means and differences over runs, with 95% intervals and p-values.
 
-The two variances are added, and the t distribution gets Satterthwaite's degrees of freedom
-(Biometrics Bulletin, 1946). docs/metrics.md has the method and its simulated coverage.
+The variances from examples and from seeds are added, and the t distribution gets Satterthwaite's
+degrees of freedom (Biometrics Bulletin, 1946). docs/metrics.md has the method and its simulated
+coverage. Runs may come from different folders. A run that lacks the statistic is left out, and if
+all do, the estimate is None. Runs that were scored on different examples raise `InputError`.
 """
 
 import math
@@ -19,72 +21,102 @@ from curlora.analysis.metrics import Measure
 from curlora.analysis.statistics import PairedStatistic, Runs, When, mean_of
 
 ALPHA = 0.05
-_LARGEST_EXPONENT = 700
+_LARGEST_EXPONENT = 700  # exp(710) overflows, and JSON has no infinity
 
 BySeed = Mapping[int, PairedStatistic]
 
 
 class Estimate(BaseModel):
+    """A number with its 95% confidence interval.
+
+    Args:
+        value: The point estimate.
+        low: The interval's lower end; None if there is only one window, row or group of rows.
+        high: Its upper end, likewise.
+        seeds: How many seeds were averaged. With 1, the interval leaves out seed variance.
+        p_value: Two-sided and uncorrected, against a difference of 0 or a ratio of 1. Not stored.
+    """
+
     value: float
     low: float | None
-    """The 95% interval. There is none for a single window, row or group of rows."""
     high: float | None
     seeds: int
-    """With 1, the interval leaves seed variance out."""
     p_value: float | None = Field(default=None, exclude=True)
-    """Two-sided and uncorrected, against a difference of 0 or a ratio of 1."""
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return None if self.low is None or self.high is None else (self.low, self.high)
 
     def exp(self) -> Self:
-        return self.model_copy(
-            update={
-                name: bounded_exp(value)
-                for name in ("value", "low", "high")
-                if (value := getattr(self, name)) is not None
-            }
-        )
+        """Exponentiate the value and both ends, as for a log-perplexity."""
+        known = self.model_dump(include={"value", "low", "high"}, exclude_none=True)
+        return self.model_copy(update={name: bounded_exp(value) for name, value in known.items()})
 
-    def as_share(self) -> Self:
-        return self._within(0.0, 1.0)
-
-    def as_change_of_share(self) -> Self:
-        return self._within(-1.0, 1.0)
-
-    def _within(self, least: float, most: float) -> Self:
+    def clip(self, least: float, most: float) -> Self:
+        """Cut the interval to the values that are possible."""
         if self.low is None or self.high is None:
             return self
         return self.model_copy(update={"low": max(self.low, least), "high": min(self.high, most)})
 
 
+def estimate(runs: Runs, measure: Measure) -> Estimate | None:
+    """Estimate the mean of `measure` over the runs' seeds."""
+    statistics = by_seed(runs, measure)
+    return _estimate_sum([list(statistics.values())]) if statistics else None
+
+
+def estimate_difference(first: BySeed, second: BySeed) -> Estimate | None:
+    """Estimate first - second, paired by example, and by seed if both have the same seeds."""
+    if not (first and second):
+        return None
+    if first.keys() == second.keys():
+        return _estimate_sum([[first[seed] - second[seed] for seed in first]])
+    return _estimate_sum([list(first.values()), [each * -1 for each in second.values()]])
+
+
+def estimate_perplexity(runs: Runs, text: str, stage: When = "final") -> Estimate | None:
+    """Estimate a text's perplexity at one stage, as the geometric mean over seeds."""
+    found = estimate(runs, lambda run: run.log_perplexity(text, stage))
+    return found and found.exp()
+
+
+def by_seed(runs: Runs, measure: Measure) -> BySeed:
+    """Return one statistic for each seed, averaging the task orders that share a seed."""
+    found: dict[int, list[PairedStatistic]] = defaultdict(list)
+    for run in runs:
+        if statistic := measure(run):
+            found[run.info.seed].append(statistic)
+    return {seed: mean_of(statistics) for seed, statistics in found.items()}
+
+
+def holm(p_values: Sequence[float], tests: int = 0) -> list[float]:
+    """Return Holm's (1979) adjusted p-values. `tests` may count more tests than are listed."""
+    tests, adjusted, floor = max(tests, len(p_values)), [1.0] * len(p_values), 0.0
+    for rank, index in enumerate(np.argsort(p_values)):
+        floor = adjusted[index] = max(floor, min(1.0, (tests - rank) * p_values[index]))
+    return adjusted
+
+
 def bounded_exp(value: float) -> float:
+    """Return exp(value), capped so that it stays finite."""
     return math.exp(min(value, _LARGEST_EXPONENT))
 
 
-def estimate_mean(readings: BySeed) -> Estimate:
-    return _estimate_sum([list(readings.values())])
-
-
-def estimate_difference(first: BySeed, second: BySeed) -> Estimate:
-    """Always paired by example, and by seed too where both sides have the same seeds."""
-    if first.keys() == second.keys():
-        return _estimate_sum([[first[seed] - second[seed] for seed in first]])
-    return _estimate_sum([list(first.values()), [reading * -1 for reading in second.values()]])
-
-
 def _estimate_sum(samples: Sequence[Sequence[PairedStatistic]]) -> Estimate:
-    """The sum of the means of independent samples of seeds."""
+    """Estimate the sum of the means of independent samples, each with one statistic per seed."""
     total = reduce(add, map(mean_of, samples))
     value, seeds = total.value, min(map(len, samples))
-    if any(len(noise.terms) < 2 for noise in total.noise.values()):
+    if any(len(part.terms) < 2 for part in total.errors.values()):
         return Estimate(value=value, low=None, high=None, seeds=seeds)
 
-    # Two imagined flips keep the interval open when no row was wrong or none changed, as in
-    # Bonett and Price's interval for paired proportions.
+    # Both lists hold (variance, degrees of freedom). Adding two flipped rows keeps the interval
+    # open when no row was wrong or none changed, as in Bonett and Price's paired interval.
     from_examples = [
-        (len(noise.terms) * noise.terms.var(ddof=1) + 2 * noise.grain**2, len(noise.terms) - 1)
-        for noise in total.noise.values()
+        (len(part.terms) * part.terms.var(ddof=1) + 2 * part.flip_size**2, len(part.terms) - 1)
+        for part in total.errors.values()
     ]
     from_seeds = [
-        (float(np.var([r.value for r in sample], ddof=1)) / len(sample), len(sample) - 1)
+        (float(np.var([each.value for each in sample], ddof=1)) / len(sample), len(sample) - 1)
         for sample in samples
         if len(sample) > 1
     ]
@@ -93,52 +125,16 @@ def _estimate_sum(samples: Sequence[Sequence[PairedStatistic]]) -> Estimate:
         same = abs(value) < 1e-12
         return Estimate(value=value, low=value, high=value, seeds=seeds, p_value=float(same))
 
-    # A few seeds often agree by luck, which would buy degrees of freedom just when the variance
-    # is underestimated. So here, and only here, they count at their 85% upper limit.
-    at_most = [(variance * free / chdtri(free, 0.85), free) for variance, free in from_seeds]
-    freedom = _satterthwaite([*from_examples, *at_most])
-    margin = stdtrit(freedom, 1 - ALPHA / 2) * error
-    p_value = 2 * stdtr(freedom, -abs(value) / error)
-    return Estimate(
-        value=value, low=value - margin, high=value + margin, seeds=seeds, p_value=p_value
-    )
+    # A few seeds often agree by luck, which raises the degrees of freedom just when the variance
+    # is underestimated. So for the degrees of freedom only, use its 85% upper confidence limit.
+    at_most = [(variance * dof / chdtri(dof, 0.85), dof) for variance, dof in from_seeds]
+    dof = _satterthwaite([*from_examples, *at_most])
+    margin = stdtrit(dof, 1 - ALPHA / 2) * error
+    p = 2 * stdtr(dof, -abs(value) / error)
+    return Estimate(value=value, low=value - margin, high=value + margin, seeds=seeds, p_value=p)
 
 
 def _satterthwaite(parts: Sequence[tuple[float, int]]) -> float:
+    """Return sum(v)^2 / sum(v^2 / dof), the degrees of freedom of a sum of variances v."""
     total = sum(variance for variance, _ in parts)
-    return 1 / sum((variance / total) ** 2 / freedom for variance, freedom in parts)
-
-
-def holm(p_values: Sequence[float], tests: int = 0) -> list[float]:
-    """Holm's (1979) adjusted p-values. `tests` may count more than are listed."""
-    tests, adjusted, floor = max(tests, len(p_values)), [1.0] * len(p_values), 0.0
-    for rank, index in enumerate(np.argsort(p_values)):
-        floor = adjusted[index] = max(floor, min(1.0, (tests - rank) * p_values[index]))
-    return adjusted
-
-
-def by_seed(runs: Runs, measure: Measure) -> BySeed:
-    """One reading for each seed. Orders that share a seed are averaged, not counted apart."""
-    found: dict[int, list[PairedStatistic]] = defaultdict(list)
-    for run in runs:
-        if reading := measure(run):
-            found[run.info.seed].append(reading)
-    return {seed: mean_of(readings) for seed, readings in found.items()}
-
-
-def estimate(runs: Runs, measure: Measure) -> Estimate | None:
-    readings = by_seed(runs, measure)
-    return estimate_mean(readings) if readings else None
-
-
-def difference(
-    runs: Runs, measure: Measure, baseline: Runs, baseline_measure: Measure
-) -> Estimate | None:
-    first, second = by_seed(runs, measure), by_seed(baseline, baseline_measure)
-    return estimate_difference(first, second) if first and second else None
-
-
-def perplexity(runs: Runs, text: str, stage: When = "final") -> Estimate | None:
-    """Over seeds, this is the geometric mean."""
-    found = estimate(runs, lambda run: run.log_perplexity(text, stage))
-    return found and found.exp()
+    return 1 / sum((variance / total) ** 2 / dof for variance, dof in parts)

@@ -1,4 +1,8 @@
-"""The continual-learning metrics of one run. One that is undefined is None, never 0."""
+"""Compute a run's continual-learning metrics, and accuracy and perplexity from plain values.
+
+S[i][j] is the score on task j after training task i, of T tasks; S[0] is the untrained model. A
+metric that is undefined for a run is None, never 0.
+"""
 
 from collections.abc import Callable, Iterable
 from numbers import Real
@@ -6,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from curlora.analysis.statistics import PairedStatistic, Runs, Trajectory, mean_of, minus
+from curlora.analysis.statistics import PairedStatistic, Runs, Trajectory, When, mean_of, minus
 from curlora.errors import InputError
 
 Measure = Callable[[Trajectory], PairedStatistic | None]
+"""A function that returns one statistic of a run, or None if the run lacks it."""
 
+ROUNDING = 1e-4  # how far above 0 rounding can push the log-probability of a certain token
 DEFINITIONS = {
     "average_score": "mean over j of S[T][j]",
     "learning_score": "mean over j of S[j][j]",
@@ -20,53 +26,54 @@ DEFINITIONS = {
     "forward_transfer": "mean over j > 1 of S[j-1][j] - S[0][j], for tasks that need no head",
     "intransigence": "mean over j of the joint run's score on j - S[j][j]",
 }
-"""S[i][j] is the score on task j after training task i, of T tasks."""
+"""Each metric's formula, as reports print it."""
 
 
 def run_metrics(run: Trajectory, joint: Runs = ()) -> dict[str, PairedStatistic | None]:
-    """Every metric of a finished run. The perplexity ratio is given as its logarithm."""
+    """Compute every metric in `DEFINITIONS` for one run.
+
+    Args:
+        run: The run. Unless it is finished, every metric is None.
+        joint: Finished runs of a joint method, for `intransigence`.
+    Returns:
+        The metrics by name. `perplexity_ratio` is given as its logarithm.
+    """
     if run.info.status != "done":
         return dict.fromkeys(DEFINITIONS)
+    learning = None if run.is_joint else mean_score(run, "learned")
+    # Use the joint runs with this run's seed, or all of them if none has it.
+    joint = [other for other in joint if other.info.seed == run.info.seed] or joint
     return {
-        "average_score": average_score(run),
-        "learning_score": learning_score(run),
+        "average_score": mean_score(run, "final"),
+        "learning_score": learning,
         "backward_transfer": backward_transfer(run),
         "forgetting": forgetting(run),
         "perplexity_ratio": log_perplexity_ratio(run, run.texts[0]) if run.texts else None,
         "forward_transfer": forward_transfer(run),
-        "intransigence": intransigence(run, joint),
+        "intransigence": minus(_mean(mean_score(other, "final") for other in joint), learning),
     }
 
 
-def average_score(run: Trajectory) -> PairedStatistic | None:
-    return _mean(run.score(task, "final") for task in run.info.tasks)
-
-
-def learning_score(run: Trajectory) -> PairedStatistic | None:
-    return None if run.is_joint else score_when_learned(run)
-
-
-def score_when_learned(run: Trajectory) -> PairedStatistic | None:
-    """The learning score, which for a joint run is its average score."""
-    return _mean(run.score(task, "learned") for task in run.info.tasks)
-
-
-def untrained_score(run: Trajectory) -> PairedStatistic | None:
-    return _mean(run.score(task, 0) for task in run.info.tasks)
+def mean_score(run: Trajectory, when: When) -> PairedStatistic | None:
+    """Return the mean over the trained tasks of their scores at `when`."""
+    return _mean(run.score(task, when) for task in run.info.tasks)
 
 
 def change_since_learned(run: Trajectory, task: str) -> PairedStatistic | None:
-    """None for the last task. One that is never trained counts from the untrained model."""
+    """Return S[T][j] - S[j][j]: None for the last task, and from S[0] for one never trained."""
     if run.stage_number("learned", task) == run.last:
         return None
     return minus(run.score(task, "final"), run.score(task, "learned"))
 
 
 def backward_transfer(run: Trajectory) -> PairedStatistic | None:
+    """Return the mean over j < T of S[T][j] - S[j][j]."""
     return _mean(change_since_learned(run, task) for task in _earlier_tasks(run))
 
 
 def forgetting(run: Trajectory) -> PairedStatistic | None:
+    """Return the mean over j < T of the fall from task j's best earlier score to S[T][j]."""
+
     def fall_from_best(task: str) -> PairedStatistic | None:
         scores = (run.score(task, stage) for stage in range(run.learned_at[task], run.last))
         best = max(filter(None, scores), key=lambda score: score.value, default=None)
@@ -76,6 +83,7 @@ def forgetting(run: Trajectory) -> PairedStatistic | None:
 
 
 def forward_transfer(run: Trajectory) -> PairedStatistic | None:
+    """Return the mean over j > 1 of S[j-1][j] - S[0][j], for tasks that need no head."""
     return _mean(
         minus(run.score(task, stage - 1), run.score(task, 0))
         for task, stage in run.learned_at.items()
@@ -83,36 +91,23 @@ def forward_transfer(run: Trajectory) -> PairedStatistic | None:
     )
 
 
-def intransigence(run: Trajectory, joint: Runs) -> PairedStatistic | None:
-    """Against the joint runs with this run's seed, or all of them if none has it."""
-    same_seed = [other for other in joint if other.info.seed == run.info.seed]
-    return minus(_mean(map(average_score, same_seed or joint)), learning_score(run))
-
-
 def log_perplexity_ratio(run: Trajectory, text: str) -> PairedStatistic | None:
+    """Return log(final / initial) of a text's perplexity."""
     if run.last == 0:
         return None
     return minus(run.log_perplexity(text, "final"), run.log_perplexity(text, 0))
 
 
-def _earlier_tasks(run: Trajectory) -> list[str]:
-    return [task for task, stage in run.learned_at.items() if stage < run.last]
-
-
-def _mean(readings: Iterable[PairedStatistic | None]) -> PairedStatistic | None:
-    """None if any is missing: a mean of the rest would be another metric."""
-    listed = list(readings)
-    known = [reading for reading in listed if reading]
-    return mean_of(known) if known and len(known) == len(listed) else None
-
-
-ROUNDING = 1e-4
-"""How far above 0 rounding can push the log-probability of a certain token."""
-
-
 def compute_accuracy(predictions: Iterable[Any], gold: Iterable[Any]) -> float:
-    """The share of `predictions` that equal `gold`. Both hold one label for each example."""
-    answers, truths = _labels(predictions, "predictions"), _labels(gold, "gold")
+    """Return the fraction of predictions that equal the gold labels.
+
+    Args:
+        predictions: Names or numbers, as a list, array or tensor of shape (examples,).
+        gold: The true labels, of the same shape and kind.
+    Returns:
+        The accuracy, from 0 to 1. Empty or mismatched input raises `curlora.InputError`.
+    """
+    answers, truths = _require_labels(predictions, "predictions"), _require_labels(gold, "gold")
     if len(answers) != len(truths):
         raise InputError(
             f"There are {len(answers):,} predictions and {len(truths):,} gold labels. Give one of "
@@ -127,15 +122,20 @@ def compute_accuracy(predictions: Iterable[Any], gold: Iterable[Any]) -> float:
 
 
 def compute_perplexity(log_probs: Iterable[Any]) -> float:
-    """exp(-mean) of the true tokens' natural log-probabilities.
+    """Return exp(-mean(log_probs)), where the mean is over tokens and not over windows.
 
-    `log_probs` is one sequence, or one for each window. The mean is over tokens either way.
+    Args:
+        log_probs: The true tokens' natural log-probabilities, as a list, array or tensor of shape
+            (tokens,) or (windows, tokens). Windows in a list may differ in length.
+    Returns:
+        The perplexity. Empty input, or a value above 0, raises `curlora.InputError`.
     """
     try:
-        parts = [np.asarray(_plain(part), dtype=float) for part in _listed(log_probs, "log_probs")]
+        items = _require_list(log_probs, "log_probs")
+        parts = [np.asarray(_to_python(part), dtype=float) for part in items]
+    except InputError:  # It is a ValueError too, and already has its message.
+        raise
     except (TypeError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
         raise InputError(f"log_probs: is not numbers, or lists of numbers ({error}).") from None
     if any(part.ndim > 1 for part in parts):
         raise InputError("log_probs: has three dimensions. Give only the true token's value.")
@@ -151,8 +151,19 @@ def compute_perplexity(log_probs: Iterable[Any]) -> float:
         return float(np.exp(-values.mean()))
 
 
-def _labels(values: Iterable[Any], name: str) -> list[Any]:
-    labels = [_plain(label) for label in _listed(values, name)]
+def _earlier_tasks(run: Trajectory) -> list[str]:
+    return [task for task, stage in run.learned_at.items() if stage < run.last]
+
+
+def _mean(statistics: Iterable[PairedStatistic | None]) -> PairedStatistic | None:
+    """Return the mean, or None if any is missing: a mean of the rest would be another metric."""
+    listed = list(statistics)
+    known = [statistic for statistic in listed if statistic]
+    return mean_of(known) if known and len(known) == len(listed) else None
+
+
+def _require_labels(values: Iterable[Any], name: str) -> list[Any]:
+    labels = [_to_python(label) for label in _require_list(values, name)]
     for index, label in enumerate(labels):
         if not isinstance(label, str | Real) or label != label:
             raise InputError(
@@ -162,8 +173,8 @@ def _labels(values: Iterable[Any], name: str) -> list[Any]:
     return labels
 
 
-def _listed(values: Any, name: str) -> list[Any]:
-    values = _plain(values)
+def _require_list(values: Any, name: str) -> list[Any]:
+    values = _to_python(values)
     if isinstance(values, str | bytes | dict | set) or not isinstance(values, Iterable):
         raise InputError(f"{name}: is a {type(values).__name__}. Give a list or an array.")
     if not (items := list(values)):
@@ -171,6 +182,6 @@ def _listed(values: Any, name: str) -> list[Any]:
     return items
 
 
-def _plain(values: Any) -> Any:
-    """Arrays and tensors, on any device, as Python values."""
+def _to_python(values: Any) -> Any:
+    """Convert an array or a tensor, on any device, to Python values."""
     return values.tolist() if hasattr(values, "tolist") else values

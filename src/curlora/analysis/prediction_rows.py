@@ -1,21 +1,24 @@
-"""The table's rows, checked and sorted into runs and stages."""
+"""Parse another tool's table of predictions into runs and stages, for `curlora score`."""
 
 import json
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from curlora.analysis.metrics import ROUNDING
 from curlora.data.cells import cell_text, label_spelling, listed
 from curlora.data.readers import Table
 from curlora.errors import InputError, suggest
 
+_INITIAL = "initial"  # the `stage` of the untrained model
 _REQUIRED = ("stage", "task", "example")
-_WORDS = (*_REQUIRED, "method", "seed", "order", "prediction", "gold", "score", "group", "trained")
+_NAMES = (*_REQUIRED, "method", "seed", "order", "prediction", "gold", "score", "group", "trained")
 
 
 class RunKey(NamedTuple):
+    """The columns that identify a run."""
+
     method: str
     seed: int
     order: int
@@ -25,6 +28,8 @@ class RunKey(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """One example's prediction. `row` is its index in the table, for error messages."""
+
     prediction: str
     gold: str
     score: float | None
@@ -34,20 +39,67 @@ class Answer(NamedTuple):
 
 @dataclass
 class StageRows:
+    """One stage's rows: `answers` by task and example, and `log_probs` by text and window."""
+
     answers: dict[str, dict[str, Answer]] = field(default_factory=lambda: defaultdict(dict))
-    """By task, then example."""
     log_probs: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(dict))
-    """By text, then window."""
     trained: set[str] = field(default_factory=set)
 
 
-def sort_rows(table: Table) -> dict[RunKey, dict[str, StageRows]]:
-    """Each run's stages, by what the `stage` column calls them, in the table's order."""
+@dataclass(frozen=True)
+class Timeline:
+    """One run's stages in training order.
+
+    Args:
+        initial: The untrained model's rows.
+        stages: For each stage, the tasks that it trained and its rows.
+        counted_from_zero: Whether the table's stage 0 was read as the first trained stage.
+    """
+
+    initial: StageRows
+    stages: list[tuple[list[str], StageRows]]
+    counted_from_zero: bool = False
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(dict.fromkeys(task for trained, _ in self.stages for task in trained))
+
+    @classmethod
+    def infer(cls, stages: dict[str, StageRows], tasks: list[str], where: str) -> Self:
+        """Order stages that are given as numbers or task names, and infer what each trained."""
+        stages = dict(stages)
+        initial = stages.pop(_INITIAL, None)
+        if not all(name.isdecimal() for name in stages) or set(stages) <= set(tasks):
+            initial = initial or (stages.pop("0", None) if "0" not in tasks else None)
+            named = [(_task_names(r.trained or {k}, tasks, where), r) for k, r in stages.items()]
+            return cls(initial or StageRows(), named)
+
+        numbered = {int(name): stages[name] for name in sorted(stages, key=int)}
+        from_zero = 0 in numbered and (initial is not None or _follows_training(numbered[0]))
+        if not from_zero:
+            initial = initial or numbered.pop(0, None)
+        initial = initial or StageRows()
+        seen, found = set(initial.answers), []
+        for number, rows in numbered.items():
+            new = [task for task in rows.answers if task not in seen]
+            seen.update(new)
+            if rows.trained:
+                new = _task_names(rows.trained, tasks, where)
+            elif len(new) != 1 and not (new and len(numbered) == 1):
+                raise InputError(
+                    f"{where}: {len(new)} tasks are scored for the first time at stage {number}, "
+                    "so it is not clear what that stage trained. Name the task in a column "
+                    '"trained".'
+                )
+            found.append((new, rows))
+        return cls(initial, found, from_zero)
+
+
+def group_rows(table: Table) -> dict[RunKey, dict[str, StageRows]]:
+    """Validate the rows, and group them by run and `stage` value, in the table's order."""
     if not len(table):
         raise InputError(f"{table.origin}: there are no rows.")
-    columns = {
-        name: table.read(name, name, label_spelling) for name in _WORDS if table.matching(name)
-    }
+    columns = {key: table.read(key, key, label_spelling) for key in _NAMES if table.matching(key)}
     if table.matching("log_prob"):
         columns["log_prob"] = table.read("log_prob", "log_prob", _numbers_as_text)
     scored_otherwise = "score" in columns or "log_prob" in columns
@@ -62,14 +114,15 @@ def sort_rows(table: Table) -> dict[RunKey, dict[str, StageRows]]:
     for index in range(len(table)):
         row = _Row(table, columns, index)
         method = row.required("method") if "method" in columns else "model"
-        stage = runs[RunKey(method, row.count("seed"), row.count("order"))][row.required("stage")]
+        run = runs[RunKey(method, row.whole_number("seed"), row.whole_number("order"))]
+        stage = run[row.required("stage")]
         if trained := row.text("trained"):
             stage.trained.add(trained)
         task, example = row.required("task"), row.required("example")
         if row.text("log_prob"):
             stage.log_probs[task].setdefault(example, []).extend(row.log_probs())
         elif earlier := stage.answers[task].get(example):
-            raise row.mistake(
+            raise row.error(
                 f'example "{example}" of {task} is there twice for this run and stage (see '
                 f"{table.where(earlier.row)}). Remove one, or tell them apart by seed or order."
             )
@@ -84,11 +137,13 @@ def _numbers_as_text(cell: Any) -> str:
 
 @dataclass(frozen=True, slots=True)
 class _Row:
+    """One row of the table, whose errors say where it is."""
+
     table: Table
     columns: dict[str, list[str]]
     index: int
 
-    def mistake(self, problem: str) -> InputError:
+    def error(self, problem: str) -> InputError:
         return InputError(f"{self.table.where(self.index)}: {problem}")
 
     def text(self, name: str) -> str:
@@ -97,12 +152,12 @@ class _Row:
     def required(self, name: str) -> str:
         if text := self.text(name):
             return text
-        raise self.mistake(f'the column "{name}" is empty. Fill it in.')
+        raise self.error(f'the column "{name}" is empty. Fill it in.')
 
-    def count(self, name: str) -> int:
+    def whole_number(self, name: str) -> int:
         text = self.required(name) if name in self.columns else "0"
         if not text.isdecimal():
-            raise self.mistake(f'the {name} is "{text}". Give a whole number, from 0.')
+            raise self.error(f'the {name} is "{text}". Give a whole number, from 0.')
         return int(text)
 
     def answer(self) -> Answer:
@@ -114,7 +169,7 @@ class _Row:
         except ValueError:
             score = math.nan
         if not math.isfinite(score):
-            raise self.mistake(f'the score is "{written}". Give a finite number.')
+            raise self.error(f'the score is "{written}". Give a finite number.')
         return Answer(self.text("prediction"), self.text("gold"), score, group, self.index)
 
     def log_probs(self) -> list[float]:
@@ -125,65 +180,20 @@ class _Row:
         except (TypeError, ValueError):
             numbers = []
         if not numbers or not all(-math.inf < number <= ROUNDING for number in numbers):
-            raise self.mistake(
+            raise self.error(
                 f'the log_prob is "{written[:40]}". Give a finite number that is at most 0, or a '
                 "list of them. If these are losses, negate them."
             )
         return numbers
 
 
-UNTRAINED = "initial"
-
-
-@dataclass(frozen=True)
-class Timeline:
-    initial: StageRows
-    stages: list[tuple[list[str], StageRows]]
-    """The tasks that each stage trained, and its rows."""
-    counted_from_zero: bool = False
-
-    @property
-    def tasks(self) -> list[str]:
-        return list(dict.fromkeys(task for trained, _ in self.stages for task in trained))
-
-
-def timeline(stages: dict[str, StageRows], tasks: list[str], where: str) -> Timeline:
-    """Stages are numbers, or the names of the tasks that they trained."""
-    stages = dict(stages)
-    initial = stages.pop(UNTRAINED, None)
-    if not all(name.isdecimal() for name in stages) or set(stages) <= set(tasks):
-        initial = initial or (stages.pop("0", None) if "0" not in tasks else None)
-        named = [
-            (_named(rows.trained or {name}, tasks, where), rows) for name, rows in stages.items()
-        ]
-        return Timeline(initial or StageRows(), named)
-
-    numbered = {int(name): stages[name] for name in sorted(stages, key=int)}
-    from_zero = 0 in numbered and (initial is not None or _follows_training(numbered[0]))
-    if not from_zero:
-        initial = initial or numbered.pop(0, None)
-    initial = initial or StageRows()
-    seen, found = set(initial.answers), []
-    for number, rows in numbered.items():
-        new = [task for task in rows.answers if task not in seen]
-        seen.update(new)
-        if rows.trained:
-            new = _named(rows.trained, tasks, where)
-        elif len(new) != 1 and not (new and len(numbered) == 1):
-            raise InputError(
-                f"{where}: {len(new)} tasks are scored for the first time at stage {number}, so it "
-                'is not clear what that stage trained. Name the task in a column "trained".'
-            )
-        found.append((new, rows))
-    return Timeline(initial, found, from_zero)
-
-
 def _follows_training(stage: StageRows) -> bool:
-    """Whether a stage 0 looks like the first task's, not like the untrained model's."""
+    """Return whether a stage 0 looks like the first trained stage, not the untrained model."""
     return bool(stage.trained) or (len(stage.answers) == 1 and not stage.log_probs)
 
 
-def _named(names: set[str], tasks: list[str], where: str) -> list[str]:
+def _task_names(names: set[str], tasks: list[str], where: str) -> list[str]:
+    """Split names such as "a + b" into tasks, and reject any that the table lacks."""
     trained = [
         part.strip()
         for name in sorted(names)
@@ -193,6 +203,6 @@ def _named(names: set[str], tasks: list[str], where: str) -> list[str]:
         if name not in tasks:
             raise InputError(
                 f'{where}: a stage is said to train "{name}", which is not a task in the table. '
-                f'{suggest(name, tasks)} A stage is a number, a task, or "{UNTRAINED}".'
+                f'{suggest(name, tasks)} A stage is a number, a task, or "{_INITIAL}".'
             )
     return trained

@@ -1,4 +1,4 @@
-"""What `curlora check` shows: the data as read, the plan and the findings."""
+"""Preview an experiment for `curlora check`: the data as read, the plan and its likely cost."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,22 +13,30 @@ from curlora.data.model_files import ModelFiles
 from curlora.store.types import Finding, SplitInfo
 
 _SAMPLED_ROWS = 256
-_LONG_BATCH = 1.2  # the longest batch against the mean one
-_RUNTIME_BYTES = 0.8e9
-_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "8bit": 1, "4bit": 0.55}
+_LONG_BATCH = 1.2  # the longest batch's tokens over the mean batch's
+_RUNTIME_BYTES = 0.8e9  # memory in use before any weights are loaded
+_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "8bit": 1, "4bit": 0.55}  # per weight
 
 
 class Forecast(BaseModel):
+    """A rough estimate of what an experiment needs.
+
+    Args:
+        parameters: The model's size, estimated from its configuration.
+        train_tokens: The tokens passed forward and back, over all the runs that train an adapter.
+        memory_bytes: The largest peak of any run, for each dtype that the experiment may get.
+        disk_bytes: The size of the weights that the run folder will keep.
+    """
+
     parameters: int
     train_tokens: int
-    """Through the model and back, over all the runs that train an adapter."""
     memory_bytes: dict[str, int]
-    """The peak of the hungriest run, for each dtype that the experiment may get."""
     disk_bytes: int
-    """The weights that the run folder will keep."""
 
 
 class RowPreview(BaseModel):
+    """One example as it was read. The fields are those of `Example`."""
+
     id: str
     where: str
     texts: list[str]
@@ -39,26 +47,33 @@ class RowPreview(BaseModel):
 
 
 class SplitPreview(SplitInfo):
+    """A split's size and classes, with its first rows."""
+
     first_rows: list[RowPreview]
 
 
 class TaskPreview(BaseModel):
+    """A task's splits. `train` is None for a task that is only evaluated."""
+
     name: str
     format: str
     head: str | None
     train: SplitPreview | None
-    """None for a task that is only evaluated."""
     dev: SplitPreview | None
     eval: SplitPreview
 
 
 class TextPreview(BaseModel):
+    """A perplexity text's size and digest."""
+
     name: str
     characters: int
     digest: str
 
 
 class Preview(BaseModel):
+    """Everything that `curlora check` prints."""
+
     model: str
     methods: list[str]
     seeds: list[int]
@@ -78,13 +93,25 @@ def preview(
     rows: int,
     forecast: Forecast | None,
 ) -> Preview:
+    """Collect what `curlora check` prints.
+
+    Args:
+        experiment: The resolved experiment.
+        inputs: Its tasks and perplexity texts, loaded.
+        findings: The problems that the checks found.
+        notices: Remarks to show after those that loading the inputs gave.
+        rows: How many of each split's first rows to include.
+        forecast: The estimated cost, if there is one.
+    Returns:
+        The preview, which can be printed or written as JSON.
+    """
     return Preview(
         model=experiment.model.name,
         methods=[method.name for method in experiment.methods],
         seeds=experiment.file.seeds,
         runs=len(experiment.runs),
         forecast=forecast,
-        tasks=[_task(data, rows) for data in inputs.tasks.values()],
+        tasks=[_preview_task(data, rows) for data in inputs.tasks.values()],
         texts=[
             TextPreview(name=name, characters=len(text.text), digest=text.digest)
             for name, text in inputs.texts.items()
@@ -94,11 +121,69 @@ def preview(
     )
 
 
-def _task(data: TaskData, rows: int) -> TaskPreview:
+def forecast(
+    experiment: Experiment, inputs: Inputs, files: ModelFiles, tokenizer: Tokenizer
+) -> Forecast | None:
+    """Estimate an experiment's tokens, memory and disk space without loading the model.
+
+    Args:
+        experiment: The resolved experiment.
+        inputs: Its tasks, loaded.
+        files: The model's files, of which only the configuration is read.
+        tokenizer: The model's tokenizer, to measure a sample of the training rows.
+    Returns:
+        The estimate, or None if the configuration gives the model's size under no known keys.
+    """
+    shape = _ModelShape.from_config(files.config.get("text_config") or files.config)
+    if shape is None:
+        return None
+    trained = {name: data for name, data in inputs.tasks.items() if len(data.train)}
+    lengths = {name: _sampled_lengths(data, tokenizer) for name, data in trained.items()}
+
+    def row_tokens(method: Method, task: str) -> float:
+        limit = method.training[task].max_length
+        return sum(min(length, limit) for length in lengths[task]) / len(lengths[task])
+
+    def run_tokens(run: Run) -> float:
+        return sum(
+            len(data.train) * run.method.training[task].epochs * row_tokens(run.method, task)
+            for task, data in trained.items()
+        )
+
+    def memory(method: Method, dtype: str) -> float:
+        size, model = _BYTES[dtype], experiment.model
+        weights = shape.embeddings * size + shape.block_parameters * _BYTES[model.quantize or dtype]
+        batches = (method.training[task].batch_size * row_tokens(method, task) for task in trained)
+        extra = sum(spec.extra_batches for spec in method.strategy_specs)
+        tokens = _LONG_BATCH * max(batches, default=0) * (1 + extra)
+        kept = shape.activations(model.gradient_checkpointing or not method.spec.changes_model)
+        # A trained weight also has a gradient, two moments, and a copy or master in float32.
+        return _RUNTIME_BYTES + weights + 16 * shape.trainable(method) + tokens * kept * size
+
+    def disk(run: Run) -> int:
+        stages = 1 if run.method.is_joint else len(run.tasks)
+        specs = run.method.strategy_specs
+        copies = [1 + sum(spec.extra_copies for spec in specs)] * stages
+        if any(spec.adapter_per_task for spec in specs):
+            copies = [count + 1 for count in range(1, stages + 1)]
+        kept = copies[-1:] if experiment.file.keep_weights == "last" else copies
+        return 4 * shape.trainable(run.method) * sum(kept)
+
+    wanted, runs = experiment.model.dtype, experiment.runs
+    return Forecast(
+        parameters=shape.parameters,
+        train_tokens=round(sum(run_tokens(r) for r in runs if r.method.spec.changes_model)),
+        memory_bytes={
+            dtype: round(max(memory(method, dtype) for method in experiment.methods))
+            for dtype in (("float32", "bfloat16") if wanted == "auto" else (wanted,))
+        },
+        disk_bytes=sum(map(disk, runs)),
+    )
+
+
+def _preview_task(data: TaskData, rows: int) -> TaskPreview:
     def shown(split: Split) -> SplitPreview:
-        first = [
-            RowPreview.model_validate(row, from_attributes=True) for row in split.examples[:rows]
-        ]
+        first = [RowPreview.model_validate(e, from_attributes=True) for e in split.examples[:rows]]
         return SplitPreview(
             rows=len(split), classes=split.counts, digest=split.digest, first_rows=first
         )
@@ -114,7 +199,9 @@ def _task(data: TaskData, rows: int) -> TaskPreview:
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _ModelShape:
+    """A transformer's dimensions. `inner` is the MLP's width; `embeddings` counts parameters."""
+
     width: int
     layers: int
     inner: int
@@ -124,7 +211,7 @@ class _Shape:
     experts: int
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> "_Shape | None":
+    def from_config(cls, config: dict[str, Any]) -> "_ModelShape | None":
         def first(*keys: str) -> int:
             return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
 
@@ -153,70 +240,20 @@ class _Shape:
     def parameters(self) -> int:
         return self.embeddings + self.block_parameters
 
-    def trained(self, method: Method) -> int:
+    def trainable(self, method: Method) -> int:
         if method.spec.trains_all_weights:
             return self.parameters
         rank = method.options.get("rank", 16) if method.spec.changes_model else 0
         return int(self.layers * rank * (4 * self.width + 2 * self.key_width))
 
     def activations(self, checkpointing: bool) -> int:
-        """The numbers that the backward pass needs for one token."""
+        """Return how many numbers the backward pass keeps for each token."""
         block = 14 * self.width + (3 if self.is_gated else 2) * self.inner
         return self.layers * self.width + 2 * block if checkpointing else self.layers * block
 
 
-def forecast(
-    experiment: Experiment, inputs: Inputs, files: ModelFiles, tokenizer: Tokenizer
-) -> Forecast | None:
-    """None for a model whose configuration does not say its shape in the usual words."""
-    shape = _Shape.of(files.config.get("text_config") or files.config)
-    if shape is None:
-        return None
-    trained = {name: data for name, data in inputs.tasks.items() if len(data.train)}
-    lengths = {name: _sampled_lengths(data, tokenizer) for name, data in trained.items()}
-
-    def row_tokens(method: Method, task: str) -> float:
-        limit = method.training[task].max_length
-        return sum(min(length, limit) for length in lengths[task]) / len(lengths[task])
-
-    def run_tokens(run: Run) -> float:
-        return sum(
-            len(data.train) * run.method.training[task].epochs * row_tokens(run.method, task)
-            for task, data in trained.items()
-        )
-
-    def memory(method: Method, dtype: str) -> float:
-        size, model = _BYTES[dtype], experiment.model
-        weights = shape.embeddings * size + shape.block_parameters * _BYTES[model.quantize or dtype]
-        batches = (method.training[task].batch_size * row_tokens(method, task) for task in trained)
-        extra = sum(spec.extra_batches for spec in method.strategy_specs)
-        tokens = _LONG_BATCH * max(batches, default=0) * (1 + extra)
-        kept = shape.activations(model.gradient_checkpointing or not method.spec.changes_model)
-        # A trained weight also has a gradient, two moments, and a copy or master in float32.
-        return _RUNTIME_BYTES + weights + 16 * shape.trained(method) + tokens * kept * size
-
-    def disk(run: Run) -> int:
-        stages = 1 if run.method.is_joint else len(run.tasks)
-        specs = run.method.strategy_specs
-        copies = [1 + sum(spec.extra_copies for spec in specs)] * stages
-        if any(spec.adapter_per_task for spec in specs):
-            copies = [count + 1 for count in range(1, stages + 1)]
-        kept = copies[-1:] if experiment.file.keep_weights == "last" else copies
-        return 4 * shape.trained(run.method) * sum(kept)
-
-    wanted, runs = experiment.model.dtype, experiment.runs
-    return Forecast(
-        parameters=shape.parameters,
-        train_tokens=round(sum(run_tokens(r) for r in runs if r.method.spec.changes_model)),
-        memory_bytes={
-            dtype: round(max(memory(method, dtype) for method in experiment.methods))
-            for dtype in (("float32", "bfloat16") if wanted == "auto" else (wanted,))
-        },
-        disk_bytes=sum(map(disk, runs)),
-    )
-
-
 def _sampled_lengths(data: TaskData, tokenizer: Tokenizer) -> list[int]:
+    """Return the lengths in tokens of evenly spaced training rows."""
     rows = data.train.examples[:: max(1, len(data.train) // _SAMPLED_ROWS)]
     answers = not data.task.spec.has_head
     texts = ["\n".join([data.task.prompt or "", *row.texts, row.label * answers]) for row in rows]

@@ -1,4 +1,4 @@
-"""The contents of results.json."""
+"""Define and compute `Results`, which the API returns and results.json stores."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -6,34 +6,70 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from curlora.analysis import intervals
 from curlora.analysis.comparisons import Comparison, compare
 from curlora.analysis.diagnosis import diagnose
-from curlora.analysis.intervals import Estimate, bounded_exp
+from curlora.analysis.intervals import Estimate, bounded_exp, estimate, estimate_perplexity
 from curlora.analysis.statistics import PairedStatistic, Runs, Trajectory
-from curlora.analysis.study import SHARES, MethodRuns, Pick, Study
+from curlora.analysis.study import PROPORTIONS, MethodRuns, Pick, Study
 from curlora.store.types import FORMAT, Finding, Status, TaskInfo
+
+_PROPORTION_MEASURES = (*PROPORTIONS, "macro_f1", "balanced_accuracy")
 
 
 class PerplexitySeries(BaseModel):
+    """One text's perplexity through a run.
+
+    Args:
+        initial: Of the untrained model.
+        after_task: After each stage; None where it was not measured.
+    """
+
     initial: float | None
     after_task: list[float | None]
 
 
 class Perplexities(PerplexitySeries):
-    """The first text's perplexity, and any others' under `by_text`."""
+    """The first text's perplexity, with the other texts' under `by_text`."""
 
     by_text: dict[str, PerplexitySeries] = {}
 
 
 class Cost(BaseModel):
+    """What one run's training took, over all its stages.
+
+    Args:
+        train_seconds: The time spent training.
+        train_tokens: The tokens trained on, without padding.
+        adapter_parameters: How many numbers the adapter stores at the end; None if no stage was
+            trained here.
+    """
+
     train_seconds: float
     train_tokens: int
     adapter_parameters: int | None
-    """The numbers that the adapter stores at the end."""
 
 
 class RunResult(BaseModel):
+    """One method's scores and metrics for one seed and task order.
+
+    Args:
+        id: The name of the run's folder.
+        method: The method's name.
+        seed: The run's seed.
+        order: The task order's number, from 0.
+        status: "done", "unfinished", "diverged" or "failed".
+        problem: Why the run diverged or failed.
+        tasks: The trained tasks in that order, then those that are only evaluated.
+        stages: The tasks that each stage trained.
+        settings: The method's settings.
+        trainable_parameters: How many parameters are trained, heads aside; None if unknown.
+        initial_scores: The untrained model's score on each of `tasks`; None where not scored.
+        scores: The scores after each stage, of shape (stages, tasks); None where not scored.
+        perplexity: None if the experiment has no perplexity text.
+        metrics: The metrics of docs/metrics.md by name; None where undefined.
+        cost: The training's time and size.
+    """
+
     id: str
     method: str
     seed: int
@@ -41,31 +77,45 @@ class RunResult(BaseModel):
     status: Status
     problem: str | None
     tasks: list[str]
-    """The trained tasks in order, then those that are only evaluated."""
     stages: list[list[str]]
     settings: dict[str, Any]
     trainable_parameters: int | None
     initial_scores: list[float | None]
     scores: list[list[float | None]]
-    """Stages x tasks."""
     perplexity: Perplexities | None
     metrics: dict[str, float | None]
     cost: Cost
 
 
 class Observation(BaseModel):
-    """One task or text after one stage, over a method's seeds."""
+    """One task or text after one stage, averaged over a method's seeds.
+
+    Args:
+        order: The task order's number.
+        stage: The stage's number; 0 is the untrained model.
+        after: What the method trained in that stage, or a checkpoint's name.
+        task: The task or perplexity text.
+        measures: The estimates by name, with the task's own metric first.
+    """
 
     order: int
     stage: int
-    """0 is the untrained model."""
     after: str
     task: str
     measures: dict[str, Estimate]
-    """The task's score first."""
 
 
 class MethodResult(BaseModel):
+    """One method's results, averaged over its seeds.
+
+    Args:
+        method: The method's name.
+        runs: How many of its runs have each status.
+        metrics: Each metric over the finished runs; None where undefined.
+        scores: Each task after each stage.
+        perplexities: Each text after each stage at which it was measured.
+    """
+
     method: str
     runs: dict[Status, int]
     metrics: dict[str, Estimate | None]
@@ -74,6 +124,17 @@ class MethodResult(BaseModel):
 
 
 class Results(BaseModel):
+    """Everything that an experiment measured.
+
+    Args:
+        format: The version of the run folder's format.
+        runs: One entry for each method, seed and task order.
+        findings: Problems found in the data, the settings or the runs.
+        methods: One entry for each method, with 95% intervals.
+        comparisons: Every paired test.
+        picks: The best setting of each sweep, if `select` is set.
+    """
+
     format: int = FORMAT
     runs: list[RunResult]
     findings: list[Finding]
@@ -83,6 +144,13 @@ class Results(BaseModel):
 
 
 def summarise(study: Study) -> Results:
+    """Compute all the results of a study.
+
+    Args:
+        study: The runs, finished or not.
+    Returns:
+        The contents of results.json.
+    """
     comparisons = compare(study)
     return Results(
         runs=[run_result(run, study.run_metrics[run]) for run in study.runs],
@@ -94,8 +162,16 @@ def summarise(study: Study) -> Results:
 
 
 def run_result(run: Trajectory, metrics: Mapping[str, PairedStatistic | None]) -> RunResult:
+    """Collect one run's scores, perplexities and cost as plain numbers.
+
+    Args:
+        run: The run, finished or not.
+        metrics: Its metrics, from `run_metrics`.
+    Returns:
+        The run's entry in results.json.
+    """
     stages = range(run.last + 1)
-    initial, *matrix = ([_value(run.score(task, s)) for task in run.columns] for s in stages)
+    initial, *matrix = ([_value(run.score(task, s)) for task in run.all_tasks] for s in stages)
     series = {}
     for text in run.texts:
         before, *after = (_exp(run.log_perplexity(text, stage)) for stage in stages)
@@ -104,15 +180,12 @@ def run_result(run: Trajectory, metrics: Mapping[str, PairedStatistic | None]) -
     trained = [stage.info for stage in run.record.stages if stage.info]
     return RunResult(
         **run.info.model_dump(include=set(RunResult.model_fields) - {"stages", "tasks"}),
-        tasks=run.columns,
+        tasks=run.all_tasks,
         stages=[stage.tasks for stage in run.record.stages],
         initial_scores=initial,
         scores=matrix,
         perplexity=first and Perplexities(**dict(first), by_text=series),
-        metrics={
-            name: _exp(reading) if name == "perplexity_ratio" else _value(reading)
-            for name, reading in metrics.items()
-        },
+        metrics={k: _exp(v) if k == "perplexity_ratio" else _value(v) for k, v in metrics.items()},
         cost=Cost(
             train_seconds=sum(stage.train_seconds for stage in trained),
             train_tokens=sum(stage.train_tokens for stage in trained),
@@ -121,23 +194,28 @@ def run_result(run: Trajectory, metrics: Mapping[str, PairedStatistic | None]) -
     )
 
 
-def _value(reading: PairedStatistic | None) -> float | None:
-    return reading.value if reading else None
+def _value(statistic: PairedStatistic | None) -> float | None:
+    return statistic.value if statistic else None
 
 
-def _exp(reading: PairedStatistic | None) -> float | None:
-    return bounded_exp(reading.value) if reading else None
+def _exp(statistic: PairedStatistic | None) -> float | None:
+    return bounded_exp(statistic.value) if statistic else None
 
 
 def _method_result(study: Study, method: MethodRuns) -> MethodResult:
+    # The name is in the key so that seeds are averaged only over stages that trained the same.
+    by_stage = defaultdict(list)
+    for run in method.shown:
+        for stage in range(run.last + 1):
+            by_stage[run.info.order, stage, run.stage_name(stage)].append(run)
     scores, perplexities = [], []
-    for (order, stage, after), runs in _runs_by_stage(method):
+    for (order, stage, after), runs in sorted(by_stage.items()):
         place = {"order": order, "stage": stage, "after": after}
         for task in study.tasks.values():
-            if measures := _measures(runs, task, stage):
+            if measures := _estimate_measures(runs, task, stage):
                 scores.append(Observation(**place, task=task.name, measures=measures))
         for text in runs[0].texts:
-            if found := intervals.perplexity(runs, text, stage):
+            if found := estimate_perplexity(runs, text, stage):
                 perplexities.append(Observation(**place, task=text, measures={"perplexity": found}))
     return MethodResult(
         method=method.name,
@@ -148,23 +226,14 @@ def _method_result(study: Study, method: MethodRuns) -> MethodResult:
     )
 
 
-def _runs_by_stage(method: MethodRuns) -> list[tuple[tuple[int, int, str], list[Trajectory]]]:
-    """Group runs by (order, stage, stage name), so that only like stages are averaged."""
-    groups = defaultdict(list)
-    for run in method.shown:
-        for stage in range(run.last + 1):
-            groups[run.info.order, stage, run.stage_name(stage)].append(run)
-    return sorted(groups.items())
-
-
-def _measures(runs: Runs, task: TaskInfo, stage: int) -> dict[str, Estimate]:
-    readings: dict[str, dict[Trajectory, PairedStatistic]] = {}
+def _estimate_measures(runs: Runs, task: TaskInfo, stage: int) -> dict[str, Estimate]:
+    """Estimate a task's score, its class measures and any further measures at one stage."""
+    statistics: dict[str, dict[Trajectory, PairedStatistic]] = defaultdict(dict)
     for run in runs:
         if scored := run.rows(task.name, stage):
             named = {task.metric: scored.score} | (scored.class_measures() if task.classes else {})
             further = {name: scored.mean(values) for name, values in scored.rows.measures.items()}
             for name in dict.fromkeys([*named, *further]):
-                readings.setdefault(name, {})[run] = named.get(name) or further[name]
-    found = {name: intervals.estimate(runs, by_run.get) for name, by_run in readings.items()}
-    shares = (*SHARES, "macro_f1", "balanced_accuracy")
-    return {name: e.as_share() if name in shares else e for name, e in found.items() if e}
+                statistics[name][run] = named.get(name) or further[name]
+    found = {name: estimate(runs, by_run.get) for name, by_run in statistics.items()}
+    return {k: e.clip(0.0, 1.0) if k in _PROPORTION_MEASURES else e for k, e in found.items() if e}

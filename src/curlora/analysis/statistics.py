@@ -1,7 +1,8 @@
-"""A number from one run, together with how much it owes to each example.
+"""Turn one run's stored predictions into statistics that can be paired with other runs'.
 
-Every statistic here is, at least to first order, a sum over independent units (rows, groups of
-rows, or windows). Keeping each unit's term makes any sum or difference of readings paired.
+Each statistic is, at least to first order, a sum of one term for each independent unit (a row, a
+group of rows, or a perplexity window). The terms are kept, so any sum or difference of statistics
+is paired by example. `intervals` turns them into confidence intervals.
 """
 
 from collections.abc import Sequence
@@ -15,123 +16,64 @@ import numpy as np
 from curlora.errors import InputError
 from curlora.store.types import Evaluation, Manifest, Predictions, Records, RunRecord, Windows
 
+When = int | Literal["learned", "final"]
+"""A stage's number (0 is the untrained model), the stage that trained the task, or the last."""
+
 
 @dataclass(frozen=True)
-class Noise:
-    """What one task's rows, or one text's windows, add to a reading's error."""
+class ErrorTerms:
+    """The sampling error that one task's rows, or one text's windows, add to a statistic.
 
-    identity: int
-    """Equal only for the same examples in the same order."""
+    Args:
+        examples_hash: Equal only for the same examples in the same order.
+        terms: Each unit's centred contribution, of shape (units,). They sum to zero.
+        flip_size: How far flipping one unit moves a right-or-wrong score; 0 for other scores.
+    """
+
+    examples_hash: int
     terms: np.ndarray
-    """One for each independent unit. They sum to zero."""
-    grain: float = 0.0
-    """How far one unit's flipping would move a right-or-wrong score; 0 for any other."""
+    flip_size: float = 0.0
 
 
 @dataclass(frozen=True)
 class PairedStatistic:
+    """A value with its error terms by task or text. Arithmetic combines them unit by unit."""
+
     value: float
-    noise: dict[str, Noise]
+    errors: dict[str, ErrorTerms]
 
     def __add__(self, other: "PairedStatistic") -> "PairedStatistic":
-        noise = self.noise | other.noise
-        for source in self.noise.keys() & other.noise.keys():
-            mine, theirs = self.noise[source], other.noise[source]
-            if mine.identity != theirs.identity:
+        errors = self.errors | other.errors
+        for source in self.errors.keys() & other.errors.keys():
+            mine, theirs = self.errors[source], other.errors[source]
+            if mine.examples_hash != theirs.examples_hash:
                 raise InputError(
                     f"{source}: the runs were scored on different examples, so they cannot be "
                     "paired. Score them on the same ones."
                 )
-            grain = max(mine.grain, theirs.grain)
-            noise[source] = Noise(mine.identity, mine.terms + theirs.terms, grain)
-        return PairedStatistic(self.value + other.value, noise)
+            flip_size = max(mine.flip_size, theirs.flip_size)
+            errors[source] = ErrorTerms(mine.examples_hash, mine.terms + theirs.terms, flip_size)
+        return PairedStatistic(self.value + other.value, errors)
 
     def __mul__(self, factor: float) -> "PairedStatistic":
-        noise = {
-            source: Noise(part.identity, part.terms * factor, part.grain * abs(factor))
-            for source, part in self.noise.items()
+        errors = {
+            name: ErrorTerms(part.examples_hash, part.terms * factor, part.flip_size * abs(factor))
+            for name, part in self.errors.items()
         }
-        return PairedStatistic(self.value * factor, noise)
+        return PairedStatistic(self.value * factor, errors)
 
     def __sub__(self, other: "PairedStatistic") -> "PairedStatistic":
         return self + other * -1
 
 
-def mean_of(readings: Sequence[PairedStatistic]) -> PairedStatistic:
-    """The mean of readings of one kind: of several tasks, or of one task in several runs."""
-    total = reduce(add, readings)
-    noise = {}
-    for source, part in total.noise.items():
-        repeats = sum(source in reading.noise for reading in readings)
-        grain = part.grain * repeats / len(readings)
-        noise[source] = Noise(part.identity, part.terms / len(readings), grain)
-    return PairedStatistic(total.value / len(readings), noise)
-
-
-def minus(first: PairedStatistic | None, second: PairedStatistic | None) -> PairedStatistic | None:
-    return first - second if first and second else None
-
-
-class ScoredRows:
-    """The readings of one task at one stage."""
-
-    def __init__(self, task: str, digest: str, rows: Predictions) -> None:
-        self.rows = rows
-        self._task = task
-        self._identity = hash((digest, tuple(rows.examples), tuple(rows.groups or ())))
-        self._units = np.unique(rows.groups, return_inverse=True)[1] if rows.groups else None
-        self.score = self.mean(rows.scores)
-
-    def mean(self, values: np.ndarray) -> PairedStatistic:
-        values = np.asarray(values, dtype=float)
-        mean = values.mean()
-        is_binary = bool(np.all((values == 0) | (values == 1)))
-        return self._reading(mean, (values - mean) / len(values), is_binary)
-
-    def always_answering(self, label: str) -> PairedStatistic:
-        return self.mean(np.array([gold == label for gold in self.rows.gold]))
-
-    def class_measures(self) -> dict[str, PairedStatistic]:
-        """Macro-F1 and balanced accuracy, over the classes that have gold rows.
-
-        Their terms are first derivatives (the delta method).
-        """
-        codes = {label: code for code, label in enumerate(dict.fromkeys(self.rows.gold))}
-        classes = len(codes)
-        gold = np.array([codes[label] for label in self.rows.gold])
-        answer = np.array([codes.get(label, classes) for label in self.rows.predictions])
-        right = (gold == answer).astype(float)
-        hits, support = np.bincount(gold, right), np.bincount(gold)
-        mentions = support + np.bincount(answer, minlength=classes)[:classes]
-        recall, f1 = hits / support, 2 * hits / mentions
-        cost = np.append(f1 / mentions, 0)
-        f1_terms = 2 * right / mentions[gold] - cost[gold] - cost[answer]
-        recall_terms = (right - recall[gold]) / support[gold]
-        return {
-            "macro_f1": self._reading(f1.mean(), f1_terms / classes, True),
-            "balanced_accuracy": self._reading(recall.mean(), recall_terms / classes, True),
-        }
-
-    def _reading(self, value: float, terms: np.ndarray, is_binary: bool) -> PairedStatistic:
-        if self._units is not None:
-            terms = np.bincount(self._units, terms)
-        noise = Noise(self._identity, terms, is_binary / len(terms))
-        return PairedStatistic(float(value), {self._task: noise})
-
-
-def log_perplexity(text: str, digest: str, windows: Windows) -> PairedStatistic:
-    """The mean over tokens, never over windows, of the negative log-probability."""
-    losses, tokens = -windows.log_likelihood.astype(float), windows.tokens
-    mean = losses.sum() / tokens.sum()
-    noise = Noise(hash((digest, tuple(tokens.tolist()))), (losses - mean * tokens) / tokens.sum())
-    return PairedStatistic(float(mean), {f"perplexity of {text}": noise})
-
-
-When = int | Literal["learned", "final"]
-"""A stage's number (0 is the untrained model), the stage that trained the task, or the last."""
-
-
 class Trajectory:
+    """One run's scores and log-perplexities at every stage. Those not measured are None.
+
+    Args:
+        manifest: The tasks and texts of the run's folder.
+        run: The run's stored record, finished or not.
+    """
+
     def __init__(self, manifest: Manifest, run: RunRecord) -> None:
         self.record, self.info = run, run.info
         self.evaluations: list[Evaluation] = [run.initial, *run.stages]
@@ -140,7 +82,7 @@ class Trajectory:
             task: number for number, stage in enumerate(run.stages, 1) for task in stage.tasks
         }
         watched = [task.name for task in manifest.tasks if task.train is None]
-        self.columns = list(dict.fromkeys([*run.info.tasks, *watched]))
+        self.all_tasks = list(dict.fromkeys([*run.info.tasks, *watched]))
         self.texts = [text.name for text in manifest.texts]
         self._scored = {
             (task.name, number): ScoredRows(task.name, task.eval.digest, rows)
@@ -149,15 +91,11 @@ class Trajectory:
             if (rows := evaluation.predictions.get(task.name))
         }
         self._log_perplexity = {
-            (text.name, number): log_perplexity(text.name, text.digest, windows)
+            (text.name, number): _log_perplexity(text.name, text.digest, windows)
             for number, evaluation in enumerate(self.evaluations)
             for text in manifest.texts
             if (windows := evaluation.windows.get(text.name))
         }
-
-    @property
-    def is_control(self) -> bool:
-        return self.info.traits.is_control
 
     @property
     def is_joint(self) -> bool:
@@ -175,6 +113,7 @@ class Trajectory:
         return stages if is_grouped or trained != self.info.tasks[: len(trained)] else ()
 
     def stage_number(self, when: When, task: str = "") -> int:
+        """Resolve `when` to a number. For a task that is never trained, "learned" is stage 0."""
         if when == "learned":
             return self.learned_at.get(task, 0)
         return self.last if when == "final" else when
@@ -185,7 +124,7 @@ class Trajectory:
         stage = self.record.stages[number - 1]
         return stage.title or " + ".join(stage.tasks) or f"stage {number}"
 
-    def rows(self, task: str, when: When) -> ScoredRows | None:
+    def rows(self, task: str, when: When) -> "ScoredRows | None":
         return self._scored.get((task, self.stage_number(when, task)))
 
     def score(self, task: str, when: When) -> PairedStatistic | None:
@@ -199,6 +138,76 @@ class Trajectory:
 Runs = Sequence[Trajectory]
 
 
+class ScoredRows:
+    """One task's predictions at one stage, and the statistics computed from them."""
+
+    def __init__(self, task: str, digest: str, rows: Predictions) -> None:
+        self.rows, self._task = rows, task
+        self._examples_hash = hash((digest, tuple(rows.examples), tuple(rows.groups or ())))
+        self._units = np.unique(rows.groups, return_inverse=True)[1] if rows.groups else None
+        self.score = self.mean(rows.scores)
+
+    def mean(self, values: np.ndarray) -> PairedStatistic:
+        """Return the mean of `values`, which has shape (rows,)."""
+        values = np.asarray(values, dtype=float)
+        mean = values.mean()
+        is_binary = bool(np.all((values == 0) | (values == 1)))
+        return self._statistic(mean, (values - mean) / len(values), is_binary)
+
+    def constant_score(self, label: str) -> PairedStatistic:
+        """Return the accuracy of answering `label` on every row."""
+        return self.mean(np.array([gold == label for gold in self.rows.gold]))
+
+    def class_measures(self) -> dict[str, PairedStatistic]:
+        """Return macro-F1 and balanced accuracy, over the classes that have gold rows."""
+        codes = {label: code for code, label in enumerate(dict.fromkeys(self.rows.gold))}
+        classes = len(codes)
+        gold = np.array([codes[label] for label in self.rows.gold])
+        answer = np.array([codes.get(label, classes) for label in self.rows.predictions])
+        right = (gold == answer).astype(float)
+        hits, support = np.bincount(gold, right), np.bincount(gold)
+        mentions = support + np.bincount(answer, minlength=classes)[:classes]
+        recall, f1 = hits / support, 2 * hits / mentions
+        # Neither is a mean over rows, so the terms are first derivatives (the delta method).
+        cost = np.append(f1 / mentions, 0)
+        f1_terms = 2 * right / mentions[gold] - cost[gold] - cost[answer]
+        recall_terms = (right - recall[gold]) / support[gold]
+        return {
+            "macro_f1": self._statistic(f1.mean(), f1_terms / classes, True),
+            "balanced_accuracy": self._statistic(recall.mean(), recall_terms / classes, True),
+        }
+
+    def _statistic(self, value: float, terms: np.ndarray, is_binary: bool) -> PairedStatistic:
+        if self._units is not None:  # Rows of one group are not independent.
+            terms = np.bincount(self._units, terms)
+        error = ErrorTerms(self._examples_hash, terms, is_binary / len(terms))
+        return PairedStatistic(float(value), {self._task: error})
+
+
 def trajectories(records: Records) -> list[Trajectory]:
-    """A folder's runs, whatever their status."""
+    """Return a trajectory for each run of a folder, whatever its status."""
     return [Trajectory(records.manifest, run) for run in records.runs]
+
+
+def mean_of(statistics: Sequence[PairedStatistic]) -> PairedStatistic:
+    """Average statistics of one kind: of several tasks, or of one task in several runs."""
+    total, count, errors = reduce(add, statistics), len(statistics), {}
+    for source, part in total.errors.items():
+        repeats = sum(source in statistic.errors for statistic in statistics)
+        flip_size = part.flip_size * repeats / count
+        errors[source] = ErrorTerms(part.examples_hash, part.terms / count, flip_size)
+    return PairedStatistic(total.value / count, errors)
+
+
+def minus(first: PairedStatistic | None, second: PairedStatistic | None) -> PairedStatistic | None:
+    """Return first - second, or None if either is missing."""
+    return first - second if first and second else None
+
+
+def _log_perplexity(text: str, digest: str, windows: Windows) -> PairedStatistic:
+    """Return the mean negative log-probability over tokens (not over windows)."""
+    losses, tokens = -windows.log_likelihood.astype(float), windows.tokens
+    mean = losses.sum() / tokens.sum()
+    terms = (losses - mean * tokens) / tokens.sum()
+    error = ErrorTerms(hash((digest, tuple(tokens.tolist()))), terms)
+    return PairedStatistic(float(mean), {f"perplexity of {text}": error})

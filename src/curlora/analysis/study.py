@@ -1,74 +1,61 @@
-"""A folder's runs, grouped into the methods that a report compares."""
+"""Group a folder's runs into the methods, sweeps and stage sequences that a report compares."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import Any
 
 from pydantic import BaseModel
 
 from curlora.analysis.intervals import Estimate, estimate
 from curlora.analysis.metrics import DEFINITIONS, run_metrics
 from curlora.analysis.statistics import PairedStatistic, Runs, Trajectory, When, trajectories
-from curlora.store.types import Records, TaskInfo
+from curlora.store.types import Records
 
-SHARES = ("accuracy", "exact_match", "f1")
+PROPORTIONS = ("accuracy", "exact_match", "f1")
 """The task metrics that lie between 0 and 1."""
-
 _CHANGES = ("backward_transfer", "forgetting", "forward_transfer")
-"""These are 0 by construction, not by chance, for a control whose tasks share no head."""
 
 
 class Pick(BaseModel):
+    """The best setting of one sweep, chosen on held-out training rows.
+
+    Args:
+        family: The sweep's name.
+        method: The setting that was chosen.
+        metric: The metric that chose it, from the experiment's `select`.
+        dev_scores: That metric by method; None for one whose runs did not all finish.
+    """
+
     family: str
     method: str
     metric: str
     dev_scores: dict[str, float | None]
-    """By method. None for one that cannot be picked, as not all its runs finished."""
 
 
-@dataclass(frozen=True, eq=False)
 class MethodRuns:
-    name: str
-    runs: list[Trajectory]
+    """One method's runs, over all seeds and task orders."""
 
-    @cached_property
-    def done(self) -> list[Trajectory]:
-        return [run for run in self.runs if run.info.status == "done"]
-
-    @property
-    def shown(self) -> list[Trajectory]:
-        """The runs behind the scores: the finished ones, or until there is one, the others."""
-        return self.done or self.runs
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.runs[0].info.settings
-
-    @property
-    def model(self) -> str | None:
-        """Set only where folders with different models are compared."""
-        return self.settings.get("model")
-
-    @property
-    def family(self) -> str:
-        return self.runs[0].info.family or self.name
-
-    @property
-    def is_control(self) -> bool:
-        return self.runs[0].is_control
-
-    @property
-    def is_joint(self) -> bool:
-        return self.runs[0].is_joint
+    def __init__(self, runs: list[Trajectory]) -> None:
+        info = runs[0].info
+        self.runs, self.settings = runs, info.settings
+        self.name, self.family = info.method, info.family or info.method
+        self.model = info.settings.get("model")  # set only when several models are compared
+        self.is_control, self.is_joint = info.traits.is_control, runs[0].is_joint
+        self.done = [run for run in runs if run.info.status == "done"]
+        self.shown = self.done or runs  # Until a run finishes, show the stages reached so far.
 
 
 @dataclass(frozen=True)
 class StageSequence:
     """The runs of one task order that trained the same stages, and so can share headings.
 
-    An order has one sequence, and one more for each other way that a strategy staged its tasks.
+    Args:
+        order: The task order's number.
+        is_custom: Whether a strategy reordered or grouped the order's tasks.
+        runs: The runs, of every method and status.
+        reference: The run with the most stages, which names them.
+        methods: The methods that get a column in this sequence's tables.
     """
 
     order: int
@@ -78,36 +65,44 @@ class StageSequence:
     methods: list[MethodRuns]
 
     def runs_of(self, method: MethodRuns) -> list[Trajectory]:
+        """Return the runs behind a method's scores in this sequence."""
         return [run for run in method.shown if run in self.runs]
 
 
 class Study:
+    """A set of runs, with the metrics of each run and of each method.
+
+    Args:
+        records: The contents of one run folder, or of several merged ones.
+    """
+
     def __init__(self, records: Records) -> None:
         self.records, self.manifest = records, records.manifest
         self.tasks = {task.name: task for task in self.manifest.tasks}
+        trained = (task.metric for task in self.manifest.tasks if task.train)
+        self.scales = {"proportion" if metric in PROPORTIONS else metric for metric in trained}
         self.runs = trajectories(records)
         grouped = defaultdict(list)
         for run in self.runs:
             grouped[run.info.method].append(run)
-        self.methods = [MethodRuns(name, runs) for name, runs in grouped.items()]
-        self._joint = [method for method in self.methods if method.is_joint and method.done]
+        self.methods = [MethodRuns(runs) for runs in grouped.values()]
         self.run_metrics: dict[Trajectory, dict[str, PairedStatistic | None]] = {}
         for method in self.methods:
-            ceiling = self._ceiling(method)
-            self.run_metrics |= {run: run_metrics(run, ceiling) for run in method.runs}
+            joint = self._closest_joint_runs(method)
+            self.run_metrics |= {run: run_metrics(run, joint) for run in method.runs}
 
     @cached_property
     def sequences(self) -> list[StageSequence]:
-        """Sorted by task order and then by stages, with the standard stages first."""
+        """The distinct sequences of stages, by task order, with an order's standard one first."""
         groups = defaultdict(list)
         for run in sorted(self.runs, key=lambda run: (not run.is_joint, run.last)):
             groups[run.info.order, run.custom_stages].append(run)
-        standard = [m for m in self.leading if not any(run.custom_stages for run in m.runs)]
+        standard = [m for m in self.main_methods if not any(run.custom_stages for run in m.runs)]
         sequences = []
         for (order, stages), runs in sorted(groups.items()):
-            # A standard method keeps its column in an order that it has no run of.
+            # A standard method keeps its column even in an order that it has no run of.
             names = {run.info.method for run in runs} | {m.name for m in standard if not stages}
-            methods = [method for method in self.leading if method.name in names]
+            methods = [method for method in self.main_methods if method.name in names]
             sequences.append(StageSequence(order, bool(stages), frozenset(runs), runs[-1], methods))
         return sequences
 
@@ -126,91 +121,59 @@ class Study:
 
     @cached_property
     def picks(self) -> list[Pick]:
+        """Each sweep's best setting, if `select` is set. A tie goes to the one listed first."""
         if not (metric := self.manifest.select):
             return []
-        picks = (
-            pick_best(family, {method.name: method.runs for method in methods}, metric)
-            for family, methods in self.sweeps.items()
-        )
-        return [pick for pick in picks if pick]
+        picks = []
+        for family, methods in self.sweeps.items():
+            scores = {method.name: _dev_score(method.runs, metric) for method in methods}
+            if known := {name: score for name, score in scores.items() if score is not None}:
+                best = max(known, key=known.__getitem__)
+                picks.append(Pick(family=family, method=best, metric=metric, dev_scores=scores))
+        return picks
 
     @cached_property
-    def leading(self) -> list[MethodRuns]:
+    def main_methods(self) -> list[MethodRuns]:
         """Every method, except the settings of a sweep that lost to its pick."""
         picked = {pick.family: pick.method for pick in self.picks}
         return [m for m in self.methods if picked.get(m.family, m.name) == m.name]
 
     @cached_property
     def metrics(self) -> dict[str, dict[str, Estimate | None]]:
-        """By method, then metric."""
-        return {
-            method.name: {name: self._metric(method, name) for name in DEFINITIONS}
-            for method in self.methods
-        }
+        """The mean of each metric over finished runs, by method and then metric."""
+        return {m.name: {name: self._metric(m, name) for name in DEFINITIONS} for m in self.methods}
 
-    @cached_property
-    def scales(self) -> set[str]:
-        """The scales of the trained tasks' scores."""
-        trained = (task for task in self.tasks.values() if task.train)
-        return {"share" if task.metric in SHARES else task.metric for task in trained}
-
-    def is_share(self, task: str | None = None) -> bool:
-        """Whether a task's score, or the mean over tasks, lies between 0 and 1."""
-        return self.tasks[task].metric in SHARES if task else self.scales == {"share"}
-
-    def controls(self, method: MethodRuns) -> list[MethodRuns]:
-        return [m for m in self.leading if m.is_control and m.done and m.model == method.model]
+    def is_proportion(self, task: str | None = None) -> bool:
+        """Return whether a task's score (by default the mean over tasks) lies between 0 and 1."""
+        return self.tasks[task].metric in PROPORTIONS if task else self.scales == {"proportion"}
 
     def _metric(self, method: MethodRuns, name: str) -> Estimate | None:
         found = estimate(method.done, lambda run: self.run_metrics[run][name])
         if found and name == "perplexity_ratio":
             return found.exp()
+        # For a control whose tasks share no head, these are 0 by construction and not by chance.
         if found and found.value == 0 and method.is_control and name in _CHANGES:
             return found.model_copy(update={"low": 0.0, "high": 0.0})
-        if found and self.is_share():
-            return found.as_share() if name.endswith("_score") else found.as_change_of_share()
+        if found and self.is_proportion():
+            return found.clip(0.0 if name.endswith("_score") else -1.0, 1.0)
         return found
 
-    def _ceiling(self, method: MethodRuns) -> list[Trajectory]:
-        """The finished runs of the joint method that is most like `method`."""
+    def _closest_joint_runs(self, method: MethodRuns) -> list[Trajectory]:
+        """Return the finished runs of the joint method whose settings are most like `method`'s."""
 
         def likeness(joint: MethodRuns) -> tuple[bool, int]:
-            alike = [
-                key for key, value in method.settings.items() if joint.settings.get(key) == value
-            ]
+            alike = [k for k, value in method.settings.items() if joint.settings.get(k) == value]
             return "adapter" in alike, len(alike)
 
-        candidates = [joint for joint in self._joint if joint.model == method.model]
+        candidates = [m for m in self.methods if m.is_joint and m.done and m.model == method.model]
         return max(candidates, key=likeness).done if candidates else []
 
 
-def majority(task: TaskInfo) -> tuple[str, float] | None:
-    """The commonest gold class and its share, for a task with fixed classes."""
-    counts = task.eval.classes
-    if not task.classes or not counts:
-        return None
-    label = max(counts, key=counts.__getitem__)
-    return label, counts[label] / task.eval.rows
-
-
-def pick_best(family: str, methods: dict[str, Runs], metric: str) -> Pick | None:
-    """A tie goes to the setting that was listed first."""
-    when: When = "learned" if metric == "learning_score" else "final"
-    scores = {name: _dev_score(runs, when) for name, runs in methods.items()}
-    known = {name: score for name, score in scores.items() if score is not None}
-    if not known:
-        return None
-    best = max(known, key=known.__getitem__)
-    return Pick(family=family, method=best, metric=metric, dev_scores=scores)
-
-
-def _dev_score(runs: Runs, when: When) -> float | None:
+def _dev_score(runs: Runs, metric: str) -> float | None:
+    """Average the scores on held-out rows over runs and tasks; None unless all runs finished."""
     if any(run.info.status != "done" for run in runs):
         return None
-    scores = [score for run in runs for score in _task_scores(run, when)]
+    when: When = "learned" if metric == "learning_score" else "final"
+    dev = (r.evaluations[r.stage_number(when, t)].dev.get(t) for r in runs for t in r.info.tasks)
+    scores = [float(rows.scores.mean()) for rows in dev if rows]
     return fmean(scores) if scores else None
-
-
-def _task_scores(run: Trajectory, when: When) -> list[float]:
-    held_out = (run.evaluations[run.stage_number(when, t)].dev.get(t) for t in run.info.tasks)
-    return [float(rows.scores.mean()) for rows in held_out if rows]

@@ -1,1 +1,1 @@
-"""Terminal, HTML and table output."""
+"""Render results for the terminal, as HTML, and as Markdown, LaTeX or CSV."""

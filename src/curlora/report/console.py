@@ -1,4 +1,4 @@
-"""Consoles that treat users' text as text, and survive any encoding."""
+"""Provide consoles and progress displays that print users' text literally, in any encoding."""
 
 import os
 import sys
@@ -13,32 +13,30 @@ from rich.console import Console
 from curlora.progress import Advance, Progress, duration
 
 _PIPED_WIDTH = 120
+_SECONDS_BETWEEN_LINES = 20
 
 
-def console_for(stream: TextIO) -> Console:
+def stdout() -> Console:
+    """Return a console on stdout, with no markup, that escapes what it cannot encode."""
+    return _console_for(sys.stdout)
+
+
+def terminal_progress() -> Progress:
+    """Return a progress display on stderr: bars in a terminal, and plain lines in a log."""
+    console = _console_for(sys.stderr)
+    return BarProgress(console) if console.is_interactive else LineProgress(console)
+
+
+def _console_for(stream: TextIO) -> Console:
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")
     width = None if stream.isatty() or "COLUMNS" in os.environ else _PIPED_WIDTH
     return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
 
 
-def stdout() -> Console:
-    return console_for(sys.stdout)
+class LineProgress(Progress):
+    """Prints a line every 20 seconds, and the time taken at the end."""
 
-
-def stderr() -> Console:
-    return console_for(sys.stderr)
-
-
-_SECONDS_BETWEEN_LINES = 20
-
-
-def terminal_progress() -> Progress:
-    console = stderr()
-    return Bars(console) if console.is_interactive else Lines(console)
-
-
-class Lines(Progress):
     def __init__(self, console: Console) -> None:
         self._console = console
 
@@ -47,23 +45,25 @@ class Lines(Progress):
 
     @contextmanager
     def activity(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
-        started = told = time.monotonic()
+        started = printed_at = time.monotonic()
         first = done
 
         def advance(amount: int) -> None:
-            nonlocal done, told
+            nonlocal done, printed_at
             done, now = done + amount, time.monotonic()
-            if now - told >= _SECONDS_BETWEEN_LINES and first < done < total:
+            if now - printed_at >= _SECONDS_BETWEEN_LINES and first < done < total:
                 left = (now - started) * (total - done) / (done - first)
                 self.say(f"{title}: {done / total:.0%}, {duration(left)} left")
-                told = now
+                printed_at = now
 
         yield advance
         if (seconds := time.monotonic() - started) >= 1:
             self.say(f"{title}: took {duration(seconds)}")
 
 
-class Bars(Lines):
+class BarProgress(LineProgress):
+    """Shows a bar that disappears when the work ends."""
+
     @contextmanager
     def activity(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
         columns = (

@@ -1,56 +1,76 @@
-"""The tables behind the answer: the tests, the cost, and what is needed to repeat the runs."""
+"""Build the HTML page's detail: every test, the forgotten examples, the cost and provenance."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from curlora.analysis.comparisons import ALL_PAIRS_UP_TO, Comparison, Question, counted
+from curlora.analysis.comparisons import ALL_PAIRS_UP_TO, Comparison, Question
 from curlora.analysis.study import MethodRuns
+from curlora.analysis.wording import format_count
 from curlora.progress import duration
 from curlora.report.report import Report
-from curlora.report.tables import MISSING, Cell, Table, magnitude_cell, score_cell, spoken
-from curlora.store.types import SplitInfo
+from curlora.report.tables import MISSING, Cell, Table, display_name, magnitude_cell, score_cell
+from curlora.store.types import SplitInfo, TaskInfo
 
+_LOST_EXAMPLES = 5
 _QUESTIONS: dict[Question, tuple[str, str]] = {
     "learning": ("Learning: each method against the controls", ""),
     "retention": ("Forgetting: each task at the end against just after its training", "earlier"),
     "perplexity": ("Perplexity: the end against the untrained model", "untrained"),
     "methods": ("Each method against the others", ""),
 }
+"""Each question's title, and what "against" says when a method is compared with itself."""
+
+
+@dataclass(frozen=True)
+class Flips:
+    """The rows of one task that changed between just after its training and the end.
+
+    Args:
+        runs: How many runs were compared.
+        lost: How many rows went from right to wrong, in the average run.
+        gained: How many went from wrong to right, likewise.
+        examples: The rows lost in most runs, as (id, text, gold, answer, runs that lost it).
+    """
+
+    runs: int
+    lost: float
+    gained: float
+    examples: list[tuple[str, str | None, str, str, int]]
 
 
 def comparison_tables(report: Report) -> Iterator[Table]:
-    def row(found: Comparison, itself: str) -> list[Cell]:
-        is_ratio = found.measure == "perplexity_ratio"
-        p = found.p_adjusted
+    """Tabulate every paired test, with one table for each question."""
+
+    def row(test: Comparison, itself: str) -> list[Cell]:
+        found, p = test.estimate, test.p_adjusted
+        on = test.task or display_name(test.measure)
         return [
-            Cell(found.method),
-            Cell(found.against or itself),
-            Cell(found.task or spoken(found.measure)),
-            Cell(found.verdict),
-            magnitude_cell(found.estimate)
-            if is_ratio
-            else score_cell(found.estimate, is_change=True),
+            *map(Cell, (test.method, test.against or itself, on, test.verdict)),
+            magnitude_cell(found) if test.is_ratio else score_cell(found, is_change=True),
             MISSING if p is None else Cell("<0.001" if p < 0.001 else f"{p:.3f}"),
         ]
 
     header = ["method", "against", "on", "verdict", "difference or ratio", "corrected p"]
+    are_many = sum(bool(method.done) for method in report.study.main_methods) > ALL_PAIRS_UP_TO
+    note = f"With over {ALL_PAIRS_UP_TO} methods, each is compared with the best one only."
     for question, (title, itself) in _QUESTIONS.items():
-        rows = [row(c, itself) for c in report.results.comparisons if c.question == question]
-        note = ""
-        if (
-            question == "methods"
-            and sum(bool(m.done) for m in report.study.leading) > ALL_PAIRS_UP_TO
-        ):
-            note = f"With over {ALL_PAIRS_UP_TO} methods, each is compared with the best one only."
-        if rows:
-            yield Table(title, header, rows, note, labels=4)
+        if rows := [row(c, itself) for c in report.results.comparisons if c.question == question]:
+            yield Table(title, header, rows, note if are_many and question == "methods" else "", 4)
+
+
+def lost_examples(report: Report, method: MethodRuns) -> dict[str, Flips]:
+    """Return, by task, the rows that had the full score after its training and lost it later."""
+    tasks = (task for task in report.manifest.tasks if report.study.is_proportion(task.name))
+    inputs = report.study.records.inputs
+    return {t.name: found for t in tasks if (found := _flips(method, t, inputs.get(t.name, {})))}
 
 
 def cost_table(report: Report) -> Table:
-    """Empty for runs that were trained elsewhere."""
+    """Tabulate each method's parameters, time and tokens. Runs trained elsewhere have no row."""
     by_id, rows = {run.id: run for run in report.results.runs}, []
     for method in report.study.methods:
         runs = [by_id[run.info.id] for run in method.shown]
@@ -58,73 +78,86 @@ def cost_table(report: Report) -> Table:
         if not runs:
             continue
         trainable = runs[0].trainable_parameters
-        rows.append(
-            [
-                Cell(method.name, "" if method.done else "so far"),
-                MISSING if trainable is None else Cell(f"{trainable:,}"),
-                Cell(f"{max(run.cost.adapter_parameters or 0 for run in runs):,}"),
-                Cell(duration(fmean(run.cost.train_seconds for run in runs))),
-                Cell(f"{fmean(run.cost.train_tokens for run in runs):,.0f}"),
-            ]
-        )
+        cells = [
+            MISSING if trainable is None else Cell(f"{trainable:,}"),
+            Cell(f"{max(run.cost.adapter_parameters or 0 for run in runs):,}"),
+            Cell(duration(fmean(run.cost.train_seconds for run in runs))),
+            Cell(f"{fmean(run.cost.train_tokens for run in runs):,.0f}"),
+        ]
+        rows.append([Cell(method.name, "" if method.done else "so far"), *cells])
     header = ["method", "trainable parameters", "stored parameters", "training time", "tokens"]
     return Table("Cost of one run", header, rows, "Heads and padding are not counted.")
 
 
 def provenance_tables(report: Report) -> list[Table]:
+    """Tabulate what is needed to repeat the runs: the model, versions, data and settings."""
     manifest = report.manifest
     facts = dict(manifest.environment)
     if model := manifest.model:
         about = {"model": model.name, "revision": model.revision, "dtype": model.dtype}
-        facts = {key: _plain(value) for key, value in (model.settings | about).items()} | facts
-    data = [
-        [
-            Cell(task.name, role),
-            Cell(_rows(split), _plain(task.settings.get(role, ""))),
-            Cell(split.digest),
-        ]
-        for task in manifest.tasks
-        for role, split in (("train", task.train), ("dev", task.dev), ("eval", task.eval))
-        if split and split.rows
-    ]
+        facts = {key: _format(value) for key, value in (model.settings | about).items()} | facts
+    data = []
+    for task in manifest.tasks:
+        for role, split in (("train", task.train), ("dev", task.dev), ("eval", task.eval)):
+            if split and split.rows:
+                size = Cell(_describe_split(split), _format(task.settings.get(role, "")))
+                data.append([Cell(task.name, role), size, Cell(split.digest)])
     for text in manifest.texts:
-        windows = (
-            f"window {text.window:,}, stride {text.stride:,}" if text.window and text.stride else ""
-        )
+        is_known = text.window and text.stride
+        windows = f"window {text.window:,}, stride {text.stride:,}" if is_known else ""
         size = Cell(f"{text.scored_tokens:,} scored tokens", windows)
         data.append([Cell(text.name, "perplexity"), size, Cell(text.digest)])
-    tasks = {
-        task.name: {"format": task.format, "metric": task.metric} | task.settings
-        for task in manifest.tasks
-    }
+    tasks = {t.name: {"format": t.format, "metric": t.metric} | t.settings for t in manifest.tasks}
     tables = [
         _listing("Model and versions", facts),
         Table("Data", ["", "size", "digest"], data, labels=3),
-        _listing("Tasks", {name: _plain(settings) for name, settings in tasks.items()}),
-        *(_listing(f"Settings of {m.name}", _settings(m)) for m in report.study.methods),
+        _listing("Tasks", {name: _format(settings) for name, settings in tasks.items()}),
+        *(_listing(f"Settings of {m.name}", _method_settings(m)) for m in report.study.methods),
     ]
     return [table for table in tables if table.rows]
 
 
-def _rows(split: SplitInfo) -> str:
+def _flips(method: MethodRuns, task: TaskInfo, texts: dict[str, str]) -> Flips | None:
+    lost: Counter[str] = Counter()
+    answers, gained, compared = {}, 0, 0
+    for run in method.shown:
+        before, after = run.rows(task.name, "learned"), run.rows(task.name, "final")
+        if not before or not after or before is after:
+            continue
+        rows, was_right, is_right = after.rows, before.rows.scores == 1, after.rows.scores == 1
+        compared += 1
+        gained += int((is_right & ~was_right).sum())
+        for index in (was_right & ~is_right).nonzero()[0]:
+            lost[rows.examples[index]] += 1
+            answers[rows.examples[index]] = rows.gold[index], rows.predictions[index]
+    if not lost:
+        return None
+    # Without fixed classes the answers are text too, so show them only if the inputs are stored.
+    if not (task.classes or texts):
+        answers = dict.fromkeys(answers, ("", ""))
+    examples = [(k, texts.get(k), *answers[k], n) for k, n in lost.most_common(_LOST_EXAMPLES)]
+    return Flips(compared, lost.total() / compared, gained / compared, examples)
+
+
+def _describe_split(split: SplitInfo) -> str:
     classes = ", ".join(f"{label} {count:,}" for label, count in split.classes.items())
     detail = classes if len(split.classes) <= 6 else f"{len(split.classes)} classes"
-    return counted(split.rows, "row") + (f" ({detail})" if detail else "")
+    return format_count(split.rows, "row") + (f" ({detail})" if detail else "")
 
 
-def _settings(method: MethodRuns) -> dict[str, str]:
-    """A training setting is given once if every task has the same."""
+def _method_settings(method: MethodRuns) -> dict[str, str]:
+    """Format a method's settings, giving a training setting once if all tasks share it."""
     settings = dict(method.settings)
     by_task: dict[str, dict[str, str]] = defaultdict(dict)
     training = settings.pop("training", {})
     for task, values in training.items():
         for key, value in values.items():
-            by_task[key][task] = _plain(value)
-    found = {"seeds": _plain(sorted({run.info.seed for run in method.runs}))}
-    found |= {key: _plain(value) for key, value in settings.items()}
+            by_task[key][task] = _format(value)
+    found = {"seeds": _format(sorted({run.info.seed for run in method.runs}))}
+    found |= {key: _format(value) for key, value in settings.items()}
     for key, shown in by_task.items():
         is_common = len(shown) == len(training) and len(set(shown.values())) == 1
-        found[key] = next(iter(shown.values())) if is_common else _plain(shown)
+        found[key] = next(iter(shown.values())) if is_common else _format(shown)
     return found
 
 
@@ -132,11 +165,12 @@ def _listing(title: str, values: dict[str, str]) -> Table:
     return Table(title, [], [[Cell(key), Cell(value)] for key, value in values.items()], labels=2)
 
 
-def _plain(value: Any) -> str:
+def _format(value: Any) -> str:
+    """Format a setting on one line, quoting text that has odd spacing or characters."""
     if isinstance(value, dict):
         return ", ".join(
-            f"{key}: {{{_plain(inner)}}}" if isinstance(inner, dict) else f"{key}: {_plain(inner)}"
-            for key, inner in value.items()
+            f"{k}: {{{_format(v)}}}" if isinstance(v, dict) else f"{k}: {_format(v)}"
+            for k, v in value.items()
         )
     is_readable = isinstance(value, str) and value.isprintable() and value == value.strip()
     return value if is_readable else json.dumps(value, ensure_ascii=False)

@@ -1,64 +1,22 @@
-"""A report on stdout, in the format that was asked for."""
+"""Write a report as Markdown, LaTeX, CSV or JSON, and print the format that was asked for."""
 
+import csv
 import io
 import re
 import sys
-from collections.abc import Callable
 
-from curlora.analysis.checks import grouped
+from curlora.analysis.wording import group_findings
 from curlora.report import summary
 from curlora.report.console import stdout
 from curlora.report.report import Report
 from curlora.report.score_tables import main_tables
-from curlora.report.spreadsheet import as_csv
+from curlora.report.spreadsheet import escape_formula
 from curlora.report.tables import PLUS_MINUS, Cell, Table, printable
 from curlora.report.terminal import show
 
-
-def print_as(format_name: str, report: Report) -> None:
-    console = stdout()
-    if format_name == "text":
-        show(console, report)
-        return
-    # Redirected, this is a file, and must not depend on the machine's code page.
-    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8")
-    sys.stdout.write(_WRITERS[format_name](report))
-
-
-def as_markdown(report: Report) -> str:
-    blocks = [
-        f"# {_escaped(report.manifest.name)}",
-        *map(_escaped, summary.picks(report)),
-        *(f"**{_escaped(a.method)}**: {_escaped(a.text)}" for a in summary.answers(report)),
-        _escaped(" ".join(summary.caveats(report))),
-        _escaped(report.manifest.note or ""),
-    ]
-    for table in main_tables(report):
-        blocks += [f"## {_escaped(table.title)}", markdown_table(table), _escaped(table.note)]
-    if groups := grouped(report.results.findings):
-        blocks.append("## Findings")
-    for group in groups:
-        blocks.append(f"`{group.code}`: {_escaped(group.remedy)}")
-        blocks.append("\n".join(f"- {_escaped(line)}" for line in group.evidence))
-    return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def markdown_table(table: Table) -> str:
-    def shown(cell: Cell) -> str:
-        return _escaped(f"{cell.text} ({cell.detail})" if cell.detail else cell.text)
-
-    rule = ["---" if column < table.labels else "---:" for column in range(len(table.header))]
-    lines = [map(_escaped, table.header), rule, *(map(shown, row) for row in table.rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", printable(text).strip())
-
-
+_CSV_HEADER = "method,order,stage,after,task,measure,value,low,high,seeds,runs_done,runs"
 _SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
-_ESCAPES = str.maketrans(
+_LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     # After a line break, a bare [ or * would be read as that command's argument.
     | {character: f"{{{character}}}" for character in "[]*"}
@@ -74,51 +32,118 @@ _ESCAPES = str.maketrans(
 )
 
 
-def as_latex(report: Report) -> str:
-    remarks = [
-        "Needs \\usepackage{booktabs,graphicx}.",
-        *summary.picks(report),
-        *summary.caveats(report),
+def print_as(format_name: str, report: Report) -> None:
+    """Print a report to stdout.
+
+    Args:
+        format_name: "text", "markdown", "csv", "latex" or "json".
+        report: The report.
+    """
+    console = stdout()  # This also makes stdout escape what its encoding lacks.
+    if format_name == "text":
+        show(console, report)
+        return
+    # Redirected output is a file, which must not depend on the machine's code page.
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")
+    writers = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex, "json": as_json}
+    sys.stdout.write(writers[format_name](report))
+
+
+def as_markdown(report: Report) -> str:
+    """Return the summary, the tables of every task order, and the findings."""
+    summaries = summary.describe_methods(report)
+    blocks = [
+        f"# {_escape_md(report.manifest.name)}",
+        *map(_escape_md, summary.describe_picks(report)),
+        *(f"**{_escape_md(each.method)}**: {_escape_md(each.text)}" for each in summaries),
+        _escape_md(" ".join(summary.list_caveats(report))),
+        _escape_md(report.manifest.note or ""),
     ]
+    for table in main_tables(report):
+        blocks += [f"## {_escape_md(table.title)}", markdown_table(table), _escape_md(table.note)]
+    if groups := group_findings(report.results.findings):
+        blocks.append("## Findings")
+    for group in groups:
+        blocks.append(f"`{group.code}`: {_escape_md(group.remedy)}")
+        blocks.append("\n".join(f"- {_escape_md(line)}" for line in group.evidence))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def as_latex(report: Report) -> str:
+    """Return booktabs tables, with the picks, caveats and findings as comments above them."""
+    remarks = ["Needs \\usepackage{booktabs,graphicx}."]
+    remarks += [*summary.describe_picks(report), *summary.list_caveats(report)]
     remarks += [f"[{found.code}] {found.message}" for found in report.results.findings]
     preface = "\n".join(f"% {printable(remark)}" for remark in remarks)
-    return "\n\n".join([preface, *map(_table, main_tables(report))]) + "\n"
+    return "\n\n".join([preface, *map(_latex_table, main_tables(report))]) + "\n"
 
 
-def _table(table: Table) -> str:
+def as_csv(report: Report) -> str:
+    """Return one row for each estimate. A metric's row has no order, stage or task."""
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(_CSV_HEADER.split(","))
+    for method in report.results.methods:
+        runs = (method.runs.get("done", 0), sum(method.runs.values()))
+        observations = (*method.scores, *method.perplexities)
+        groups = [((o.order, o.stage, o.after, o.task), o.measures) for o in observations]
+        metrics = {name: found for name, found in method.metrics.items() if found}
+        for place, estimates in (*groups, ((None,) * 4, metrics)):
+            for name, found in estimates.items():
+                row = (method.method, *place, name, *found.model_dump().values(), *runs)
+                writer.writerow(map(_csv_cell, row))
+    return output.getvalue()
+
+
+def as_json(report: Report) -> str:
+    return report.results.model_dump_json(indent=1) + "\n"
+
+
+def _csv_cell(value: object) -> object:
+    return escape_formula(printable(value).strip()) if isinstance(value, str) else value
+
+
+def markdown_table(table: Table) -> str:
+    """Return one table, with each cell's detail in brackets."""
+
+    def shown(cell: Cell) -> str:
+        return _escape_md(f"{cell.text} ({cell.detail})" if cell.detail else cell.text)
+
+    rule = ["---" if column < table.labels else "---:" for column in range(len(table.header))]
+    lines = [map(_escape_md, table.header), rule, *(map(shown, row) for row in table.rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _escape_md(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", printable(text).strip())
+
+
+def _latex_table(table: Table) -> str:
     columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
-    return "\n".join(
-        [
-            r"\begin{table}",
-            r"\centering\small",
-            rf"\caption{{{_latex_escaped(f'{table.title}. {table.note}')}}}",
-            _SHRINK_TO_FIT + "{%",
-            rf"\begin{{tabular}}{{{columns}}}",
-            r"\toprule",
-            " & ".join(map(_latex_escaped, table.header)) + r" \\",
-            r"\midrule",
-            *(" & ".join(map(_cell, row)) + r" \\" for row in table.rows),
-            r"\bottomrule",
-            r"\end{tabular}}",
-            r"\end{table}",
-        ]
-    )
+    lines = [
+        r"\begin{table}",
+        r"\centering\small",
+        rf"\caption{{{_escape_tex(f'{table.title}. {table.note}')}}}",
+        _SHRINK_TO_FIT + "{%",
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\toprule",
+        " & ".join(map(_escape_tex, table.header)) + r" \\",
+        r"\midrule",
+        *(" & ".join(map(_latex_cell, row)) + r" \\" for row in table.rows),
+        r"\bottomrule",
+        r"\end{tabular}}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines)
 
 
-def _cell(cell: Cell) -> str:
-    text = _latex_escaped(cell.text)
+def _latex_cell(cell: Cell) -> str:
+    text = _escape_tex(cell.text)
     if text.startswith("-") and text[1:2].isdigit():
         text = f"$-${text[1:]}"
-    return rf"{text} {{\scriptsize {_latex_escaped(cell.detail)}}}" if cell.detail else text
+    return rf"{text} {{\scriptsize {_escape_tex(cell.detail)}}}" if cell.detail else text
 
 
-def _latex_escaped(text: str) -> str:
-    return printable(text).strip().translate(_ESCAPES)
-
-
-_WRITERS: dict[str, Callable[[Report], str]] = {
-    "markdown": as_markdown,
-    "csv": as_csv,
-    "latex": as_latex,
-    "json": lambda report: report.results.model_dump_json(indent=1) + "\n",
-}
+def _escape_tex(text: str) -> str:
+    return printable(text).strip().translate(_LATEX_ESCAPES)

@@ -1,4 +1,4 @@
-"""`curlora check` in the terminal."""
+"""Print `curlora check`'s preview. It is apart from `terminal`, which imports SciPy."""
 
 from rich import box
 from rich.console import Console
@@ -11,6 +11,12 @@ _CLASSES_SHOWN = 20
 
 
 def print_preview(console: Console, preview: Preview) -> None:
+    """Print an experiment's splits, first rows, plan, estimated cost and findings.
+
+    Args:
+        console: Where to print.
+        preview: What `curlora check` collected.
+    """
     splits = [
         (task.name, role, split)
         for task in preview.tasks
@@ -20,11 +26,11 @@ def print_preview(console: Console, preview: Preview) -> None:
     table = Table("task", "split", "rows", "classes", box=box.SIMPLE_HEAD)
     table.columns[2].justify = "right"
     for name, role, split in splits:
-        table.add_row(name, role, f"{split.rows:,}", _classes(split))
+        table.add_row(name, role, f"{split.rows:,}", _class_counts(split))
     console.print(table)
     for name, role, split in splits:
         if split.first_rows:
-            console.print(_rows(f"{name}, {role}", split))
+            console.print(_first_rows_table(f"{name}, {role}", split))
 
     for head in dict.fromkeys(task.head for task in preview.tasks if task.head):
         if len(sharing := [task.name for task in preview.tasks if task.head == head]) > 1:
@@ -36,11 +42,9 @@ def print_preview(console: Console, preview: Preview) -> None:
     console.print(f"Seeds: {', '.join(map(str, preview.seeds))}")
     console.print(f"Runs: {preview.runs:,}")
     if expected := preview.forecast:
-        memory = " or ".join(
-            f"{decimal(n, precision=0)} in {d}" for d, n in expected.memory_bytes.items()
-        )
+        sizes = (f"{decimal(n, precision=0)} in {d}" for d, n in expected.memory_bytes.items())
         console.print(f"Training: about {expected.train_tokens:,} tokens in all")
-        console.print(f"Memory: very roughly {memory}")
+        console.print(f"Memory: very roughly {' or '.join(sizes)}")
         console.print(f"Disk: about {decimal(expected.disk_bytes)} of weights")
     console.print()
     for notice in preview.notices:
@@ -51,23 +55,23 @@ def print_preview(console: Console, preview: Preview) -> None:
         console.print("No findings.")
 
 
-def _classes(split: SplitPreview) -> str:
+def _class_counts(split: SplitPreview) -> str:
     counts = [f"{label} {count:,}" for label, count in split.classes.items()]
     hidden = len(counts) - _CLASSES_SHOWN
     return ", ".join(counts[:_CLASSES_SHOWN]) + (f" and {hidden:,} more" if hidden > 0 else "")
 
 
-def _rows(title: str, split: SplitPreview) -> Table:
+def _first_rows_table(title: str, split: SplitPreview) -> Table:
     table = Table("at", "text", "label", title=title, title_justify="left", box=box.SIMPLE_HEAD)
     table.columns[1].overflow = "fold"
     for row in split.first_rows:
         label = "\n".join(map(repr, row.answers)) or (repr(row.label) if row.choices else row.label)
-        table.add_row(row.where.rpartition(", ")[2], "\n".join(_texts(row)), label)
+        table.add_row(row.where.rpartition(", ")[2], "\n".join(_quoted_texts(row)), label)
     return table
 
 
-def _texts(row: RowPreview) -> list[str]:
-    """Quoted, so that spaces and line breaks show."""
+def _quoted_texts(row: RowPreview) -> list[str]:
+    """Return a row's texts and choices in quotes, so that spaces and line breaks show."""
     texts = [repr(text) for text in row.texts]
     if row.roles:
         texts = [f"{role}: {text}" for role, text in zip(row.roles, texts, strict=True)]

@@ -1,49 +1,63 @@
-"""A study with its results, indexed the way tables and charts look them up."""
+"""Index a study's results for the tables and charts that look them up."""
 
-from functools import cached_property
+from collections import defaultdict
 
 from curlora.analysis.comparisons import Comparison, Question
 from curlora.analysis.intervals import Estimate
-from curlora.analysis.results import Observation, summarise
+from curlora.analysis.results import summarise
 from curlora.analysis.study import MethodRuns, StageSequence, Study
 from curlora.store.types import Records
 
 
 class Report:
+    """A study and its results, from which every output format is rendered.
+
+    Args:
+        records: The contents of one run folder, or of several merged ones.
+    """
+
     def __init__(self, records: Records) -> None:
-        self.study = Study(records)
-        self.manifest = records.manifest
+        self.study, self.manifest = Study(records), records.manifest
         self.results = summarise(self.study)
-        methods = self.results.methods
-        self._observations = {
-            (m.method, o.order, o.stage, o.after, o.task, is_text): o
-            for m in methods
-            for is_text, observations in ((False, m.scores), (True, m.perplexities))
+        self._measures = {
+            (method.method, o.order, o.stage, o.after, o.task, is_text): o.measures
+            for method in self.results.methods
+            for is_text, observations in ((False, method.scores), (True, method.perplexities))
             for o in observations
         }
+        self._comparisons: dict[tuple[str, str], list[Comparison]] = defaultdict(list)
+        for comparison in self.results.comparisons:
+            self._comparisons[comparison.question, comparison.method].append(comparison)
 
     def measures(
-        self, method: MethodRuns, sequence: StageSequence, stage: int, task: str
+        self, method: MethodRuns, sequence: StageSequence, stage: int, name: str, is_text: bool
     ) -> dict[str, Estimate]:
-        found = self._find(method, sequence, stage, task, is_text=False)
-        return found.measures if found else {}
+        """Return a method's estimates for a task or a perplexity text at a stage of `sequence`."""
+        # A joint run has no task order, so its one stage is shown at the end of every order.
+        for run in sequence.runs_of(method) or (method.shown[:1] if method.is_joint else []):
+            own = {0: 0, sequence.reference.last: 1}.get(stage) if run.is_joint else stage
+            if own is not None and own <= run.last:
+                key = (method.name, run.info.order, own, run.stage_name(own), name, is_text)
+                return self._measures.get(key, {})
+        return {}
 
     def score(
         self, method: MethodRuns, sequence: StageSequence, stage: int, task: str
     ) -> Estimate | None:
-        return next(iter(self.measures(method, sequence, stage, task).values()), None)
+        """Return a task's own metric, which is the first of its measures."""
+        measures = self.measures(method, sequence, stage, task, is_text=False)
+        return next(iter(measures.values()), None)
 
     def perplexity(
         self, method: MethodRuns, sequence: StageSequence, stage: int, text: str
     ) -> Estimate | None:
-        found = self._find(method, sequence, stage, text, is_text=True)
-        return found.measures["perplexity"] if found else None
+        return self.measures(method, sequence, stage, text, is_text=True).get("perplexity")
 
     def comparisons(self, question: Question, method: MethodRuns) -> list[Comparison]:
-        return self._comparisons.get((question, method.name), [])
+        return self._comparisons[question, method.name]
 
     def stage_names(self, sequence: StageSequence) -> list[str]:
-        """Return what a sequence trains, in order."""
+        """Return a sequence's tasks in order, or its stages if any method has custom ones."""
         run = sequence.reference
         if any(each.is_custom for each in self.study.sequences):
             return [run.stage_name(stage) for stage in range(1, run.last + 1)]
@@ -55,21 +69,3 @@ class Report:
             return ""
         order = f", order {sequence.order}" if len(self.study.orders) > 1 else ""
         return f"{order} ({' > '.join(self.stage_names(sequence))})"
-
-    @cached_property
-    def _comparisons(self) -> dict[tuple[Question, str], list[Comparison]]:
-        found: dict[tuple[Question, str], list[Comparison]] = {}
-        for comparison in self.results.comparisons:
-            found.setdefault((comparison.question, comparison.method), []).append(comparison)
-        return found
-
-    def _find(
-        self, method: MethodRuns, sequence: StageSequence, stage: int, name: str, *, is_text: bool
-    ) -> Observation | None:
-        # A joint run has no task order, so its one stage is shown at the end of every order.
-        for run in sequence.runs_of(method) or (method.shown[:1] if method.is_joint else []):
-            own = {0: 0, sequence.reference.last: 1}.get(stage) if run.is_joint else stage
-            if own is not None and own <= run.last:
-                key = (method.name, run.info.order, own, run.stage_name(own), name, is_text)
-                return self._observations.get(key)
-        return None

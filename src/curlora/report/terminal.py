@@ -1,4 +1,4 @@
-"""The report in the terminal: the answer, the tables and the findings."""
+"""Print a report, or a gate's verdict, in the terminal."""
 
 from collections.abc import Iterator
 
@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from curlora.analysis.checks import grouped
 from curlora.analysis.gate import Check, Verdict
+from curlora.analysis.wording import group_findings
 from curlora.report import summary
 from curlora.report.report import Report
 from curlora.report.score_tables import main_tables
@@ -23,34 +23,58 @@ _EVIDENCE_LINES = 6
 
 
 def print_report(console: Console, records: Records) -> None:
+    """Print the report on a folder's records.
+
+    Args:
+        console: Where to print.
+        records: The contents of a run folder, finished or not.
+    """
     show(console, Report(records))
 
 
+def print_verdict(console: Console, verdict: Verdict) -> None:
+    """Print a line for each of a gate's checks, and then the outcome.
+
+    Args:
+        console: Where to print.
+        verdict: The gate's result.
+    """
+    for check in verdict.checks:
+        console.print(f"{'ok  ' if check.passed else 'FAIL'}  {_describe(check)}", soft_wrap=True)
+    if any(check.estimate and check.estimate.seeds == 1 for check in verdict.checks):
+        console.print("With one seed, the intervals leave out the variance between seeds.")
+    broken = sum(not check.passed for check in verdict.checks)
+    outcome = f"fails {broken} of {len(verdict.checks)} checks" if broken else "passes"
+    console.print(f"{verdict.method} {outcome}.")
+
+
 def show(console: Console, report: Report) -> None:
+    """Print the summary, the tables of the first task order, and the findings."""
+
     def say(*parts: str | tuple[str, str], indent: int = 0, style: str = "") -> None:
         text = Text.assemble(*parts, style=style)
         text.plain = printable(text.plain)
         if console.is_terminal:
             console.print(Padding(text, (0, 0, 0, indent), expand=False))
-        else:  # One line for each paragraph, so that a search finds any phrase.
+        else:  # Keep each paragraph on one line, so that a search finds any phrase.
             console.print(Text(" " * indent) + text, soft_wrap=True)
 
-    for sentence in summary.picks(report):
+    for sentence in summary.describe_picks(report):
         say(sentence)
         console.print()
-    for answer in summary.answers(report):
+    for answer in summary.describe_methods(report):
         say((f"{answer.method}: ", "bold"), answer.text)
         console.print()
-    say(" ".join(summary.caveats(report)))
+    say(" ".join(summary.list_caveats(report)))
     for table in main_tables(report, every_order=False):
         console.print()
         say(table.title, style="bold")
-        for number, columns in enumerate(_blocks(table, console.width)):
+        for number, columns in enumerate(_column_blocks(table, console.width)):
             console.line(number > 0)
-            console.print(_drawn(console, table, columns))
+            console.print(_draw_table(console, table, columns))
         if table.note:
             say(table.note, style="dim")
-    for group in grouped(report.results.findings):
+    for group in group_findings(report.results.findings):
         console.print()
         say(f"[{group.code}]", style="bold yellow")
         for line in group.evidence[:_EVIDENCE_LINES]:
@@ -64,6 +88,7 @@ def show(console: Console, report: Report) -> None:
 
 
 def _widths(table: Table, screen: int) -> list[int]:
+    """Return each column's width, narrowing the row labels if the table is too wide."""
     widths = []
     for column, heading in enumerate(table.header):
         lines = [line for row in table.rows for line in (row[column].text, row[column].detail)]
@@ -75,23 +100,23 @@ def _widths(table: Table, screen: int) -> list[int]:
     return widths
 
 
-def _blocks(table: Table, screen: int) -> Iterator[dict[int, int]]:
-    """The columns and their widths, in groups that fit, so that no number is cut."""
+def _column_blocks(table: Table, screen: int) -> Iterator[dict[int, int]]:
+    """Split the columns into {column: width} blocks that fit, so that no number is cut."""
     columns = list(enumerate(_widths(table, screen)))
-    beside_all = table.labels + (table.header[1] == "majority")
-    block = dict(columns[:beside_all])
-    for column, width in columns[beside_all:]:
-        if len(block) > beside_all and sum(block.values()) + _GAP * len(block) + width > screen:
+    repeated = table.labels + (table.header[1] == "majority")
+    block = dict(columns[:repeated])
+    for column, width in columns[repeated:]:
+        if len(block) > repeated and sum(block.values()) + _GAP * len(block) + width > screen:
             yield block
-            block = dict(columns[:beside_all])
+            block = dict(columns[:repeated])
         block[column] = width
     yield block
 
 
-def _drawn(console: Console, table: Table, columns: dict[int, int]) -> rich.table.Table:
+def _draw_table(console: Console, table: Table, columns: dict[int, int]) -> rich.table.Table:
     plus_minus = PLUS_MINUS if PLUS_MINUS.encode(console.encoding, "ignore") else "+-"
 
-    def drawn(cell: Cell) -> Text:
+    def draw_cell(cell: Cell) -> Text:
         detail = printable(cell.detail).replace(PLUS_MINUS, plus_minus)
         return Text.assemble(printable(cell.text), (f"\n{detail}" if detail else "", "dim"))
 
@@ -105,25 +130,13 @@ def _drawn(console: Console, table: Table, columns: dict[int, int]) -> rich.tabl
             overflow="fold",
         )
     for row in table.rows:
-        grid.add_row(*(drawn(row[column]) for column in columns))
+        grid.add_row(*(draw_cell(row[column]) for column in columns))
     return grid
 
 
-def print_verdict(console: Console, verdict: Verdict) -> None:
-    for check in verdict.checks:
-        console.print(f"{'ok  ' if check.passed else 'FAIL'}  {_line(check)}", soft_wrap=True)
-    if any(check.estimate and check.estimate.seeds == 1 for check in verdict.checks):
-        console.print("With one seed, the intervals leave out the variance between seeds.")
-    broken = sum(not check.passed for check in verdict.checks)
-    outcome = f"fails {broken} of {len(verdict.checks)} checks" if broken else "passes"
-    console.print(f"{verdict.method} {outcome}.")
-
-
-def _line(check: Check) -> str:
+def _describe(check: Check) -> str:
     if (found := check.estimate) is None:
         return f"{check.subject}: {check.problem}"
-    has_interval = found.low is not None and found.high is not None
-    interval = (
-        f"95% interval {found.low:.4f} to {found.high:.4f}" if has_interval else "no interval"
-    )
+    ends = found.interval
+    interval = f"95% interval {ends[0]:.4f} to {ends[1]:.4f}" if ends else "no interval"
     return f"{check.subject} is {found.value:.4f} ({interval}); it must be {check.limit}"

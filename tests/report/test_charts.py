@@ -1,6 +1,6 @@
 from itertools import combinations
 
-from curlora.report.html.charts import Chart, Point, Series, Style, tags
+from curlora.report.html.charts import Chart, Point, Series, Style, place_labels
 
 
 def chart_of(*points):
@@ -9,14 +9,14 @@ def chart_of(*points):
 
 
 def test_labels_of_one_spot_take_its_four_corners_and_no_more():
-    placed = tags(chart_of(*(Point(0.5, 0.5, label=f"0.00{n}") for n in range(6))))
-    assert [tag.text for tag in placed] == ["0.000", "0.001", "0.002", "0.003"]
+    placed = place_labels(chart_of(*(Point(0.5, 0.5, label=f"0.00{n}") for n in range(6))))
+    assert [label.text for label in placed] == ["0.000", "0.001", "0.002", "0.003"]
     # Five digits at 9 pixels are about 26 wide.
     assert all(abs(a.x - b.x) > 26 or abs(a.y - b.y) > 9 for a, b in combinations(placed, 2))
 
 
 def test_a_label_at_the_left_edge_turns_inward():
     chart = chart_of(Point(0, 1, label="a long setting's name"))
-    [tag] = tags(chart)
-    assert tag.text == "a long settin\N{HORIZONTAL ELLIPSIS}"
-    assert tag.x > chart.x(0)
+    [label] = place_labels(chart)
+    assert label.text == "a long settin\N{HORIZONTAL ELLIPSIS}"
+    assert label.x > chart.x(0)
