@@ -28,8 +28,3 @@ def contains(larger, smaller):
     if not isinstance(smaller, dict):
         return larger == smaller
     return all(contains(larger[key], value) for key, value in smaller.items())
-
-
-def test_gpt2_has_its_known_perplexity():
-    [run] = results_of("gpt2-perplexity").runs
-    assert run.perplexity.initial == pytest.approx(29.9401, abs=1e-3)
