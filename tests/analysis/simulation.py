@@ -9,7 +9,7 @@ from scipy.special import ndtr
 from curlora.analysis import metrics
 from curlora.analysis.comparisons import compare
 from curlora.analysis.intervals import estimate
-from curlora.analysis.statistics import trajectories
+from curlora.analysis.paired import trajectories
 from curlora.analysis.study import Study
 from curlora.store.types import Windows
 from tests.analysis.synthetic import answers, make_records, make_run, score

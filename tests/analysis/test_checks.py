@@ -5,7 +5,7 @@ import re
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from curlora.analysis.checks import check_findings
+from curlora.analysis.checks import run_checks
 from curlora.analysis.wording import REMEDIES
 from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
@@ -36,7 +36,7 @@ def check(tmp_path):
             "perplexity": {"source": str(tmp_path / "prose.txt")},
         }
         experiment = load_experiment(values, overrides=overrides)
-        return check_findings(experiment, load_inputs(experiment, None), tokenizer, 1024)
+        return run_checks(experiment, load_inputs(experiment, None), tokenizer, 1024)
 
     return run
 
@@ -112,7 +112,7 @@ def test_sound_data_and_settings_are_quiet(check, settings):
 )
 def test_the_published_procedure(preset, padding):
     experiment = load_experiment(preset)
-    found = check_findings(experiment, load_inputs(experiment, SHARED_DATA), None, None)
+    found = run_checks(experiment, load_inputs(experiment, SHARED_DATA), None, None)
     always = {"single-class-eval", "class-never-trained", "warmup-never-ends", "partial-perplexity"}
     assert {finding.code for finding in found} == always | padding
     steps = [re.search(r"step (\d+)", f.message)[1] for f in found if f.code == "warmup-never-ends"]

@@ -6,7 +6,7 @@ from sklearn.metrics import balanced_accuracy_score, f1_score
 from curlora import InputError
 from curlora.analysis import intervals
 from curlora.analysis.intervals import by_seed, estimate_difference, holm
-from curlora.analysis.statistics import trajectories
+from curlora.analysis.paired import trajectories
 from curlora.store.types import Predictions, Windows
 from tests.analysis.simulation import World
 from tests.analysis.synthetic import answers, make_records, make_run, score, two_tasks, windows

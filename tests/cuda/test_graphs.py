@@ -24,7 +24,7 @@ def adapted(family="llama", kind=LoRA, options=None, **changes):
     torch.manual_seed(0)
     for weight in weights.values():
         weight.data.normal_(std=0.1)
-    assert CudaGraphs.suit(model)
+    assert CudaGraphs.supports(model)
     return model, weights, CudaGraphs(model, weights)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from curlora.config import TrainingConfig
 from curlora.data.examples import Example
-from curlora.data.tokenization import encode_examples, literal
+from curlora.data.tokenization import encode_examples, plain_text_tokenizer
 from curlora.errors import InputError
 from tests.support import tiny_tokenizer
 
@@ -13,7 +13,7 @@ def encoded(*texts, bos=False, **training):
     tokenizer = tiny_tokenizer(bos=bos)
     example = Example("0", texts, "good", "rows.csv, line 7")
     [row] = encode_examples(
-        literal(tokenizer.backend_tokenizer), [example], TrainingConfig(**training)
+        plain_text_tokenizer(tokenizer.backend_tokenizer), [example], TrainingConfig(**training)
     )
     return tokenizer.decode(row.tokens), row
 

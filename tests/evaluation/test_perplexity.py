@@ -6,7 +6,7 @@ import torch
 from curlora.config import ModelSettings, TextConfig
 from curlora.data.model_files import find_model
 from curlora.data.texts import TextData, load_text
-from curlora.data.tokenization import literal
+from curlora.data.tokenization import plain_text_tokenizer
 from curlora.data.windows import cut_into_windows
 from curlora.errors import InputError
 from curlora.evaluation.evaluator import score_windows
@@ -16,7 +16,7 @@ from tests.support import SHARED_DATA, WORDS, tiny_network, tiny_tokenizer
 
 def windowed(words, *, bos=False, **settings):
     text = " ".join(WORDS[number % len(WORDS)] for number in range(words))
-    encoder = literal(tiny_tokenizer(bos=bos).backend_tokenizer)
+    encoder = plain_text_tokenizer(tiny_tokenizer(bos=bos).backend_tokenizer)
     return cut_into_windows(encoder, TextData(TextConfig(**settings), text), 256)
 
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from curlora.model import packing
 from curlora.model.loading import prepare_model
 from curlora.model.packing import PACKED_FAMILIES, pack
-from curlora.training.cuda_graphs import FilledBatch, model_arguments
+from curlora.training.cuda_graphs import GraphBatch, model_arguments
 from tests.support import SHAPES, tiny_network, tiny_tokenizer
 
 # Some are longer than the sliding window of 5, and token 0 is both EOS and the padding.
@@ -37,7 +37,7 @@ def test_logits_and_gradients_equal_each_example_alone(
     family, last, device, tokenizer, monkeypatch
 ):
     if device == "as on a GPU":
-        monkeypatch.setattr("curlora.model.packing._CALLS_ARE_CHEAP", ())
+        monkeypatch.setattr("curlora.model.packing._PER_SEQUENCE_DEVICES", ())
     reference = tiny_network(family, attention="eager")
     model = prepare_model(tiny_network(family), tokenizer)
     model.network.requires_grad_()
@@ -91,7 +91,7 @@ def test_the_layout_for_variable_length_attention(family, tokenizer, monkeypatch
     assert not check(torch.device("cpu"), torch.float32, 4, 8, 2)  # there is no such kernel here
     monkeypatch.setattr(packing, "varlen_attn", rows_in_turn)
     assert check(torch.device("cpu"), torch.float32, 4, 8, 2)
-    monkeypatch.setattr("curlora.model.packing._CALLS_ARE_CHEAP", ())
+    monkeypatch.setattr("curlora.model.packing._PER_SEQUENCE_DEVICES", ())
     monkeypatch.setattr(packing, "can_use_varlen", lambda *_: True)
     monkeypatch.setattr("curlora.model.packing.scaled_dot_product_attention", None)
     model, reference = prepare_model(tiny_network(family), tokenizer), tiny_network(family)
@@ -106,7 +106,7 @@ def test_the_filler_of_a_cuda_graph_changes_no_row(family, tokenizer, monkeypatc
     monkeypatch.setattr(packing, "varlen_attn", rows_in_turn)
     model, reference = prepare_model(tiny_network(family), tokenizer), tiny_network(family)
     last = [3, 1, 12, 2, 9]
-    batch = FilledBatch.of(SEQUENCES, last)
+    batch = GraphBatch.of(SEQUENCES, last)
     states = model.states(model_arguments(batch.shape, batch.values))[0, batch.wanted]
     expected = torch.cat([alone(reference, s)[-n:] for s, n in zip(SEQUENCES, last, strict=True)])
     torch.testing.assert_close(model.logits(states), expected, atol=1e-4, rtol=1e-4)
@@ -122,7 +122,7 @@ def test_the_filler_of_a_cuda_graph_changes_no_row(family, tokenizer, monkeypatc
     ],
 )
 def test_batches_are_rounded_up_to_few_shapes(lengths, shape):
-    assert FilledBatch.of([[5] * n for n in lengths], [1] * len(lengths)).shape == shape
+    assert GraphBatch.of([[5] * n for n in lengths], [1] * len(lengths)).shape == shape
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])

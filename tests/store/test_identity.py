@@ -22,6 +22,7 @@ def pooled(tmp_path, experiment, change):
 @pytest.fixture
 def experiment(mixed):
     mixed["training"]["epochs"] = 1
+    mixed["tasks"][1]["prompt"] = "{text}:"
     watched = mixed["tasks"][1] | {"name": "watched", "watch": True}
     method = {"name": "m", "adapter": "lora"}
     return mixed | {"methods": [method], "tasks": [*mixed["tasks"][1:], watched]}

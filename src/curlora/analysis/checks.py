@@ -13,7 +13,7 @@ from curlora.config.training import INPUT_SETTINGS
 from curlora.data.examples import Example, TaskData
 from curlora.data.inputs import Inputs
 from curlora.data.texts import TextData
-from curlora.data.tokenization import encode_examples, literal, prompt_text
+from curlora.data.tokenization import encode_examples, plain_text_tokenizer, prompt_text
 from curlora.data.windows import cut_into_windows
 from curlora.store.types import Finding
 
@@ -23,7 +23,7 @@ _ADDED_TOKENS = 8  # more special tokens than any tokenizer puts around a pair o
 _Check = Callable[[TaskData, Method], str | None]  # returns the evidence of a problem, if any
 
 
-def check_findings(
+def run_checks(
     experiment: Experiment, inputs: Inputs, tokenizer: Tokenizer | None, model_limit: int | None
 ) -> list[Finding]:
     """Run every check that needs no training.
@@ -36,7 +36,7 @@ def check_findings(
     Returns:
         The findings. A sound experiment has none.
     """
-    tokenizer = tokenizer and literal(tokenizer)
+    tokenizer = tokenizer and plain_text_tokenizer(tokenizer)
     tasks, methods = list(inputs.tasks.values()), experiment.methods
     found = list(_train_eval_overlaps(tasks))
     for data in tasks:

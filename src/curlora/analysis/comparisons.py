@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from curlora.analysis import intervals, metrics
 from curlora.analysis.intervals import ALPHA, BySeed, Estimate, estimate
 from curlora.analysis.metrics import Measure
-from curlora.analysis.statistics import PairedStatistic, Trajectory, minus
+from curlora.analysis.paired import PairedStatistic, Trajectory, minus
 from curlora.analysis.study import MethodRuns, Study
 from curlora.analysis.wording import format_magnitude, format_signed
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from curlora.analysis.comparisons import Comparison
 from curlora.analysis.intervals import estimate
-from curlora.analysis.statistics import PairedStatistic, Trajectory
+from curlora.analysis.paired import PairedStatistic, Trajectory
 from curlora.analysis.study import MethodRuns, Study
 from curlora.analysis.wording import join_words, make_finding
 from curlora.store.types import Finding, TaskInfo

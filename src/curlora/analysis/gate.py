@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from curlora.analysis.intervals import Estimate, by_seed, estimate, estimate_difference
 from curlora.analysis.metrics import Measure
-from curlora.analysis.statistics import Runs, Trajectory
+from curlora.analysis.paired import Runs, Trajectory
 from curlora.analysis.study import PROPORTIONS
 from curlora.errors import InputError, suggest
 from curlora.store.selection import stage_number
@@ -57,7 +57,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Side:
+class StageRuns:
     """One method's runs at one stage: the candidate or the baseline.
 
     Args:
@@ -97,8 +97,8 @@ class Gate:
         baseline: By default each task just after it was learned, and otherwise the untrained model.
     """
 
-    candidate: Side
-    baseline: Side | None = None
+    candidate: StageRuns
+    baseline: StageRuns | None = None
 
     def judge(
         self, max_drop: float | None, max_ratio: float | None, min_scores: Mapping[str, float]
@@ -171,7 +171,7 @@ class Gate:
 
     def _ratios(self, most: float) -> list[Check]:
         now = self.candidate
-        before = self.baseline or Side(now.manifest, now.runs, 0)
+        before = self.baseline or StageRuns(now.manifest, now.runs, 0)
         checks = []
         for text in dict.fromkeys(t.name for side in (now, before) for t in side.manifest.texts):
             sides = (now.runs, now.log_perplexity(text), before.runs, before.log_perplexity(text))

@@ -33,7 +33,7 @@ _FROM_ZERO = (
 )
 
 
-def records_from(table: Table) -> Records:
+def records_from_table(table: Table) -> Records:
     """Validate a table of predictions and build its records.
 
     Args:

@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field
 from scipy.special import chdtri, stdtr, stdtrit
 
 from curlora.analysis.metrics import Measure
-from curlora.analysis.statistics import PairedStatistic, Runs, When, mean_of
+from curlora.analysis.paired import PairedStatistic, Runs, When, mean_of
 
 ALPHA = 0.05
 _LARGEST_EXPONENT = 700  # exp(710) overflows, and JSON has no infinity

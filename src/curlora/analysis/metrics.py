@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from curlora.analysis.statistics import PairedStatistic, Runs, Trajectory, When, mean_of, minus
+from curlora.analysis.paired import PairedStatistic, Runs, Trajectory, When, mean_of, minus
 from curlora.errors import InputError
 
 Measure = Callable[[Trajectory], PairedStatistic | None]

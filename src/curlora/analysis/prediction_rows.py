@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from curlora.analysis.metrics import ROUNDING
-from curlora.data.cells import cell_text, label_spelling, listed
 from curlora.data.readers import Table
+from curlora.data.tables import cell_text, format_names, normalize_label
 from curlora.errors import InputError, suggest
 
 _INITIAL = "initial"  # the `stage` of the untrained model
@@ -99,14 +99,14 @@ def group_rows(table: Table) -> dict[RunKey, dict[str, StageRows]]:
     """Validate the rows, and group them by run and `stage` value, in the table's order."""
     if not len(table):
         raise InputError(f"{table.origin}: there are no rows.")
-    columns = {key: table.read(key, key, label_spelling) for key in _NAMES if table.matching(key)}
+    columns = {key: table.read(key, key, normalize_label) for key in _NAMES if table.matching(key)}
     if table.matching("log_prob"):
         columns["log_prob"] = table.read("log_prob", "log_prob", _numbers_as_text)
     scored_otherwise = "score" in columns or "log_prob" in columns
     for name in _REQUIRED if scored_otherwise else (*_REQUIRED, "prediction", "gold"):
         if name not in columns:
             raise InputError(
-                f'{table.origin}: there is no column "{name}", only {listed(table.columns)}. A '
+                f'{table.origin}: there is no column "{name}", only {format_names(table.columns)}. A '
                 "table of predictions has method, seed, order, stage, task, example, prediction "
                 "and gold."
             )

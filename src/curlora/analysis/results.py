@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from curlora.analysis.comparisons import Comparison, compare
 from curlora.analysis.diagnosis import diagnose
 from curlora.analysis.intervals import Estimate, bounded_exp, estimate, estimate_perplexity
-from curlora.analysis.statistics import PairedStatistic, Runs, Trajectory
+from curlora.analysis.paired import PairedStatistic, Runs, Trajectory
 from curlora.analysis.study import PROPORTIONS, MethodRuns, Pick, Study
 from curlora.store.types import FORMAT, Finding, Status, TaskInfo
 

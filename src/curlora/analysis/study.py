@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from curlora.analysis.intervals import Estimate, estimate
 from curlora.analysis.metrics import DEFINITIONS, run_metrics
-from curlora.analysis.statistics import PairedStatistic, Runs, Trajectory, When, trajectories
+from curlora.analysis.paired import PairedStatistic, Runs, Trajectory, When, trajectories
 from curlora.store.types import Records
 
 PROPORTIONS = ("accuracy", "exact_match", "f1")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from curlora.analysis.checks import check_findings
+from curlora.analysis.checks import run_checks
 from curlora.analysis.preview import Preview, forecast, preview
 from curlora.config import Experiment
 from curlora.data.inputs import load_inputs, refuse_long_inputs
@@ -37,5 +37,5 @@ def check_experiment(
     if tokenizer is None:
         notices.append("Without the model's tokenizer.json, lengths in tokens were not checked.")
     refuse_long_inputs(experiment, inputs, limit)
-    findings = check_findings(experiment, inputs, tokenizer, limit)
+    findings = run_checks(experiment, inputs, tokenizer, limit)
     return preview(experiment, inputs, findings, notices, rows, expected)

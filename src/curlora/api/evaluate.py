@@ -13,7 +13,7 @@ from curlora.config import Experiment, ExperimentSource
 from curlora.config.document import open_document
 from curlora.config.experiment import resolve_for_scoring
 from curlora.config.overrides import Overrides
-from curlora.data.inputs import Inputs, data_folder
+from curlora.data.inputs import Inputs, resolve_data_dir
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.report.console import terminal_progress
@@ -51,7 +51,9 @@ def evaluate(
     loaded, folder = open_evaluation(experiment, out, model, overrides or {})
     display = terminal_progress() if progress else Progress()
     names = [fspath(checkpoint) for checkpoint in checkpoints]
-    return evaluate_series(loaded, names, folder, data_folder(data_dir), device, overwrite, display)
+    return evaluate_series(
+        loaded, names, folder, resolve_data_dir(data_dir), device, overwrite, display
+    )
 
 
 def open_evaluation(

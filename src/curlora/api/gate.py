@@ -6,8 +6,8 @@ from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 
-from curlora.analysis.gate import Gate, Side, Verdict
-from curlora.analysis.statistics import Trajectory
+from curlora.analysis.gate import Gate, StageRuns, Verdict
+from curlora.analysis.paired import Trajectory
 from curlora.errors import InputError
 from curlora.store.folder import RunFolder
 from curlora.store.selection import select_runs, stage_number
@@ -58,14 +58,14 @@ def _side(
     seed: int | None = None,
     order: int | None = None,
     stage: str | int | None = None,
-) -> Side:
+) -> StageRuns:
     manifest = folder.require_manifest()
     infos = select_runs(folder.run_infos(manifest), method, seed, order)
     runs = [Trajectory(manifest, folder.read_run(info)) for info in infos]
-    return Side(manifest, runs, stage, is_one_seed=seed is not None)
+    return StageRuns(manifest, runs, stage, is_one_seed=seed is not None)
 
 
-def _baseline(candidate: Side, against: str | int | PathLike[str]) -> Side:
+def _baseline(candidate: StageRuns, against: str | int | PathLike[str]) -> StageRuns:
     info = candidate.runs[0].info
     name = str(against) if isinstance(against, int) else fspath(against)
     other = RunFolder(Path(name).expanduser())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from curlora.config import TextConfig
-from curlora.data.inference import Guess, guess_task
+from curlora.data.guessing import TaskGuess, guess_task
 from curlora.data.sources import MissingFileError
 from curlora.data.texts import load_text
 from curlora.errors import InputError
@@ -126,13 +126,13 @@ def _entry(name: str, files: dict[str, Path], folder: Path, notices: list[str]) 
     return "  - " + "\n    ".join(lines) + "\n"
 
 
-def _guess(file: Path, notices: list[str]) -> Guess:
+def _guess(file: Path, notices: list[str]) -> TaskGuess:
     """Guess a file's task. One that cannot be read still gets an entry, for the user to fix."""
     try:
         return guess_task(file)
     except InputError as error:
         notices.append(str(error))
-        return Guess(rows=0)
+        return TaskGuess(rows=0)
 
 
 def _perplexity(data_dir: Path | None, notices: list[str]) -> str:

@@ -4,7 +4,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from curlora.analysis.checks import check_findings
+from curlora.analysis.checks import run_checks
 from curlora.config import Experiment, ModelSettings
 from curlora.data.examples import AbsentSplit
 from curlora.data.inputs import Inputs, load_inputs, refuse_long_inputs
@@ -46,7 +46,7 @@ def prepare(
     )
     files = find_model(_pinned(experiment.model, earlier), experiment.document.folder)
     refuse_long_inputs(experiment, inputs, files.max_length)
-    findings = check_findings(experiment, inputs, files.tokenizer(), files.max_length)
+    findings = run_checks(experiment, inputs, files.tokenizer(), files.max_length)
     findings += _remembered_findings(inputs, earlier, findings)
     for message in (*inputs.notices, *(finding.message for finding in findings)):
         progress.say(message)

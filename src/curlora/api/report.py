@@ -6,8 +6,8 @@ from pathlib import Path
 
 from curlora.analysis.merging import merge
 from curlora.analysis.metrics import run_metrics
+from curlora.analysis.paired import Trajectory
 from curlora.analysis.results import Results, RunResult, run_result, summarise
-from curlora.analysis.statistics import Trajectory
 from curlora.analysis.study import Study
 from curlora.errors import InputError
 from curlora.report.html import as_html

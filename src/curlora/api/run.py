@@ -11,7 +11,7 @@ from curlora.analysis.results import Results
 from curlora.api.prepare import output_folder, prepare
 from curlora.api.report import LiveResults, write_report
 from curlora.config import Experiment, ExperimentSource, load_experiment
-from curlora.data.inputs import data_folder
+from curlora.data.inputs import resolve_data_dir
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.report.console import terminal_progress
@@ -68,7 +68,7 @@ def run(
     how = Execution(device, overwrite, track, ray, cpus_per_run, gpus_per_run)
     display = terminal_progress() if progress else Progress()
     folder = output_folder(out, loaded.name)
-    return run_experiment(loaded, folder, data_folder(data_dir), how, display)
+    return run_experiment(loaded, folder, resolve_data_dir(data_dir), how, display)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from os import PathLike
 from pathlib import Path
 
-from curlora.analysis.imported import records_from
+from curlora.analysis.imported import records_from_table
 from curlora.analysis.results import Results
 from curlora.api.report import deliver
 from curlora.data.readers import read_table
@@ -27,4 +27,4 @@ def report_on_table(file: Path) -> Report:
     path = file.expanduser()
     if not path.is_file():
         raise InputError(f"{path}: there is no such file. Give a table of predictions.")
-    return Report(records_from(read_table(path, wanted=("stage", "task", "example"))))
+    return Report(records_from_table(read_table(path, wanted=("stage", "task", "example"))))

@@ -26,7 +26,7 @@ def check(
     from curlora.api.check import check_experiment
     from curlora.config import load_experiment
     from curlora.config.overrides import parse_assignments
-    from curlora.data.inputs import data_folder
+    from curlora.data.inputs import resolve_data_dir
     from curlora.report.console import stdout
     from curlora.report.preview import print_preview
 
@@ -34,7 +34,7 @@ def check(
     loaded = load_experiment(
         experiment, model=model, methods=methods or (), seeds=seeds or (), overrides=overrides
     )
-    preview = check_experiment(loaded, data_folder(data_dir), rows, download)
+    preview = check_experiment(loaded, resolve_data_dir(data_dir), rows, download)
     if as_json:
         print(json.dumps(preview.model_dump(mode="json"), indent=1))
     else:

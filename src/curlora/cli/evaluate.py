@@ -26,10 +26,10 @@ def evaluate(
     """Report what a series of checkpoints that were trained elsewhere learned and forgot."""
     from curlora.api.evaluate import evaluate_series, open_evaluation
     from curlora.config.overrides import parse_assignments
-    from curlora.data.inputs import data_folder
+    from curlora.data.inputs import resolve_data_dir
     from curlora.report.console import terminal_progress
 
     loaded, folder = open_evaluation(experiment, out, model, parse_assignments(assignments or ()))
-    progress, data = terminal_progress(), data_folder(data_dir)
+    progress, data = terminal_progress(), resolve_data_dir(data_dir)
     results = evaluate_series(loaded, checkpoints, folder, data, device, overwrite, progress)
     finish(folder, all(run.status == "done" for run in results.runs), progress)

@@ -23,12 +23,12 @@ def init(
     from curlora.api.check import check_experiment
     from curlora.api.init import write_experiment
     from curlora.config import load_experiment
-    from curlora.data.inputs import data_folder
+    from curlora.data.inputs import resolve_data_dir
     from curlora.errors import InputError
     from curlora.report.console import stdout
     from curlora.report.preview import print_preview
 
-    console, folder = stdout(), data_folder(data_dir)
+    console, folder = stdout(), resolve_data_dir(data_dir)
     for notice in write_experiment(files, out, model, folder, overwrite):
         console.print(notice, soft_wrap=True)
     try:

@@ -21,7 +21,7 @@ def report(
 ) -> None:
     """Rebuild a run folder's report from its records, or compare several folders."""
     from curlora.api.report import deliver, report_on, save
-    from curlora.report.formats import print_as
+    from curlora.report.formats import print_in_format
 
     built = report_on(folders)
     own = folders[0].expanduser() if len(folders) == 1 else None
@@ -34,7 +34,7 @@ def report(
     else:
         deliver(built, out)
         where = where_to_look(out)
-    print_as(format_name, built)
+    print_in_format(format_name, built)
     print(where, file=sys.stderr)
 
 

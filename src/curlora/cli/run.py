@@ -46,7 +46,7 @@ def run(
     from curlora.api.run import Execution, run_experiment
     from curlora.config import load_experiment
     from curlora.config.overrides import parse_assignments
-    from curlora.data.inputs import data_folder
+    from curlora.data.inputs import resolve_data_dir
     from curlora.report.console import terminal_progress
 
     overrides = parse_assignments(assignments or ())
@@ -55,7 +55,7 @@ def run(
     ).sharded(shard)
     how = Execution(device, overwrite, track or (), ray, cpus_per_run, gpus_per_run)
     folder, progress = output_folder(out, loaded.name), terminal_progress()
-    results = run_experiment(loaded, folder, data_folder(data_dir), how, progress)
+    results = run_experiment(loaded, folder, resolve_data_dir(data_dir), how, progress)
     asked = {planned.id for planned in loaded.runs}
     finish(folder, all(r.status == "done" for r in results.runs if r.id in asked), progress)
 

@@ -24,9 +24,9 @@ def score(
     """Analyse predictions that another framework made."""
     from curlora.api.report import deliver
     from curlora.api.score import report_on_table
-    from curlora.report.formats import print_as
+    from curlora.report.formats import print_in_format
 
     built = report_on_table(file)
     deliver(built, out)
-    print_as(format_name, built)
+    print_in_format(format_name, built)
     print(where_to_look(out), file=sys.stderr)

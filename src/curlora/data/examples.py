@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from curlora.config import TaskConfig
-from curlora.data.cells import label_key
+from curlora.data.tables import label_key
 
 
 @dataclass(frozen=True, slots=True)

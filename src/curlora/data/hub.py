@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from curlora.config import Source
-from curlora.data.cells import Table
 from curlora.data.readers.arrow import dataset_table, pick_split
+from curlora.data.tables import Table
 from curlora.errors import InputError
 
 TIMEOUT_SECONDS = 10

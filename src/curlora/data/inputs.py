@@ -75,7 +75,7 @@ def load_inputs(
     return Inputs({task.name: loaded[task.name] for task in experiment.tasks}, texts, anchors)
 
 
-def data_folder(given: str | os.PathLike[str] | None) -> Path | None:
+def resolve_data_dir(given: str | os.PathLike[str] | None) -> Path | None:
     """Return the folder of built-in data sets, or None to download them from the Hub.
 
     Args:

@@ -6,8 +6,16 @@ from functools import lru_cache
 from string import ascii_lowercase
 
 from curlora.config import TaskConfig
-from curlora.data.cells import Table, Texts, cell_text, label_key, label_spelling, listed, shorten
 from curlora.data.readers.files import MAX_CLASSES
+from curlora.data.tables import (
+    Table,
+    Texts,
+    cell_text,
+    format_names,
+    label_key,
+    normalize_label,
+    shorten,
+)
 from curlora.errors import InputError
 
 _HIDDEN = "-1"  # what published test sets hold in place of their labels
@@ -103,7 +111,7 @@ def looks_like_free_text(distinct: int, rows: int) -> bool:
 
 def _read_spellings(task: TaskConfig, table: Table) -> list[str]:
     texts = table.read(task.label, "label", cell_text)
-    return list(map(lru_cache(maxsize=MAX_CLASSES)(label_spelling), texts))
+    return list(map(lru_cache(maxsize=MAX_CLASSES)(normalize_label), texts))
 
 
 def _single_row_notices(table: Table, names: list[str], expected: set[str]) -> list[str]:
@@ -112,7 +120,7 @@ def _single_row_notices(table: Table, names: list[str], expected: set[str]) -> l
     lone = [name for name in counts if counts[name] == 1 and name not in expected]
     if not lone or counts.total() < 4 * len(counts):
         return []
-    more = f" The same goes for {listed(lone[1:])}." if lone[1:] else ""
+    more = f" The same goes for {format_names(lone[1:])}." if lone[1:] else ""
     return [f'{table.where(names.index(lone[0]))}: is the only row of the class "{lone[0]}".{more}']
 
 
@@ -131,7 +139,7 @@ def _refuse_unnamed(
     named = {"", *map(label_key, (*(task.labels or {}).values(), *known))}
     if unnamed := {value for value, name in names.items() if label_key(name) not in named}:
         row = next(row for row, value in enumerate(values) if value in unnamed)
-        labels = listed(list(task.labels or ()))
+        labels = format_names(list(task.labels or ()))
         problem = f'holds "{shorten(values[row])}", and `labels` only names {labels}.'
         raise table.error(row, task.label, f"{problem} Correct it, or add it there.")
 
@@ -139,7 +147,7 @@ def _refuse_unnamed(
 def _declared_names(task: TaskConfig, table: Table) -> dict[str, str]:
     """Return the class names that `labels`, or else the data set, gives to the column's values."""
     if task.labels:
-        return {label_spelling(value): name for value, name in task.labels.items()}
+        return {normalize_label(value): name for value, name in task.labels.items()}
     names = table.class_names.get(table.find(task.label, "label"), [])
     return {str(number): name for number, name in enumerate(names)}
 
@@ -186,7 +194,7 @@ def _choice_index(notation: str, label: str, options: Texts) -> int:
     if notation.startswith("numbers"):
         first = 1 if notation == "numbers from 1" else 0
         return int(label) - first if label.isdecimal() and len(label) < 9 else -1
-    for normalize in (label_spelling, label_key):
+    for normalize in (normalize_label, label_key):
         spelled = [normalize(option) for option in options]
         if normalize(label) in spelled:
             return spelled.index(normalize(label))

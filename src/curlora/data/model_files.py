@@ -86,7 +86,7 @@ def find_model(settings: ModelSettings, base_folder: Path, *, refresh: bool = Tr
         files = ModelFiles(settings, _read_config(path), commit=path.parent.name)
     architectures = files.config.get("architectures") or []
     if files.config.get("is_encoder_decoder") or any("MaskedLM" in a for a in architectures):
-        raise not_causal(name, (architectures or [files.config.get("model_type")])[0])
+        raise not_causal_error(name, (architectures or [files.config.get("model_type")])[0])
     return files
 
 
@@ -112,7 +112,7 @@ def download_model(files: ModelFiles) -> None:
         raise InputError(f"model {settings.name}: could not download it ({reason}).") from None
 
 
-def not_causal(name: str, kind: object) -> InputError:
+def not_causal_error(name: str, kind: object) -> InputError:
     """Return the error to raise for a model that is not a causal language model.
 
     Args:

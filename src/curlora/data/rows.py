@@ -5,10 +5,17 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from curlora.config import TaskConfig
-from curlora.data.cells import Texts, cell_text, label_key, parse_answers, parse_chat, parse_choices
 from curlora.data.examples import Example, Split
 from curlora.data.labels import read_classes, read_right_choices
 from curlora.data.readers import Table, files
+from curlora.data.tables import (
+    Texts,
+    cell_text,
+    label_key,
+    parse_answers,
+    parse_chat,
+    parse_choices,
+)
 from curlora.errors import InputError
 from curlora.hashing import digest
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from curlora.config import Source
 from curlora.config.builtin import BUILTIN
-from curlora.data.cells import cell_text
 from curlora.data.hub import HubError, fetch_file, read_hub_dataset
 from curlora.data.readers import Table, read_table
 from curlora.data.readers.files import open_file
 from curlora.data.readers.objects import python_table
+from curlora.data.tables import cell_text
 from curlora.errors import WHERE_PATHS_START, InputError, suggest
 
 # The built-in data sets as their publishers distribute them: each split's unpacked file, the

@@ -10,11 +10,11 @@ import numpy as np
 
 from curlora.config import RowSource, TaskConfig
 from curlora.config.sources import FROM_PYTHON
-from curlora.data.cells import listed, shorten
 from curlora.data.examples import Split, TaskData
 from curlora.data.labels import declared_classes
 from curlora.data.rows import Rows, read_labelled, read_unlabelled, wanted_columns
 from curlora.data.sources import open_source, open_unlabelled
+from curlora.data.tables import format_names, shorten
 from curlora.errors import WHERE_PATHS_START, InputError
 from curlora.hashing import stream_seed
 
@@ -146,7 +146,9 @@ def _require_known_classes(task: TaskConfig, rows: Rows, classes: list[str]) -> 
     for row in rows.usable if task.has_classes else ():
         if rows.labels[row] not in allowed:
             reason = "is not among the classes" if declared_classes(task) else "was never trained"
-            problem = f'holds "{shorten(rows.labels[row])}", which {reason} ({listed(classes)})'
+            problem = (
+                f'holds "{shorten(rows.labels[row])}", which {reason} ({format_names(classes)})'
+            )
             remedy = "Correct it, or list every class under `classes`."
             raise rows.table.error(row, task.label, f"{problem}. {remedy}")
 
@@ -181,7 +183,7 @@ def _sample(
     strata = _strata(task, rows, among)
     kept = _sample_by_class(strata, source.limit, source.sample, stream_seed(data_seed, role))
     if lost := sorted(set(strata) - {strata[row] for row in kept}):
-        rows.notices.append(f"{task.name}: `{role}.limit` leaves no row of {listed(lost)}.")
+        rows.notices.append(f"{task.name}: `{role}.limit` leaves no row of {format_names(lost)}.")
     if len(kept) < min(source.limit or len(among), len(among)):
         rows.notices.append(
             f"{task.name}: `{role}.sample: balanced` keeps {len(kept):,} of {len(among):,} rows, "
@@ -213,7 +215,7 @@ def _hold_out(
     purpose = "`dev`" if setting == "dev" else "evaluation"
     notice = f"{task.name}: {len(held):,} of {len(among):,} rows are held out for {purpose}."
     if lost := sorted(set(strata) - {strata[row] for row in held}):
-        notice += f" None of them is {listed(lost)}."
+        notice += f" None of them is {format_names(lost)}."
     rows.notices.append(notice)
     training = [row for index, row in enumerate(among) if index not in held]
     return training, [among[index] for index in sorted(held)]

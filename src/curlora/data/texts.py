@@ -7,12 +7,12 @@ from pathlib import Path
 
 from curlora.config import Experiment, TextConfig
 from curlora.config.strategies import AnchorSettings
-from curlora.data.cells import cell_text, listed
 from curlora.data.readers import refuse_unused_settings
 from curlora.data.readers.arrow import is_saved_dataset
 from curlora.data.readers.files import File, open_file, refuse_large_file
 from curlora.data.rows import refuse_broken_text
 from curlora.data.sources import open_source, require_path
+from curlora.data.tables import cell_text, format_names
 from curlora.errors import InputError
 from curlora.hashing import digest
 
@@ -111,7 +111,9 @@ def _list_text_files(folder: Path) -> tuple[list[Path], list[str]]:
     if not texts:
         raise InputError(f"{folder}: holds no .txt or .md file. Name a table's file itself.")
     others = [file.name for file in files if File(file).suffix not in _PLAIN_TEXT]
-    return texts, [f"{folder}: skipped what is not plain text: {listed(others)}."] if others else []
+    return texts, [
+        f"{folder}: skipped what is not plain text: {format_names(others)}."
+    ] if others else []
 
 
 def _overlaps(first: str, second: str) -> bool:

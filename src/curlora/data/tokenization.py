@@ -31,7 +31,7 @@ def encode_examples(
     """Tokenize each example for a classification head, truncating its longest text first.
 
     Args:
-        tokenizer: A tokenizer from `literal`.
+        tokenizer: A tokenizer from `plain_text_tokenizer`.
         examples: The rows to encode.
         training: Gives `max_length`, `pair_separator` and `strip_text`.
     """
@@ -76,7 +76,7 @@ def truncate_to_fit(
     Cuts the task's `truncate` column, or else the longest texts; never the template or the answer.
 
     Args:
-        tokenizer: A tokenizer from `literal`.
+        tokenizer: A tokenizer from `plain_text_tokenizer`.
         task: Gives the text columns and `truncate`.
         example: The row to encode.
         training: Gives `strip_text`.
@@ -105,7 +105,7 @@ def truncate_to_fit(
     return built, texts != whole
 
 
-def literal(tokenizer: Tokenizer) -> Tokenizer:
+def plain_text_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
     """Return a copy that never pads or truncates, and reads "<eos>" and the like as plain text.
 
     Args:
@@ -118,7 +118,7 @@ def literal(tokenizer: Tokenizer) -> Tokenizer:
     return copy
 
 
-def common_start(*sequences: Sequence[int]) -> int:
+def common_prefix_length(*sequences: Sequence[int]) -> int:
     """Return the length of the longest common prefix.
 
     Args:

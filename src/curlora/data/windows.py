@@ -61,7 +61,7 @@ def cut_into_windows(tokenizer: Tokenizer, text: TextData, model_limit: int | No
     """Tokenize a text, up to its `max_tokens`, and return its windows.
 
     Args:
-        tokenizer: A tokenizer from `literal`.
+        tokenizer: A tokenizer from `plain_text_tokenizer`.
         text: The text, with its window and stride settings.
         model_limit: The model's context length in tokens, or None if unknown.
     """
@@ -111,7 +111,7 @@ def token_stream(tokenizer: Tokenizer, text: str) -> Iterator[int]:
     """Yield a text's token ids chunk by chunk, since a tokenizer needs hundreds of bytes a token.
 
     Args:
-        tokenizer: A tokenizer from `literal`.
+        tokenizer: A tokenizer from `plain_text_tokenizer`.
         text: The text. No special tokens are added to it.
     """
     # Each chunk ends at a word boundary and is encoded after some of the preceding text, so that

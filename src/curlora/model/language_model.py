@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from curlora.data.tokenization import literal
+from curlora.data.tokenization import plain_text_tokenizer
 from curlora.model.packing import pack
 
 GraphForward = Callable[[Sequence[list[int]], Sequence[int]], Tensor | None]
@@ -56,7 +56,7 @@ class LanguageModel:
     @cached_property
     def raw_tokenizer(self) -> Tokenizer:
         """The tokenizer's backend, set to read a special token's spelling as ordinary text."""
-        return literal(self.tokenizer.backend_tokenizer)
+        return plain_text_tokenizer(self.tokenizer.backend_tokenizer)
 
     @property
     def device(self) -> torch.device:

@@ -16,11 +16,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from curlora.adapter.base_weights import prevent_repacking
-from curlora.data.model_files import ModelFiles, not_causal, position_limit
+from curlora.data.model_files import ModelFiles, not_causal_error, position_limit
 from curlora.errors import InputError
-from curlora.model.cpu_speedups import fuse_activations, keep_freed_memory
 from curlora.model.language_model import LanguageModel
 from curlora.model.packing import enable_packing
+from curlora.model.speedups import fuse_activations, keep_freed_memory
 from curlora.model.tensors import seeded
 
 
@@ -64,7 +64,7 @@ def load_model(
     fuse_activations(network)
     model = prepare_model(network, tokenizer or load_tokenizer(files), files.max_length)
     if _reads_ahead(model):
-        raise not_causal(files.settings.name, type(network).__name__)
+        raise not_causal_error(files.settings.name, type(network).__name__)
     if files.settings.gradient_checkpointing:
         network.activation_checkpointing_enable()
         # It adds a hook that makes even a frozen model's activations need gradients.
@@ -120,7 +120,7 @@ def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrai
                 "`model.trust_remote_code: true`."
             )
     elif kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise not_causal(name, f"a model of type {kind}")
+        raise not_causal_error(name, f"a model of type {kind}")
     quantization = _quantization(files.settings.quantize, dtype)
     with _loading(name, "weights"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(

@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from curlora.data.tokenization import common_start
+from curlora.data.tokenization import common_prefix_length
 
 # The families whose packed outputs are tested against their own forward, sliding windows included.
 PACKED_FAMILIES = frozenset(
@@ -35,7 +35,7 @@ PACKED_FAMILIES = frozenset(
         "phi3",
     }
 )
-_CALLS_ARE_CHEAP = ("cpu",)  # devices on which one attention call per sequence is fast enough
+_PER_SEQUENCE_DEVICES = ("cpu",)  # devices on which one attention call per sequence is fast enough
 _ATTENTION_NAME = "curlora_packed"
 
 
@@ -66,7 +66,7 @@ class Packing:
         return replace(self, **moved)
 
 
-class RowBounds(NamedTuple):
+class VarlenLayout(NamedTuple):
     """The layout of a packed row, in the form that variable-length attention takes."""
 
     bounds: Tensor  # (rows + 1,): each sequence's offset, then n
@@ -89,7 +89,7 @@ def pack(
         The network's keyword arguments, and the packed indices (sum(last),) of the tokens to read.
     """
     lengths = np.array([len(tokens) for tokens in sequences])
-    prefixes = [0, *(common_start(*pair) if share else 0 for pair in pairwise(sequences))]
+    prefixes = [0, *(common_prefix_length(*pair) if share else 0 for pair in pairwise(sequences))]
     positions = np.arange(lengths.max())
     is_real = positions < lengths[:, None]
     is_packed = is_real & (positions >= np.array(prefixes)[:, None])
@@ -147,14 +147,14 @@ def _packed_attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    packing: Packing | RowBounds | None = None,
+    packing: Packing | VarlenLayout | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Attend causally within each sequence: (1, heads, n, head_dim) to (1, n, heads, head_dim)."""
     if packing is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale, window, dropout = map(options.get, ("scaling", "sliding_window", "dropout"))
-    if isinstance(packing, RowBounds):
+    if isinstance(packing, VarlenLayout):
         return varlen_attention(query, key, value, packing, scale, window), None
     rows, width = packing.slots.shape
 
@@ -169,12 +169,12 @@ def _packed_attention(
     if rows == 1:
         return attend(query, key, value), None
     by_token = [states[0].transpose(0, 1) for states in (query, key, value)]
-    if packing.lengths and query.device.type in _CALLS_ARE_CHEAP:
+    if packing.lengths and query.device.type in _PER_SEQUENCE_DEVICES:
         each_row = zip(*(states.split(packing.lengths) for states in by_token), strict=True)
         outputs = [attend(*(states.transpose(0, 1)[None] for states in row)) for row in each_row]
         return torch.cat(outputs, 1), None
     if packing.lengths and not dropout and can_use_varlen(query, key):
-        layout = RowBounds(packing.bounds, width)
+        layout = VarlenLayout(packing.bounds, width)
         return varlen_attention(query, key, value, layout, scale, window), None
     # Otherwise unpack to a padded batch. The padding is on the right, so the causal mask hides it.
     output = attend(*(states[packing.slots].transpose(1, 2) for states in by_token))
@@ -192,7 +192,7 @@ def varlen_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    rows: RowBounds,
+    rows: VarlenLayout,
     scale: float | None,
     window: int | None,
 ) -> Tensor:
@@ -246,7 +246,7 @@ def varlen_matches_sdpa(
             query, key, value, mask.bool().to(device), enable_gqa=True
         )
         try:
-            actual = varlen_attention(query, key, value, RowBounds(bounds, 7), None, window)
+            actual = varlen_attention(query, key, value, VarlenLayout(bounds, 7), None, window)
         except (RuntimeError, ValueError, NotImplementedError):
             return False
         if not torch.allclose(actual, expected.transpose(1, 2), atol=0.05):

@@ -32,7 +32,7 @@ _LATEX_ESCAPES = str.maketrans(
 )
 
 
-def print_as(format_name: str, report: Report) -> None:
+def print_in_format(format_name: str, report: Report) -> None:
     """Print a report to stdout.
 
     Args:

@@ -10,7 +10,7 @@ from typing import Any
 from curlora.analysis.diagnosis import majority_class
 from curlora.analysis.intervals import by_seed
 from curlora.analysis.metrics import DEFINITIONS
-from curlora.analysis.statistics import Runs, Trajectory
+from curlora.analysis.paired import Runs, Trajectory
 from curlora.analysis.study import MethodRuns, StageSequence, Study
 from curlora.analysis.wording import join_words
 from curlora.config import Experiment, load_experiment

@@ -14,7 +14,7 @@ from curlora.config import TrainingConfig
 from curlora.config.training import INPUT_SETTINGS
 from curlora.data.examples import AbsentSplit, Example, Split, TaskData
 from curlora.data.texts import TextData
-from curlora.data.tokenization import literal
+from curlora.data.tokenization import plain_text_tokenizer
 from curlora.data.windows import WindowedText, cut_into_windows
 from curlora.errors import InputError
 from curlora.hashing import digest
@@ -35,7 +35,7 @@ class ModelTokenizer:
 
     def __init__(self, pretrained: PreTrainedTokenizerBase, max_length: int | None = None) -> None:
         self.pretrained, self.max_length = pretrained, max_length
-        self.raw = literal(pretrained.backend_tokenizer)
+        self.raw = plain_text_tokenizer(pretrained.backend_tokenizer)
         """The backend, set to read a special token's spelling as ordinary text."""
         self._windows: dict[tuple[str, str], WindowedText] = {}
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from curlora.data.examples import Example, TaskData
-from curlora.data.tokenization import common_start, prompt_text, truncate_to_fit
+from curlora.data.tokenization import common_prefix_length, prompt_text, truncate_to_fit
 from curlora.errors import InputError
 from curlora.model.learner import Learner
 from curlora.model.tensors import require_finite, retry_on_oom
@@ -39,7 +39,7 @@ class PromptedTask(Task):
             wholes = [
                 self.dialogue.tokens(self.dialogue.with_answer(prompt, a)) + end for a in answers
             ]
-            start = common_start(self.dialogue.tokens(prompt), *wholes)
+            start = common_prefix_length(self.dialogue.tokens(prompt), *wholes)
             if start == 0 or any(len(whole) == start for whole in wholes):
                 raise InputError(f"{example.where}: the prompt or an answer has no tokens.")
             return [Row(whole, answer=len(whole) - start) for whole in wholes], max(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from curlora.model.language_model import LanguageModel
-from curlora.model.packing import RowBounds, supports_varlen
+from curlora.model.packing import VarlenLayout, supports_varlen
 from curlora.model.tensors import Tensors
 
 # Above either limit, computation costs more than kernel launches, and filler would only add to it.
@@ -27,7 +27,7 @@ class CudaGraphs:
     """The CUDA graphs of one training stage: a forward and a backward for each batch shape.
 
     Args:
-        model: A model for which `suit` returns True.
+        model: A model for which `supports` returns True.
         weights: The trained parameters, by name. Nothing else in the network may change.
     """
 
@@ -41,7 +41,7 @@ class CudaGraphs:
         self._max_tokens = min(_MAX_TOKENS, _MAX_TOKENS_TIMES_PARAMETERS / parameters)
 
     @staticmethod
-    def suit(model: LanguageModel) -> bool:
+    def supports(model: LanguageModel) -> bool:
         """Check that a model runs as a fixed sequence of kernels on one GPU.
 
         Args:
@@ -70,7 +70,7 @@ class CudaGraphs:
         """
         if sum(map(len, sequences)) > self._max_tokens:
             return None
-        batch = FilledBatch.of(sequences, last)
+        batch = GraphBatch.of(sequences, last)
         with torch.cuda.device(self._model.device):
             recording = self._get_or_record(batch)
             if recording is None:
@@ -78,7 +78,7 @@ class CudaGraphs:
             states: Tensor = _Replay.apply(recording, batch, *recording.weights)  # type: ignore[no-untyped-call]
         return states[batch.wanted.to(states.device, non_blocking=True)]
 
-    def _get_or_record(self, batch: "FilledBatch") -> "_Recording | None":
+    def _get_or_record(self, batch: "GraphBatch") -> "_Recording | None":
         """Return the graphs for the batch's shape, or None if the network cannot be captured."""
         addresses = [weight.data_ptr() for weight in self._weights.values()]
         if addresses != self._addresses:  # a strategy may have replaced a weight's `data`
@@ -104,7 +104,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class FilledBatch:
+class GraphBatch:
     """A packed batch plus one filler row, which rounds it up to one of a few shapes."""
 
     shape: Shape
@@ -112,7 +112,7 @@ class FilledBatch:
     wanted: Tensor  # (sum(last),): the indices of the tokens whose hidden states are read
 
     @classmethod
-    def of(cls, sequences: Sequence[list[int]], last: Sequence[int]) -> "FilledBatch":
+    def of(cls, sequences: Sequence[list[int]], last: Sequence[int]) -> "GraphBatch":
         """Pack the sequences, and append the filler row."""
         lengths = [len(tokens) for tokens in sequences]
         ends = np.cumsum(lengths)
@@ -128,13 +128,13 @@ class FilledBatch:
 
 
 def model_arguments(shape: Shape, values: Tensor) -> dict[str, Any]:
-    """Split `FilledBatch.values` into the keyword arguments of a packed forward pass."""
+    """Split `GraphBatch.values` into the keyword arguments of a packed forward pass."""
     tokens, positions, bounds = values.split([shape.tokens, shape.tokens, shape.rows + 1])
     return {
         "input_ids": tokens[None],
         "position_ids": positions[None],
         "attention_mask": values.new_ones(1, 1, 1, 1, dtype=torch.bool),  # a dummy: see `pack`
-        "packing": RowBounds(bounds.int(), shape.width),
+        "packing": VarlenLayout(bounds.int(), shape.width),
     }
 
 
@@ -147,7 +147,7 @@ class _SharedMemory:
 
     stream: torch.cuda.Stream = field(default_factory=torch.cuda.Stream)
     pool: Any = field(default_factory=torch.cuda.graph_pool_handle)
-    batch: FilledBatch | None = None  # the batch whose activations are in the pool
+    batch: GraphBatch | None = None  # the batch whose activations are in the pool
 
     @contextmanager
     def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
@@ -165,7 +165,7 @@ class _Recording:
     """The forward and backward graphs for one batch shape, with their static buffers."""
 
     def __init__(
-        self, model: LanguageModel, weights: Tensors, batch: FilledBatch, memory: _SharedMemory
+        self, model: LanguageModel, weights: Tensors, batch: GraphBatch, memory: _SharedMemory
     ) -> None:
         self._memory, memory.batch = memory, None
         self._values = batch.values.to(model.device)
@@ -193,14 +193,14 @@ class _Recording:
             self._weight_grads = torch.cat([g.flatten() for g in gradients if g is not None])
         self._states = states.detach()
 
-    def forward(self, batch: FilledBatch) -> Tensor:
+    def forward(self, batch: GraphBatch) -> Tensor:
         """Replay the forward graph, and return the hidden states (tokens, model width)."""
         self._values.copy_(batch.values, non_blocking=True)
         self._forward.replay()
         self._memory.batch = batch
         return self._states.clone()
 
-    def backward(self, batch: FilledBatch, state_grads: Tensor) -> list[Tensor]:
+    def backward(self, batch: GraphBatch, state_grads: Tensor) -> list[Tensor]:
         """Replay the backward graph, and return a gradient for each of `self.weights`."""
         if self._memory.batch is not batch:  # another pass has overwritten its activations
             self.forward(batch)
@@ -215,7 +215,7 @@ class _Replay(torch.autograd.Function):
     """Connects a recording to autograd, so that a backward pass replays its backward graph."""
 
     @staticmethod
-    def forward(context: Any, recording: _Recording, batch: FilledBatch, *_: Tensor) -> Tensor:
+    def forward(context: Any, recording: _Recording, batch: GraphBatch, *_: Tensor) -> Tensor:
         context.recording, context.batch = recording, batch
         return recording.forward(batch)
 

@@ -166,6 +166,6 @@ class GradientDescent(Trainer):
 
 def _graphs_for(learner: Learner, tasks: Sequence[Task]) -> CudaGraphs | None:
     is_fixed = learner.adapter.supports_cuda_graphs and not any(t.training.dropout for t in tasks)
-    if is_fixed and CudaGraphs.suit(learner.model):
+    if is_fixed and CudaGraphs.supports(learner.model):
         return CudaGraphs(learner.model, {**learner.adapter.parameters()})
     return None

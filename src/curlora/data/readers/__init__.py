@@ -5,12 +5,12 @@ from pathlib import Path
 
 from curlora.config import Source
 from curlora.config.sources import FILE_SETTINGS
-from curlora.data.cells import Table
 from curlora.data.readers.arrow import read_parquet, read_saved_dataset
 from curlora.data.readers.delimited import read_delimited
 from curlora.data.readers.files import File, open_file
 from curlora.data.readers.objects import read_json
 from curlora.data.readers.workbook import read_workbook
+from curlora.data.tables import Table
 from curlora.errors import InputError
 
 __all__ = ["Table", "read_table", "refuse_unused_settings"]

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from curlora.data.cells import Table, listed
 from curlora.data.readers.files import File, refuse_large_file, refuse_large_table
+from curlora.data.tables import Table, format_names
 from curlora.errors import InputError, suggest
 
 
@@ -85,7 +85,9 @@ def pick_split(origin: str, splits: Collection[str], wanted: str | None, role: s
         return wanted or role
     if wanted:
         raise InputError(f'{origin}: there is no split "{wanted}". {suggest(wanted, splits)}')
-    raise InputError(f"{origin}: has the splits {listed(list(splits))}. Name one with `split`.")
+    raise InputError(
+        f"{origin}: has the splits {format_names(list(splits))}. Name one with `split`."
+    )
 
 
 def _stored_class_names(schema: Any) -> dict[str, list[str]]:

@@ -10,9 +10,9 @@ from itertools import chain, dropwhile, islice
 from typing import Any
 
 from curlora.config import Source
-from curlora.data.cells import Table, name_key, normalize_text, shorten
 from curlora.data.readers import files
 from curlora.data.readers.files import File, refuse_large_table
+from curlora.data.tables import Table, name_key, normalize_text, shorten
 from curlora.errors import InputError
 
 Record = tuple[int, list[str]]  # the number of a row's first line, and its cells

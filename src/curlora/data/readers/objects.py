@@ -8,10 +8,10 @@ from itertools import islice
 from typing import Any
 
 from curlora.config import Source
-from curlora.data.cells import Table
 from curlora.data.readers.arrow import arrow_table, dataset_table, pick_split
 from curlora.data.readers.delimited import count_wanted
 from curlora.data.readers.files import File, refuse_large_table
+from curlora.data.tables import Table
 from curlora.errors import InputError
 
 _VALUE_START = re.compile(r"[^\s,]")

@@ -11,10 +11,10 @@ from typing import Any
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
 from curlora.config import Source
-from curlora.data.cells import Table, listed
 from curlora.data.readers import files
 from curlora.data.readers.delimited import SAMPLE_ROWS, Record, count_wanted, grid_table
 from curlora.data.readers.files import File
+from curlora.data.tables import Table, format_names
 from curlora.errors import InputError, suggest
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})(\d{1,7})"[^>/]*>')
@@ -84,7 +84,7 @@ def _pick_sheet(file: File, sheets: dict[str, Any], wanted: Collection[str]) -> 
     matches = {name: best_match(sheet) for name, sheet in sheets.items()}
     best = [name for name in matches if matches[name] == max(matches.values())]
     if len(best) > 1:
-        raise InputError(f"{file}: has the sheets {listed(best)}. Name one with `sheet`.")
+        raise InputError(f"{file}: has the sheets {format_names(best)}. Name one with `sheet`.")
     return best[0]
 
 

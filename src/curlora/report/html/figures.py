@@ -10,7 +10,7 @@ import numpy as np
 
 from curlora.analysis.diagnosis import majority_class
 from curlora.analysis.intervals import Estimate
-from curlora.analysis.statistics import Runs, When
+from curlora.analysis.paired import Runs, When
 from curlora.analysis.study import MethodRuns, StageSequence
 from curlora.report.html.charts import Chart, Point, Series, Style, assign_styles
 from curlora.report.report import Report

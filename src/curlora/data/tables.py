@@ -84,7 +84,7 @@ class Table:
         if not found:
             offer = suggest(name, self.columns)
             if not offer.startswith("Did"):
-                offer = f"Its columns are: {listed(self.columns)}."
+                offer = f"Its columns are: {format_names(self.columns)}."
             raise InputError(
                 f'{self.origin}: there is no column "{name}". {offer} The setting `{setting}` '
                 f"names it.{self.hint}"
@@ -158,7 +158,7 @@ def name_key(name: str) -> str:
     return re.sub(r"[ _-]+", " ", normalize_text(name).casefold())
 
 
-def label_spelling(value: Any) -> str:
+def normalize_label(value: Any) -> str:
     """Return a label as it is displayed: " Sport " is "Sport", "1.0" is "1", "TRUE" is "true".
 
     Args:
@@ -175,7 +175,7 @@ def label_spelling(value: Any) -> str:
 
 def label_key(value: Any) -> str:
     """Return a key that is equal for all spellings of one label."""
-    spelling = _FINAL_PERIOD.sub("", label_spelling(value).translate(_FULL_WIDTH).casefold())
+    spelling = _FINAL_PERIOD.sub("", normalize_label(value).translate(_FULL_WIDTH).casefold())
     return _BOOLEANS.get(spelling, spelling)
 
 
@@ -236,7 +236,7 @@ def shorten(text: str) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def listed(names: list[str]) -> str:
+def format_names(names: list[str]) -> str:
     """Join names with commas for a message.
 
     Args:

@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from curlora.config import Source
-from curlora.data.cells import CellError, cell_text, label_key, listed, name_key
 from curlora.data.labels import looks_like_free_text
 from curlora.data.readers import Table, read_table
+from curlora.data.tables import CellError, cell_text, format_names, label_key, name_key
 from curlora.errors import InputError
 
 _LABEL_NAMES = (
@@ -28,7 +28,7 @@ _SAMPLE_ROWS = 5000
 
 
 @dataclass
-class Guess:
+class TaskGuess:
     """The guessed settings for one file."""
 
     rows: int
@@ -67,7 +67,7 @@ class _Column:
         )
 
 
-def guess_task(path: Path) -> Guess:
+def guess_task(path: Path) -> TaskGuess:
     """Guess a file's task format, and which columns hold the text and the label or answer.
 
     Args:
@@ -75,7 +75,7 @@ def guess_task(path: Path) -> Guess:
     """
     table = read_table(path, wanted=_KNOWN_NAMES, role="train")
     table = replace(table, repeated=())  # a repeated name matters only if its column is used
-    guess = Guess(len(table))
+    guess = TaskGuess(len(table))
     if table.hint and _lacks_header(table):
         guess.options["columns"] = [f"column{n + 1}" for n in range(len(table.columns))]
         table = read_table(path, Source(path=path, **guess.options))
@@ -95,12 +95,16 @@ def guess_task(path: Path) -> Guess:
         target = named[0] if named else classes[0].name
         guess.settings = {"label": target}
         if others := [col.name for col in classes if col.name != target]:
-            guess.remarks["label"] = f"a guess; it could also be {listed(others)}"
+            guess.remarks["label"] = f"a guess; it could also be {format_names(others)}"
     else:
-        raise InputError(f"{table.origin}: no column looks like classes ({listed(table.columns)}).")
+        raise InputError(
+            f"{table.origin}: no column looks like classes ({format_names(table.columns)})."
+        )
     texts = _text_columns([col for col in columns if col.name != target and col.values])
     if not texts:
-        raise InputError(f"{table.origin}: no column looks like text ({listed(table.columns)}).")
+        raise InputError(
+            f"{table.origin}: no column looks like text ({format_names(table.columns)})."
+        )
     guess.settings = {"text": texts if texts[1:] else texts[0], **guess.settings}
     _add_skip_settings(guess, table, texts, target)
     return guess
@@ -142,10 +146,10 @@ def _text_columns(columns: list[_Column]) -> list[str]:
     return texts or [col.name for col in sorted(lettered, key=lambda col: col.mean_words)[-1:]]
 
 
-def _add_skip_settings(guess: Guess, table: Table, texts: list[str], target: str) -> None:
+def _add_skip_settings(guess: TaskGuess, table: Table, texts: list[str], target: str) -> None:
     """Set `skip_unlabelled` and `skip_empty` if some rows have no label or no text."""
     for setting, names in (("skip_unlabelled", [target]), ("skip_empty", texts)):
         rows = zip(*(table.column(name, "text") for name in names), strict=True)
         if gaps := sum(all(c is None or not str(c).strip() for c in row) for row in rows):
             guess.settings[setting] = True
-            guess.remarks[setting] = f"{listed(names)} is empty in {gaps:,} of the rows"
+            guess.remarks[setting] = f"{format_names(names)} is empty in {gaps:,} of the rows"
