@@ -18,8 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from curlora.config import TaskConfig, TrainingConfig
 from curlora.data.examples import Example, Split, TaskData
 from curlora.model import packing
-from curlora.model.loading import choose_device, choose_dtype, prepare_model
-from curlora.model.speedups import fuse_activations
+from curlora.model.loading import choose_device, choose_dtype, fuse_activations, prepare_model
 from curlora.tasks.base import ModelTokenizer
 from curlora.tasks.head import HeadTask
 

@@ -4,56 +4,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from curlora.adapter import CURLoRAConfig
-    from curlora.analysis.metrics import compute_accuracy, compute_perplexity
-    from curlora.api.evaluate import evaluate
-    from curlora.api.export import export_model
-    from curlora.api.gate import gate
-    from curlora.api.predict import predict
-    from curlora.api.report import compare, load_results
-    from curlora.api.run import run
-    from curlora.api.score import score
-    from curlora.errors import InputError
-    from curlora.methods.strategies import Strategy
-
-__all__ = [
-    "CURLoRAConfig",
-    "InputError",
-    "Strategy",
-    "compare",
-    "compute_accuracy",
-    "compute_perplexity",
-    "evaluate",
-    "export_model",
-    "gate",
-    "load_results",
-    "predict",
-    "run",
-    "score",
-]
+    from curlora.adapter import CURLoRAConfig as CURLoRAConfig
+    from curlora.analysis.metrics import compute_accuracy as compute_accuracy
+    from curlora.analysis.metrics import compute_perplexity as compute_perplexity
+    from curlora.api.evaluate import evaluate as evaluate
+    from curlora.api.export import export_model as export_model
+    from curlora.api.gate import gate as gate
+    from curlora.api.predict import predict as predict
+    from curlora.api.report import compare as compare
+    from curlora.api.report import load_results as load_results
+    from curlora.api.run import run as run
+    from curlora.api.score import score as score
+    from curlora.errors import InputError as InputError
+    from curlora.methods.strategies.base import Strategy as Strategy
 
 # Names load on first use: importing torch takes seconds, and most commands never need it.
-_HOMES = {
-    "CURLoRAConfig": "curlora.adapter",
-    "InputError": "curlora.errors",
-    "Strategy": "curlora.methods.strategies",
-    "compare": "curlora.api.report",
-    "compute_accuracy": "curlora.analysis.metrics",
-    "compute_perplexity": "curlora.analysis.metrics",
-    "evaluate": "curlora.api.evaluate",
-    "export_model": "curlora.api.export",
-    "gate": "curlora.api.gate",
-    "load_results": "curlora.api.report",
-    "predict": "curlora.api.predict",
-    "run": "curlora.api.run",
-    "score": "curlora.api.score",
+_MODULES = {
+    "CURLoRAConfig": "adapter",
+    "InputError": "errors",
+    "Strategy": "methods.strategies.base",
+    **dict.fromkeys(["compute_accuracy", "compute_perplexity"], "analysis.metrics"),
+    **dict.fromkeys(["compare", "load_results"], "api.report"),
+    **{name: f"api.{name}" for name in ("evaluate", "gate", "predict", "run", "score")},
+    "export_model": "api.export",
 }
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'curlora' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"curlora.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,9 +5,8 @@ import torch
 
 from curlora.config import ModelSettings, TextConfig
 from curlora.data.model_files import find_model
-from curlora.data.texts import TextData, load_text
+from curlora.data.texts import TextData, cut_into_windows, load_text
 from curlora.data.tokenization import plain_text_tokenizer
-from curlora.data.windows import cut_into_windows
 from curlora.errors import InputError
 from curlora.evaluation.evaluator import score_windows
 from curlora.model.loading import load_model, prepare_model

@@ -14,7 +14,7 @@ from curlora.data.model_files import find_model
 from curlora.model.learner import Head
 from curlora.runner.resources import RunResources
 from curlora.tasks.base import Row
-from curlora.training.batches import Batch, stage_batches
+from curlora.training.trainer import Batch, stage_batches
 from tests.support import tiny_network
 
 

@@ -8,8 +8,7 @@ from transformers.activations import NewGELUActivation
 from curlora.config import ModelSettings
 from curlora.data.model_files import find_model
 from curlora.errors import InputError
-from curlora.model.loading import choose_device, choose_dtype, load_model
-from curlora.model.speedups import fuse_activations
+from curlora.model.loading import choose_device, choose_dtype, fuse_activations, load_model
 from tests.support import save_tiny_model, tiny_network, tiny_tokenizer
 
 CPU = torch.device("cpu")

@@ -70,3 +70,15 @@ def test_a_sweep_of_what_the_checkpoints_are_shown_is_refused(mixed, tmp_path, t
     mixed["training"]["max_length"] = {"sweep": [32, 64]}
     with pytest.raises(InputError, match="a sweep changes what the checkpoints are shown"):
         curlora.evaluate(mixed, [tiny_model], tmp_path / "out", progress=False)
+
+
+def test_a_report_of_two_folders_heads_each_by_its_own_checkpoints(
+    cli, mixed, tmp_path, tiny_model
+):
+    mixed["tasks"] = mixed["tasks"][-1:]
+    for name in ("early", "late"):
+        model = AutoModelForCausalLM.from_pretrained(tiny_model)
+        get_peft_model(model, LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path / name)
+        curlora.evaluate(mixed, [tmp_path / name], tmp_path / f"of-{name}", progress=False)
+    printed = cli("report", tmp_path / "of-early", tmp_path / "of-late").out
+    assert "seen after early" in printed and "seen after late" in printed

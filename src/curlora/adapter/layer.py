@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from curlora.adapter import base_weights
+from curlora.adapter import sampling
 from curlora.adapter.config import CURLoRAConfig
 from curlora.adapter.sampling import sample_factors
 
@@ -47,7 +47,7 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
                 f"{name} is {type(base_layer)}, and CURLoRA adapts only linear layers. "
                 "Leave it out of `target_modules`, or train all of it with `modules_to_save`."
             )
-        base_weights.check_readable(base_layer.weight, name)
+        sampling.check_readable(base_layer.weight, name)
         self.base_layer = base_layer
         self.name = name
         self.quantization_backend = resolve_quantization_backend(base_layer)
@@ -110,7 +110,7 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
     def undo_offloading(self) -> None:
         """Keep the small factors on the execution device. The base weight stays offloaded."""
         for store in (self.curlora_C, self.curlora_U, self.curlora_R):
-            base_weights.stop_offloading(store)
+            sampling.stop_offloading(store)
 
     def dense_update(self, adapter_name: str) -> Tensor:
         """Return alpha * C U R (out_features, in_features), in at least float32."""
@@ -124,7 +124,7 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
 
     def frozen_weight(self) -> Tensor:
         """Return W (out_features, in_features), dequantised and without any merged update."""
-        with base_weights.readable_weight(self):
+        with sampling.readable_weight(self):
             if self._weight_before_merge is None:
                 return self._read_weight()
             return self._weight_before_merge.to(self._read_weight())
@@ -144,7 +144,7 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
                 f"{self.name}: merging {names} would put NaN or infinity into the weight. "
                 "Training has probably diverged: use an earlier checkpoint."
             )
-        with base_weights.writable_weight(self):
+        with sampling.writable_weight(self):
             self._write_weight(merged)
             error = at_least_float32(self._read_weight()) - frozen - update
         self._weight_before_merge = frozen.cpu()  # subtracting would not undo the rounding
@@ -154,7 +154,7 @@ class CURLoRALinear(nn.Module, BaseTunerLayer):
     def unmerge(self) -> None:
         """Restore the base weight from the copy that `merge` kept."""
         if self.merged:
-            with base_weights.writable_weight(self):
+            with sampling.writable_weight(self):
                 self._write_weight(self.frozen_weight())
             self._weight_before_merge = None
             self.merged_adapters = []

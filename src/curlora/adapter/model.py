@@ -10,9 +10,9 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
 from curlora.adapter import diagnostics
-from curlora.adapter.base_weights import prevent_repacking
 from curlora.adapter.config import CURLoRAConfig, MethodType, default_targets
 from curlora.adapter.layer import CURLoRALinear, curlora_layers
+from curlora.adapter.sampling import prevent_repacking
 
 
 class CURLoRAModel(BaseTuner):

@@ -1,11 +1,17 @@
-"""Sample the columns and rows of a frozen weight that become C and R."""
+"""Read a frozen weight, even a quantised or offloaded one, and sample C and R from it."""
 
 import hashlib
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
+from accelerate.hooks import remove_hook_from_module
+from accelerate.utils import align_module_device, has_offloaded_params
 from numpy.typing import NDArray
-from torch import Tensor
+from peft.tuners.tuners_utils import onload_layer
+from torch import Tensor, nn
 
 from curlora.adapter.config import CURLoRAConfig
 
@@ -59,3 +65,67 @@ def probabilities(squared_norms: NDArray[np.float64], config: CURLoRAConfig) -> 
     weights[usable] = shares ** {"inverted": -1, "uniform": 0, "norm": 1}[config.sampling]
     weights /= weights.sum()
     return weights
+
+
+def check_readable(weight: Tensor, layer_name: str) -> None:
+    """Raise ValueError unless the weight is a plain float tensor or bitsandbytes can decode it."""
+    # Other quantisers also subclass `nn.Linear`, and their codes must not be sampled as weights.
+    is_plain = type(weight.data) is Tensor and weight.is_floating_point() and weight.itemsize > 1
+    if not is_plain and type(weight).__name__ not in ("Params4bit", "Int8Params"):
+        raise ValueError(
+            f"{layer_name} holds its weight as {type(weight).__name__} of {weight.dtype}, which "
+            "CURLoRA cannot sample. Load the model unquantised, or quantised with bitsandbytes."
+        )
+    if getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False):
+        raise ValueError(
+            f"{layer_name}: bitsandbytes has repacked this weight for inference on the CPU, and it "
+            "can no longer be read. Load the model again, and add the adapter before running it."
+        )
+
+
+def prevent_repacking(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights at the first evaluation on AVX512-BF16 CPUs.
+
+    Repacked weights dequantise to wrong values, and use a code path meant only for inference.
+
+    Args:
+        model: Changed in place. Modules that are not from bitsandbytes are left alone.
+    """
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+def readable_weight(layer: Any) -> AbstractContextManager[None]:
+    """Load an adapted layer's base weight inside the context, if it is offloaded."""
+    return align_module_device(layer.base_layer) if layer.weight.is_meta else nullcontext()
+
+
+def writable_weight(layer: Any) -> AbstractContextManager[None]:
+    """Load the base weight like `readable_weight`, and keep changes made inside the context."""
+    return onload_layer(layer) if layer.weight.is_meta else nullcontext()
+
+
+def stop_offloading(factors: Any) -> None:
+    """Move an offloaded dict of factors to its execution device, and remove Accelerate's hook."""
+    # The hook loads a module's tensors when the module is called, and a dict is never called.
+    if not has_offloaded_params(factors):
+        return
+    hook = factors._hf_hook
+    hook.weights_map = {
+        name: _read_offloaded(hook.weights_map, name) if factor.is_meta else factor
+        for name, factor in factors.items()
+    }
+    remove_hook_from_module(factors)
+    factors.to(hook.execution_device)
+
+
+def _read_offloaded(weights_map: Any, adapter_name: str) -> Tensor:
+    try:
+        value: Tensor = weights_map[adapter_name]
+    except KeyError:
+        # On disk, PEFT stores "layer.curlora_U.default" as "layer.default.curlora_U".
+        store: Mapping[str, Tensor] = weights_map.dataset
+        layer, _, factor = weights_map.prefix.removesuffix(".").rpartition(".")
+        value = store[f"{layer}.{adapter_name}.{factor}"]
+    return value

@@ -12,9 +12,8 @@ from curlora.config import Experiment, Method, TrainingConfig
 from curlora.config.training import INPUT_SETTINGS
 from curlora.data.examples import Example, TaskData
 from curlora.data.inputs import Inputs
-from curlora.data.texts import TextData
+from curlora.data.texts import TextData, cut_into_windows
 from curlora.data.tokenization import encode_examples, plain_text_tokenizer, prompt_text
-from curlora.data.windows import cut_into_windows
 from curlora.store.types import Finding
 
 ENOUGH_ROWS = 100  # With fewer, an accuracy's interval can be wider than 10 points either way.

@@ -11,7 +11,7 @@ from curlora.analysis.metrics import Measure
 from curlora.analysis.paired import Runs, Trajectory
 from curlora.analysis.study import PROPORTIONS
 from curlora.errors import InputError, suggest
-from curlora.store.selection import stage_number
+from curlora.store.folder import stage_number
 from curlora.store.types import Manifest, PlannedStage
 
 _ROUNDING = 1e-9  # In floating point, 0.85 - 0.83 is slightly above 0.02.

@@ -106,9 +106,9 @@ def group_rows(table: Table) -> dict[RunKey, dict[str, StageRows]]:
     for name in _REQUIRED if scored_otherwise else (*_REQUIRED, "prediction", "gold"):
         if name not in columns:
             raise InputError(
-                f'{table.origin}: there is no column "{name}", only {format_names(table.columns)}. A '
-                "table of predictions has method, seed, order, stage, task, example, prediction "
-                "and gold."
+                f'{table.origin}: there is no column "{name}", only {format_names(table.columns)}. '
+                "A table of predictions has method, seed, order, stage, task, example, "
+                "prediction and gold."
             )
     runs: dict[RunKey, dict[str, StageRows]] = defaultdict(lambda: defaultdict(StageRows))
     for index in range(len(table)):

@@ -96,8 +96,11 @@ class Study:
         """The distinct sequences of stages, by task order, with an order's standard one first."""
         groups = defaultdict(list)
         for run in sorted(self.runs, key=lambda run: (not run.is_joint, run.last)):
-            groups[run.info.order, run.custom_stages].append(run)
-        standard = [m for m in self.main_methods if not any(run.custom_stages for run in m.runs)]
+            # Checkpoints from elsewhere are headed by their titles, which differ between folders.
+            titles = tuple((stage.title,) for stage in run.record.stages if stage.title)
+            groups[run.info.order, titles or run.custom_stages].append(run)
+        custom = {run.info.method for (_, stages), runs in groups.items() if stages for run in runs}
+        standard = [m for m in self.main_methods if m.name not in custom]
         sequences = []
         for (order, stages), runs in sorted(groups.items()):
             # A standard method keeps its column even in an order that it has no run of.

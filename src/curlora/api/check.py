@@ -1,17 +1,15 @@
 """`curlora check`: validate an experiment and its data, without loading a model."""
 
-from pathlib import Path
-
 from curlora.analysis.checks import run_checks
 from curlora.analysis.preview import Preview, forecast, preview
 from curlora.config import Experiment
-from curlora.data.inputs import load_inputs, refuse_long_inputs
+from curlora.data.inputs import DataDir, load_inputs, refuse_long_inputs, resolve_data_dir
 from curlora.data.model_files import ModelUnavailableError, download_model, find_model
 from curlora.errors import WHERE_PATHS_START, InputError
 
 
 def check_experiment(
-    experiment: Experiment, data_dir: Path | None, rows: int = 0, download: bool = False
+    experiment: Experiment, data_dir: DataDir, rows: int = 0, download: bool = False
 ) -> Preview:
     """Read the data, and return a preview with `rows` rows of each split."""
     for method in experiment.methods:
@@ -20,7 +18,7 @@ def check_experiment(
                 f"{method.name}: `start_from`: there is no folder {method.start_from}. "
                 + WHERE_PATHS_START
             )
-    inputs = load_inputs(experiment, data_dir)
+    inputs = load_inputs(experiment, resolve_data_dir(data_dir))
     notices, expected = [], None
     try:
         files = find_model(experiment.model, experiment.document.folder, refresh=download)

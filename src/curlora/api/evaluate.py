@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike, fspath
-from pathlib import Path
 from typing import Any
 
 from curlora.analysis.results import Results
@@ -13,7 +12,7 @@ from curlora.config import Experiment, ExperimentSource
 from curlora.config.document import open_document
 from curlora.config.experiment import resolve_for_scoring
 from curlora.config.overrides import Overrides
-from curlora.data.inputs import Inputs, resolve_data_dir
+from curlora.data.inputs import DataDir, Inputs
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.report.console import terminal_progress
@@ -51,9 +50,7 @@ def evaluate(
     loaded, folder = open_evaluation(experiment, out, model, overrides or {})
     display = terminal_progress() if progress else Progress()
     names = [fspath(checkpoint) for checkpoint in checkpoints]
-    return evaluate_series(
-        loaded, names, folder, resolve_data_dir(data_dir), device, overwrite, display
-    )
+    return evaluate_series(loaded, names, folder, data_dir, device, overwrite, display)
 
 
 def open_evaluation(
@@ -71,7 +68,7 @@ def evaluate_series(
     experiment: Experiment,
     checkpoints: Sequence[str],
     folder: RunFolder,
-    data_dir: Path | None,
+    data_dir: DataDir,
     device: str,
     overwrite: bool,
     progress: Progress,

@@ -9,8 +9,7 @@ from pathlib import Path
 from curlora.analysis.gate import Gate, StageRuns, Verdict
 from curlora.analysis.paired import Trajectory
 from curlora.errors import InputError
-from curlora.store.folder import RunFolder
-from curlora.store.selection import select_runs, stage_number
+from curlora.store.folder import RunFolder, select_runs, stage_number
 
 
 def gate(

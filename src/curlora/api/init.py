@@ -9,6 +9,7 @@ from typing import Any
 
 from curlora.config import TextConfig
 from curlora.data.guessing import TaskGuess, guess_task
+from curlora.data.inputs import resolve_data_dir
 from curlora.data.sources import MissingFileError
 from curlora.data.texts import load_text
 from curlora.errors import InputError
@@ -51,7 +52,7 @@ def write_experiment(
         file=out.name,
         model=_yaml(model),
         tasks="".join(tasks),
-        perplexity=_perplexity(data_dir, notices),
+        perplexity=_perplexity(resolve_data_dir(data_dir), notices),
     )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

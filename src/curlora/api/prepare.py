@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 from curlora.analysis.checks import run_checks
 from curlora.config import Experiment, ModelSettings
 from curlora.data.examples import AbsentSplit
-from curlora.data.inputs import Inputs, load_inputs, refuse_long_inputs
+from curlora.data.inputs import DataDir, Inputs, load_inputs, refuse_long_inputs, resolve_data_dir
 from curlora.data.model_files import find_model
 from curlora.errors import InputError
 from curlora.progress import Progress
-from curlora.store.folder import RunFolder
-from curlora.store.selection import select_runs, stage_number
+from curlora.store.folder import RunFolder, select_runs, stage_number
 from curlora.store.stored_tasks import StoredTaskLoader
 from curlora.store.types import Finding, Manifest
 
@@ -37,10 +36,10 @@ def output_folder(out: str | PathLike[str] | None, name: str) -> RunFolder:
 
 
 def prepare(
-    experiment: Experiment, folder: RunFolder, data_dir: Path | None, progress: Progress
+    experiment: Experiment, folder: RunFolder, data_dir: DataDir, progress: Progress
 ) -> "Session":
     """Read the experiment's data, find its model, and tell the user what looks wrong."""
-    earlier = folder.manifest()
+    earlier, data_dir = folder.manifest(), resolve_data_dir(data_dir)
     inputs = load_inputs(
         experiment, data_dir, StoredTaskLoader(folder, earlier, experiment, data_dir)
     )

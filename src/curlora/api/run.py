@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from curlora.analysis.results import Results
 from curlora.api.prepare import output_folder, prepare
 from curlora.api.report import LiveResults, write_report
 from curlora.config import Experiment, ExperimentSource, load_experiment
-from curlora.data.inputs import resolve_data_dir
+from curlora.data.inputs import DataDir
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.report.console import terminal_progress
@@ -68,7 +67,7 @@ def run(
     how = Execution(device, overwrite, track, ray, cpus_per_run, gpus_per_run)
     display = terminal_progress() if progress else Progress()
     folder = output_folder(out, loaded.name)
-    return run_experiment(loaded, folder, resolve_data_dir(data_dir), how, display)
+    return run_experiment(loaded, folder, data_dir, how, display)
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ class Execution:
 def run_experiment(
     experiment: Experiment,
     folder: RunFolder,
-    data_dir: Path | None,
+    data_dir: DataDir,
     how: Execution,
     progress: Progress,
 ) -> Results:

@@ -1,4 +1,4 @@
-"""Arguments in, exit codes out: 0 done, 1 a run failed, 2 bad input, 3 a gate failed.
+"""The command line. Exit codes: 0 done, 1 a run failed, 2 bad input, 3 a gate failed.
 
 Commands import what they need when they run, so that `--help` answers at once.
 """
@@ -10,30 +10,12 @@ from typing import Annotated, NoReturn
 
 from typer import Exit, Option, Typer
 
-from curlora.cli.check import check
-from curlora.cli.evaluate import evaluate
-from curlora.cli.export import export
-from curlora.cli.gate import gate
-from curlora.cli.init import init, schema
-from curlora.cli.predict import predict
-from curlora.cli.report import report
-from curlora.cli.run import run
-from curlora.cli.score import score
+from curlora.cli.experiments import check, evaluate, init, run, schema
+from curlora.cli.results import export, gate, predict, report, score
 from curlora.errors import InputError, StorageError
 
 app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (
-    run,
-    check,
-    init,
-    schema,
-    report,
-    score,
-    evaluate,
-    predict,
-    export,
-    gate,
-):
+for command in (run, check, init, schema, report, score, evaluate, predict, export, gate):
     app.command()(command)
 
 

@@ -8,7 +8,7 @@ strategies is in `strategies.py`, beside their settings.
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from curlora.config.training import INPUT_SETTINGS, TrainingConfig
 
@@ -19,15 +19,16 @@ class Spec:
 
     Args:
         name: The name in experiment files. It is stored and hashed, so it never changes.
-        impl: The class that implements it, as `module:Class` within the package.
+        impl: The class that implements it, as `module:Class` within the kind's `package`.
     """
 
+    package: ClassVar[str]
     name: str
     impl: str
 
     def load(self) -> Any:
         """Import the implementing class."""
-        return pkgutil.resolve_name(f"curlora.{self.impl}")
+        return pkgutil.resolve_name(f"curlora.{self.package}.{self.impl}")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class FormatSpec(Spec):
         generates: Answers are free text scored by `metric`, and not one of a set of options.
     """
 
+    package = "tasks"
     settings: tuple[str, ...]
     has_head: bool = False
     generates: bool = False
@@ -58,19 +60,20 @@ class MethodPartSpec(Spec):
     no_looking_back: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AdapterSpec(MethodPartSpec):
     """An adapter: the weights that train.
 
     Args:
         settings: The keys of `MethodEntry` that it reads, of those that not every adapter does.
         unused_training: The training settings that have no effect on it.
-        trainer: The `Trainer` that fits it, named as `impl` is.
+        trainer: The `Trainer` that fits it, as `module:Class` within `curlora`.
         changes_model: False for a control, which trains only the heads.
         trains_all_weights: It trains the base model's own weights.
         takes_steps: It is fitted by gradient steps, to which a strategy can add a loss.
     """
 
+    package = "methods.adapters"
     settings: tuple[str, ...] = ()
     unused_training: frozenset[str] = frozenset()
     trainer: str = "training.trainer:GradientDescent"
@@ -94,58 +97,51 @@ _CLASSES = ("label", "labels", "classes")
 _PROMPT = ("prompt", "chat", "truncate")
 DECODING_SETTINGS = ("max_new_tokens", "stop", "decoding")
 FORMATS = by_name(
-    FormatSpec("head", "tasks.head:HeadTask", (*_CLASSES, "head"), has_head=True),
+    FormatSpec("head", "head:HeadTask", (*_CLASSES, "head"), has_head=True),
     FormatSpec(
         "label_words",
-        "tasks.label_words:LabelWordsTask",
+        "label_words:LabelWordsTask",
         (*_CLASSES, *_PROMPT, "words", "choices", "normalize"),
     ),
     FormatSpec(
         "generation",
-        "tasks.generation:GenerationTask",
+        "generation:GenerationTask",
         (*_PROMPT, *DECODING_SETTINGS, "answer", "messages", "metric"),
         generates=True,
     ),
 )
 
-_NO_ADAPTER = "model.learner:Adapter"
 _LOW_RANK = ("rank", "alpha", "target_modules", "start_from")
 _ONE_STEP = "`probe` is fitted in one step"
 ADAPTERS = by_name(
     AdapterSpec(
         "frozen",
-        _NO_ADAPTER,
+        "controls:NoAdapter",
         changes_model=False,
         unused_training=frozenset({"learning_rate"}),
         clashes=dict.fromkeys(("isolated", "anchor"), "`frozen` never changes the model"),
     ),
     AdapterSpec(
         "probe",
-        _NO_ADAPTER,
-        trainer="methods.adapters.probe:LogisticFit",
+        "controls:NoAdapter",
+        trainer="methods.adapters.controls:LogisticFit",
         changes_model=False,
         takes_steps=False,
         unused_training=frozenset(TrainingConfig.model_fields) - INPUT_SETTINGS,
         clashes=dict.fromkeys(("isolated", "anchor"), _ONE_STEP),
         no_looking_back=_ONE_STEP,
     ),
-    AdapterSpec("lora", "methods.adapters.low_rank:LoRA", settings=(*_LOW_RANK, "init")),
+    AdapterSpec("lora", "low_rank:LoRA", (*_LOW_RANK, "init")),
     AdapterSpec(
-        "curlora",
-        "methods.adapters.low_rank:CURLoRA",
-        settings=(*_LOW_RANK, "sampling", "smoothing", "replacement"),
+        "curlora", "low_rank:CURLoRA", (*_LOW_RANK, "sampling", "smoothing", "replacement")
     ),
-    AdapterSpec(
-        "full", "methods.adapters.full:Full", settings=("start_from",), trains_all_weights=True
-    ),
-    AdapterSpec(
-        "peft",
-        "methods.adapters.peft_adapter:GenericPeftAdapter",
-        settings=("config", "start_from"),
-    ),
+    AdapterSpec("full", "full:Full", ("start_from",), trains_all_weights=True),
+    AdapterSpec("peft", "peft_adapter:GenericPeftAdapter", ("config", "start_from")),
 )
 
-EXTERNAL = AdapterSpec("checkpoints", _NO_ADAPTER, unused_training=frozenset({"learning_rate"}))
+EXTERNAL = AdapterSpec(
+    "checkpoints", "controls:NoAdapter", unused_training=frozenset({"learning_rate"})
+)
 """Stands for weights that were trained elsewhere. An experiment file cannot name it."""
 
 

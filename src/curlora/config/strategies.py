@@ -108,7 +108,7 @@ class PlugIn(StrategySettings):
         return class_source(self.code or object)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class StrategySpec(MethodPartSpec):
     """A strategy: what is done against forgetting.
 
@@ -125,6 +125,7 @@ class StrategySpec(MethodPartSpec):
         extra_copies: Copies of the adapter's weights in its state, for the disk forecast.
     """
 
+    package = "methods.strategies"
     settings: type[StrategySettings] = Plain
     looks_back: bool = False
     one_stage: bool = False
@@ -138,50 +139,39 @@ class StrategySpec(MethodPartSpec):
 
 
 STRATEGIES = by_name(
-    StrategySpec("sequential", "methods.strategies.base:BuiltIn"),
+    StrategySpec("sequential", "base:BuiltIn"),
     StrategySpec(
         "joint",
-        "methods.strategies.base:Joint",
+        "base:Joint",
         one_stage=True,
         no_looking_back="`joint` has no earlier task",
         clashes={"isolated": "`joint` has no earlier task"},
     ),
     StrategySpec(
         "isolated",
-        "methods.strategies.adapter_per_task:Isolated",
+        "adapter_per_task:Isolated",
         adapter_per_task=True,
         isolates_tasks=True,
         no_looking_back="under `isolated` no task can harm another",
         clashes={"anchor": "under `isolated` perplexity is the untouched model's"},
     ),
+    StrategySpec("replay", "replay:Replay", ReplaySettings, looks_back=True, extra_batches=1),
     StrategySpec(
-        "replay",
-        "methods.strategies.replay:Replay",
-        settings=ReplaySettings,
-        looks_back=True,
-        extra_batches=1,
-    ),
-    StrategySpec(
-        "ewc",
-        "methods.strategies.ewc:Ewc",
-        settings=EwcSettings,
-        looks_back=True,
-        needs_shared_weights=True,
-        extra_copies=2,
+        "ewc", "ewc:Ewc", EwcSettings, looks_back=True, needs_shared_weights=True, extra_copies=2
     ),
     StrategySpec(
         "distill",
-        "methods.strategies.distill:Distill",
-        settings=DistillSettings,
+        "distillation:Distill",
+        DistillSettings,
         looks_back=True,
         needs_heads=True,
         needs_shared_weights=True,
     ),
-    StrategySpec("anchor", "methods.strategies.anchor:Anchor", settings=AnchorSettings),
+    StrategySpec("anchor", "distillation:Anchor", AnchorSettings),
     StrategySpec(
         "orthogonal",
-        "methods.strategies.adapter_per_task:Orthogonal",
-        settings=OrthogonalSettings,
+        "adapter_per_task:Orthogonal",
+        OrthogonalSettings,
         looks_back=True,
         adapter_per_task=True,
         only_adapter="lora",

@@ -10,9 +10,10 @@ from curlora.config.strategies import StrategySettings
 from curlora.data.examples import TaskData
 from curlora.data.sources import MissingFileError
 from curlora.data.tasks import load_task
-from curlora.data.texts import TextData, load_anchor_texts, load_text
-from curlora.data.windows import window_size
+from curlora.data.texts import TextData, load_anchor_texts, load_text, window_size
 from curlora.errors import InputError, suggest
+
+DataDir = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def load_inputs(
     return Inputs({task.name: loaded[task.name] for task in experiment.tasks}, texts, anchors)
 
 
-def resolve_data_dir(given: str | os.PathLike[str] | None) -> Path | None:
+def resolve_data_dir(given: DataDir) -> Path | None:
     """Return the folder of built-in data sets, or None to download them from the Hub.
 
     Args:

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from curlora.data.texts import TextData
-from curlora.data.windows import WindowedText
+from curlora.data.texts import TextData, WindowedText
 from curlora.evaluation.drift import drift
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner

@@ -17,9 +17,7 @@ from curlora.model.tensors import Tensors
 
 
 class Adapter:
-    """The part of the model that trains. This base class adds nothing, and serves the controls.
-
-    A subclass attaches itself to the network in its constructor.
+    """The part of the model that trains. A subclass attaches itself in its constructor.
 
     Args:
         model: The frozen model.

@@ -1,6 +1,9 @@
-"""Make a `LanguageModel`: load one from its files, or borrow one that a user has in memory."""
+"""Make a `LanguageModel`: load one and speed it up, or borrow one that a user has in memory."""
 
+import ctypes
 import logging
+import math
+import platform
 import random
 import warnings
 from collections.abc import Iterator
@@ -12,16 +15,23 @@ import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.nn.functional import gelu
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
+from transformers.activations import NewGELUActivation
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from curlora.adapter.base_weights import prevent_repacking
+from curlora.adapter.sampling import prevent_repacking
 from curlora.data.model_files import ModelFiles, not_causal_error, position_limit
 from curlora.errors import InputError
 from curlora.model.language_model import LanguageModel
 from curlora.model.packing import enable_packing
-from curlora.model.speedups import fuse_activations, keep_freed_memory
 from curlora.model.tensors import seeded
+
+# GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (_LINEAR + _CUBIC x^2).
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # `mallopt` parameters, from glibc's malloc.h
 
 
 def choose_device(name: str) -> torch.device:
@@ -210,3 +220,55 @@ def quiet_libraries() -> Iterator[None]:
         settings.set_tqdm_hook(hook)
         for logger, level in levels.items():
             logger.setLevel(level)
+
+
+def fuse_activations(network: nn.Module) -> None:
+    """Replace GPT-2's GELU, which takes eight operations, with an equivalent that takes fewer.
+
+    Args:
+        network: Changed in place. It may be on any device.
+    """
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(parent, name, _TanhGelu())
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep up to 1 GB of freed memory for reuse. This affects the whole process."""
+    # By default it returns large blocks to the kernel, which zeroes them again page by page.
+    # That costs about a tenth of a training step on a CPU.
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    # Older versions of glibc refuse a threshold above 32 MB.
+    if any(libc.mallopt(_M_MMAP_THRESHOLD, megabytes << 20) for megabytes in (128, 32)):
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+class _TanhGelu(nn.Module):
+    """The tanh approximation of GELU, computed in the fastest way for the device and dtype."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_cpu and x.dtype == torch.float32):
+            return gelu(x, approximate="tanh")
+        output: Tensor = _SigmoidGelu.apply(x)  # type: ignore[no-untyped-call]
+        return output
+
+
+class _SigmoidGelu(torch.autograd.Function):
+    """GELU as x sigmoid(2u). It takes more passes, but on a CPU sigmoid is far faster than tanh."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        linear = x.new_tensor(_LINEAR)
+        gate = torch.addcmul(linear, x, x, value=_CUBIC).mul_(x).sigmoid_()
+        if context.needs_input_grad[0]:
+            derivative = torch.addcmul(linear, x, x, value=3 * _CUBIC).mul_(x)
+            torch.ops.aten.sigmoid_backward.grad_input(derivative, gate, grad_input=derivative)
+            context.save_for_backward(derivative.add_(gate))
+        return gate.mul_(x)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        return gradients[0] * context.saved_tensors[0]

@@ -7,10 +7,9 @@ import sys
 
 from curlora.analysis.wording import group_findings
 from curlora.report import summary
-from curlora.report.console import stdout
+from curlora.report.console import escape_formula, stdout
 from curlora.report.report import Report
 from curlora.report.score_tables import main_tables
-from curlora.report.spreadsheet import escape_formula
 from curlora.report.tables import PLUS_MINUS, Cell, Table, printable
 from curlora.report.terminal import show
 

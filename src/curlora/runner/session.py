@@ -1,28 +1,38 @@
-"""Take an experiment from its checked inputs to a folder of records."""
+"""Take an experiment from its checked inputs to a folder with its manifest and its runs."""
 
+import os
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
 
 from curlora.config import Experiment, Run
-from curlora.data.examples import AbsentSplit
+from curlora.config.saving import as_yaml, task_settings, training_rows_key
+from curlora.data.examples import AbsentSplit, Example, Split, TaskData
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
+from curlora.hashing import digest
 from curlora.model.loading import quiet_libraries
 from curlora.model.tensors import DivergedError
 from curlora.progress import Progress
 from curlora.runner.execution import Executor, PendingRuns
 from curlora.runner.external import External
-from curlora.runner.manifest import build_manifest, write_inputs
 from curlora.runner.protocol import plan_run, run_protocol
 from curlora.runner.resources import RunResources
-from curlora.store.files import locked
+from curlora.store.files import locked, write_atomically, write_columns
 from curlora.store.folder import RunFolder
 from curlora.store.reconcile import reconcile_folder
-from curlora.store.types import Finding, RunInfo
+from curlora.store.types import Finding, Manifest, ModelInfo, RunInfo, SplitInfo, TaskInfo, TextInfo
 from curlora.store.writer import RunWriter
+from curlora.tasks.metrics import metric_name
+
+_PACKAGES = ("curlora-continual-eval", "torch", "transformers", "peft", "tokenizers")
 
 
 @dataclass(frozen=True)
@@ -107,11 +117,11 @@ class Session:
     ) -> Iterator[None]:
         """Lock the folder, and fit the plans into it."""
         folder, replan = self.folder, partial(self._replan, resources)
-        manifest = build_manifest(self.experiment, resources, folder, self.findings)
+        manifest = _build_manifest(self.experiment, resources, folder, self.findings)
         manifest.environment |= executor.environment()
         with locked(folder.path):
             reconcile_folder(folder, manifest, plans, replan, overwrite, self.progress)
-            write_inputs(self.experiment, resources, folder)
+            _write_inputs(self.experiment, resources, folder)
             for info in folder.run_infos(manifest):
                 initial = folder.stages(info)[0]
                 for item in filter(initial.holds, info.initial.items):
@@ -145,3 +155,95 @@ class Session:
                             f"{name}: its training file is gone, and {info.title} has yet to train "
                             "on it as asked. Put the file back, or leave that run out."
                         )
+
+
+def _build_manifest(
+    experiment: Experiment, resources: RunResources, folder: RunFolder, findings: list[Finding]
+) -> Manifest:
+    texts = [
+        TextInfo(
+            name=name,
+            digest=text.digest,
+            window=cut.window,
+            stride=cut.stride,
+            scored_tokens=cut.scored_tokens,
+        )
+        for name, text in resources.inputs.texts.items()
+        for cut in [resources.tokenizer.windows(text)]
+    ]
+    return Manifest(
+        name=experiment.document.name,
+        note=experiment.file.note,
+        published=experiment.file.published,
+        select=experiment.file.select,
+        store_text=experiment.file.store_text,
+        shard=experiment.shard and "{}/{}".format(*experiment.shard),
+        model=_model_info(resources, folder.path),
+        tasks=[_task_info(data, experiment, resources) for data in resources.inputs.tasks.values()],
+        texts=texts,
+        findings=findings,
+        environment=_environment(resources),
+    )
+
+
+def _write_inputs(experiment: Experiment, resources: RunResources, folder: RunFolder) -> None:
+    """Write experiment.yaml and, unless `store_text` is false, the evaluation rows."""
+    text = as_yaml(experiment, folder.path, resources.files.commit)
+    write_atomically(folder.path / "experiment.yaml", text)
+    kept = set()
+    for name, data in resources.inputs.tasks.items() if experiment.file.store_text else ():
+        for role, split in (("eval", data.eval), ("dev", data.dev)):
+            if split:
+                keys = [field.name for field in fields(Example) if field.name != "where"]
+                columns = {key: [getattr(row, key) for row in split.examples] for key in keys}
+                write_columns(folder.inputs_file(name, role), columns, split.digest)
+                kept.add(folder.inputs_file(name, role))
+    for role in ("eval", "dev"):
+        for file in set(folder.inputs_file("any", role).parent.glob("*.parquet")) - kept:
+            file.unlink()
+
+
+def _task_info(data: TaskData, experiment: Experiment, resources: RunResources) -> TaskInfo:
+    def split_info(split: Split) -> SplitInfo:
+        return SplitInfo(rows=len(split), classes=split.counts, digest=split.digest)
+
+    task = data.task
+    return TaskInfo(
+        name=data.name,
+        format=task.format,
+        metric=metric_name(task) if task.spec.generates else "accuracy",
+        head=task.head_name if task.spec.has_head else None,
+        classes=data.classes,
+        train=None if task.watch else split_info(data.train),
+        dev=split_info(data.dev) if data.dev else None,
+        eval=split_info(data.eval),
+        settings=task_settings(task),
+        scoring_key=digest(
+            data.eval.digest, data.dev and data.dev.digest, resources.keys.scoring[data.name]
+        ),
+        train_key=training_rows_key(task, experiment.file.data_seed, experiment.file.dev),
+    )
+
+
+def _model_info(resources: RunResources, folder: Path) -> ModelInfo:
+    files = resources.files
+    return ModelInfo(
+        name=files.settings.name,
+        revision=resources.identity.revision,
+        dtype=resources.dtype,
+        folder=files.folder and os.path.relpath(files.folder, folder),
+        settings=files.settings.model_dump(exclude_defaults=True, exclude={"name"}),
+    )
+
+
+def _environment(resources: RunResources) -> dict[str, str]:
+    is_cuda = resources.device.type == "cuda"
+    return {
+        **{package: version(package) for package in _PACKAGES},
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "device": torch.cuda.get_device_name(resources.device)
+        if is_cuda
+        else resources.device.type,
+        "threads": str(torch.get_num_threads()),
+    }

@@ -1,10 +1,12 @@
-"""The layout of a run folder: where each record lies, and how it is read back."""
+"""The layout of a run folder: where each record lies, and how runs and stages are found."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from curlora.config import file_name
-from curlora.errors import InputError
+from curlora.config.naming import matching_methods
+from curlora.errors import InputError, suggest
 from curlora.store import files
 from curlora.store.files import read_json, write_json
 from curlora.store.types import (
@@ -148,3 +150,53 @@ class RunFolder:
                 texts = ("\n".join(parts) for parts in columns["texts"])
                 inputs[task.name] = dict(zip(columns["id"], texts, strict=True))
         return Records(manifest, runs, inputs)
+
+
+def select_runs(
+    runs: Sequence[RunInfo], method: str | None, seed: int | None, order: int | None
+) -> list[RunInfo]:
+    """Return the runs of one method.
+
+    Args:
+        runs: All the runs in a folder.
+        method: A name as `curlora run --method` takes it. None means the only method besides
+            the controls.
+        seed: Only this seed, or None for all.
+        order: Only this task order, or None for all.
+    """
+    names = list(dict.fromkeys(run.method for run in runs))
+    if method is None:
+        found = list(dict.fromkeys(r.method for r in runs if not r.traits.is_control)) or names
+    else:
+        found = matching_methods(method, {r.method: (r.family, r.settings) for r in runs})
+    if not found:
+        raise InputError(f'--method: there is no "{method}". {suggest(str(method), names)}')
+    if len(found) > 1:
+        raise InputError(f"Several methods fit: {', '.join(found)}. Name one with --method.")
+    chosen = [run for run in runs if run.method == found[0]]
+    for key, wanted in (("seed", seed), ("order", order)):
+        there = dict.fromkeys(getattr(run, key) for run in chosen)
+        if wanted is not None and wanted not in there:
+            choices = ", ".join(map(str, there))
+            raise InputError(f"--{key}: {found[0]} has no {key} {wanted}. Choose from: {choices}.")
+        chosen = [run for run in chosen if wanted in (None, getattr(run, key))]
+    return chosen
+
+
+def stage_number(run: RunInfo, stage: str | int | None) -> int:
+    """Return the number of a stage given by task, title or number. By default the last."""
+    if stage is None:
+        return len(run.stages)
+    names = {
+        name: number
+        for number, planned in enumerate(run.stages, start=1)
+        for name in filter(None, (planned.title, *planned.tasks))
+    }
+    if isinstance(stage, str) and stage in names:
+        return names[stage]
+    if str(stage).isdecimal() and int(stage) <= len(run.stages):
+        return int(stage)
+    raise InputError(
+        f'--stage: there is no "{stage}". Give a number from 0 to {len(run.stages)}, or one of: '
+        f"{', '.join(names)}."
+    )

@@ -17,20 +17,23 @@ Status = Literal["unfinished", "done", "diverged", "failed"]
 
 @dataclass(frozen=True)
 class Predictions:
-    """A model's answers to one split of a task, row by row."""
+    """A model's answers to one split of a task, row by row.
+
+    Args:
+        scores: Each row's score: 1 or 0 for a classification.
+        groups: Each row's group. Rows of one group are not independent.
+        probabilities: Shape (rows, classes).
+        measures: Further numbers for each row, by name.
+    """
 
     examples: list[str]
     predictions: list[str]
     gold: list[str]
     scores: np.ndarray
-    """Each row's score: 1 or 0 for a classification."""
     groups: list[str] | None = None
-    """Each row's group. Rows of one group are not independent."""
     classes: list[str] | None = None
     probabilities: np.ndarray | None = None
-    """Shape (rows, classes)."""
     measures: dict[str, np.ndarray] = field(default_factory=dict)
-    """Further numbers for each row, by name."""
 
 
 @dataclass(frozen=True)
@@ -74,54 +77,72 @@ class EvalItem(NamedTuple):
 
 @dataclass
 class Evaluation:
-    """Everything that was measured with one set of weights."""
+    """Everything that was measured with one set of weights.
+
+    Args:
+        predictions: By task.
+        windows: By perplexity text.
+        dev: By task, on rows held out from training, for choosing between settings.
+    """
 
     predictions: dict[str, Predictions] = field(default_factory=dict)
-    """By task."""
     windows: dict[str, Windows] = field(default_factory=dict)
-    """By perplexity text."""
     dev: dict[str, Predictions] = field(default_factory=dict)
-    """By task, on rows held out from training, for choosing between settings."""
+
+    def summary(self) -> dict[str, float]:
+        """Return each task's mean score as `score/TASK`, and each text's `perplexity/TEXT`."""
+        scores = {f"score/{k}": float(rows.scores.mean()) for k, rows in self.predictions.items()}
+        return scores | {f"perplexity/{k}": each.perplexity for k, each in self.windows.items()}
 
 
 class StageInfo(BaseModel):
-    """The contents of stage.json."""
+    """The contents of stage.json.
+
+    Args:
+        adapter_parameters: How many numbers the adapter stores after this stage, trainable or not.
+        update_size: |delta W| / |W| over the adapted layers, in Frobenius norms.
+    """
 
     key: str
     train_seconds: float = 0.0
     train_tokens: int = 0
     adapter_parameters: int = 0
-    """How many numbers the adapter stores after this stage, trainable or not."""
     update_size: float | None = None
-    """|delta W| / |W| over the adapted layers, in Frobenius norms."""
 
 
 @dataclass
 class Stage(Evaluation):
-    """The training of one stage, and the evaluation after it."""
+    """The training of one stage, and the evaluation after it.
+
+    Args:
+        info: None until the stage is trained.
+        steps: A value for each step: `task`, `loss`, `learning_rate`, and any further loss terms.
+        title: The name of a checkpoint that was trained elsewhere.
+    """
 
     tasks: list[str] = field(default_factory=list)
     info: StageInfo | None = None
-    """None until the stage is trained."""
     steps: dict[str, np.ndarray] = field(default_factory=dict)
-    """A value for each step: `task`, `loss`, `learning_rate`, and any further loss terms."""
     title: str | None = None
-    """The name of a checkpoint that was trained elsewhere."""
 
 
 class PlannedStage(BaseModel):
-    """What a stage trains and measures, with the key of each piece of work."""
+    """What a stage trains and measures, with the key of each piece of work.
+
+    Args:
+        identity: The settings that the key is a hash of, kept so that a message can name what
+            changed.
+        scores: The key of each task's evaluation.
+        perplexity: The key of each text's evaluation.
+    """
 
     tasks: list[str]
     title: str | None = None
     key: str = ""
     identity: dict[str, Any] = {}
-    """The settings that the key is a hash of, kept so that a message can name what changed."""
     scores: dict[str, str] = {}
-    """The key of each task's evaluation."""
     dev: dict[str, str] = {}
     perplexity: dict[str, str] = {}
-    """The key of each text's evaluation."""
 
     @property
     def items(self) -> list[EvalItem]:
@@ -149,16 +170,19 @@ class PlannedStage(BaseModel):
 
 
 class Traits(BaseModel):
-    """What readers of a folder need to know about a method, without knowing its name."""
+    """What readers of a folder need to know about a method, without knowing its name.
+
+    Args:
+        is_control: It leaves the model as it is.
+        is_joint: It trains all tasks at once.
+        is_isolated: Each task is scored by an adapter of its own.
+        is_external: Its weights were trained elsewhere.
+    """
 
     is_control: bool = False
-    """It leaves the model as it is."""
     is_joint: bool = False
-    """It trains all tasks at once."""
     is_isolated: bool = False
-    """Each task is scored by an adapter of its own."""
     is_external: bool = False
-    """Its weights were trained elsewhere."""
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "Traits":
@@ -174,28 +198,31 @@ class Traits(BaseModel):
 
 
 class RunInfo(BaseModel):
-    """The contents of run.json: one run's method, seed, order, status and plan."""
+    """The contents of run.json: one run's method, seed, order, status and plan.
+
+    Args:
+        tasks: The trained tasks, in this run's order.
+        family: Shared by the methods of one sweep.
+        traits: Stored, and inferred from `settings` for a folder that lacks them.
+        problem: Why the run diverged or failed.
+        own_scoring: Whether a user's strategy chose the weights that score each task.
+        position: The run's place in the whole experiment, by which shards are joined.
+    """
 
     id: str
     method: str
     seed: int
     order: int = 0
     tasks: list[str]
-    """The trained tasks, in this run's order."""
     family: str | None = None
-    """Shared by the methods of one sweep."""
     swept: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     traits: Traits = Field(default_factory=lambda fields: Traits.of(fields["settings"]))
-    """Stored, and inferred from `settings` for a folder that lacks them."""
     status: Status = "unfinished"
     problem: str | None = None
-    """Why the run diverged or failed."""
     trainable_parameters: int | None = None
     own_scoring: bool = False
-    """Whether a user's strategy chose the weights that score each task."""
     position: int = 0
-    """The run's place in the whole experiment, by which shards are joined."""
     initial: PlannedStage = PlannedStage(tasks=[])
     stages: list[PlannedStage] = []
 
@@ -206,13 +233,16 @@ class RunInfo(BaseModel):
 
 @dataclass
 class RunRecord:
-    """One run, read whole."""
+    """One run, read whole.
+
+    Args:
+        initial: The model before any training.
+        stages: One for each planned stage; those not reached are empty.
+    """
 
     info: RunInfo
     initial: Evaluation
-    """The model before any training."""
     stages: list[Stage]
-    """One for each planned stage; those not reached are empty."""
 
 
 class SplitInfo(BaseModel):
@@ -222,20 +252,25 @@ class SplitInfo(BaseModel):
 
 
 class TaskInfo(BaseModel):
+    """What the manifest records about a task.
+
+    Args:
+        head: None for a task that answers in words.
+        train: None for a task that is only evaluated.
+        train_key: A hash of the settings by which the training rows were read.
+        scoring_key: A hash of the evaluation rows and of how they are scored.
+    """
+
     name: str
     format: str = "head"
     metric: str = "accuracy"
     head: str | None = None
-    """None for a task that answers in words."""
     classes: list[str]
     train: SplitInfo | None
-    """None for a task that is only evaluated."""
     eval: SplitInfo
     dev: SplitInfo | None = None
     train_key: str | None = None
-    """A hash of the settings by which the training rows were read."""
     scoring_key: str | None = None
-    """A hash of the evaluation rows and of how they are scored."""
     settings: dict[str, Any] = {}
 
 
@@ -248,11 +283,16 @@ class TextInfo(BaseModel):
 
 
 class ModelInfo(BaseModel):
+    """What the manifest records about the base model.
+
+    Args:
+        folder: A local model's place, relative to the run folder.
+    """
+
     name: str
     revision: str
     dtype: str
     folder: str | None = None
-    """A local model's place, relative to the run folder."""
     settings: dict[str, Any] = {}
 
 
@@ -264,7 +304,13 @@ class Finding(BaseModel):
 
 
 class Manifest(BaseModel):
-    """The contents of manifest.json: what the runs in a folder have in common."""
+    """The contents of manifest.json: what the runs in a folder have in common.
+
+    Args:
+        shard: Set if the folder holds only a share of the experiment's runs.
+        select: The metric, on held-out training rows, that picks the best method of each sweep.
+        findings: Findings about the data and settings, which cannot be derived from the records.
+    """
 
     format: int = FORMAT
     name: str
@@ -272,23 +318,23 @@ class Manifest(BaseModel):
     published: str | None = None
     store_text: bool = True
     shard: str | None = None
-    """Set if the folder holds only a share of the experiment's runs."""
     select: str | None = None
-    """The metric, on held-out training rows, that picks the best method of each sweep."""
     model: ModelInfo | None = None
     tasks: list[TaskInfo]
     texts: list[TextInfo] = []
     runs: list[str] = []
     findings: list[Finding] = []
-    """Findings about the data and settings, which cannot be derived from the records."""
     environment: dict[str, str] = {}
 
 
 @dataclass
 class Records:
-    """A run folder, read whole."""
+    """A run folder, read whole.
+
+    Args:
+        inputs: The text of each task's evaluation rows by example id, if the folder keeps it.
+    """
 
     manifest: Manifest
     runs: list[RunRecord]
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The text of each task's evaluation rows by example id, if the folder keeps it."""

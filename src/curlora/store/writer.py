@@ -75,10 +75,7 @@ class RunWriter:
 
     def finish(self, stage: int) -> None:
         """Report a stage's scores to `progress`, and delete weights that are no longer kept."""
-        found = self.stages[stage].evaluation()
-        values = {f"score/{task}": rows.scores.mean() for task, rows in found.predictions.items()}
-        values |= {f"perplexity/{text}": each.perplexity for text, each in found.windows.items()}
-        self.progress.measured(self.steps_until(stage), values)
+        self.progress.measured(self.steps_until(stage), self.stages[stage].evaluation().summary())
         if self.keep_weights == "last" and stage > 0:
             self.stages[stage - 1].weights_file.unlink(missing_ok=True)
 

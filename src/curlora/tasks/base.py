@@ -13,9 +13,8 @@ from transformers import PreTrainedTokenizerBase
 from curlora.config import TrainingConfig
 from curlora.config.training import INPUT_SETTINGS
 from curlora.data.examples import AbsentSplit, Example, Split, TaskData
-from curlora.data.texts import TextData
+from curlora.data.texts import TextData, WindowedText, cut_into_windows
 from curlora.data.tokenization import plain_text_tokenizer
-from curlora.data.windows import WindowedText, cut_into_windows
 from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.model.language_model import LanguageModel

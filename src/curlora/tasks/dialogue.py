@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from curlora.data.examples import Example
-from curlora.data.windows import start_tokens
+from curlora.data.texts import start_tokens
 from curlora.errors import InputError
 from curlora.tasks.base import ModelTokenizer
 

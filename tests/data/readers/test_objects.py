@@ -109,3 +109,9 @@ def test_rows_from_python_are_never_stored(experiment, tmp_path):
     assert not [f for f in out.rglob("*") if f.is_file() and b"private " in f.read_bytes()]
     with pytest.raises(MissingFileError, match="given from Python"):
         load_inputs(load_experiment(out / "experiment.yaml"), None)
+
+
+def test_split_is_refused_for_a_pandas_table_that_has_none(tmp_path):
+    path = write(tmp_path / "a.json", FRAME.to_json(orient="split"))
+    with pytest.raises(InputError, match="`split` has no effect"):
+        read_task({"path": path, "split": "test"})

@@ -90,7 +90,7 @@ def _read_object(
         key = pick_split(origin, tables, source.split, role)
         return _rows_to_table(f'{origin}, "{key}"', ((None, row) for row in document[key]), wanted)
     rows: list[Any] = [document]
-    if lists.keys() >= {"columns", "data"}:
+    if lists.keys() >= {"columns", "data"} and not source.split:
         names = [str(name) for name in document["columns"]]
         return _rows_to_table(origin, ((None, row) for row in document["data"]), names)
     if document and len(lists) == len(document) and not source.split:

@@ -7,8 +7,6 @@ from curlora.data.inputs import Inputs
 from curlora.errors import InputError
 from curlora.methods.strategies.base import Combined, Strategy
 
-__all__ = ["Strategy", "build_strategy"]
-
 
 def build_strategy(method: Method, inputs: Inputs) -> Combined:
     """Make a method's strategies, with empty state, and combine them into one."""

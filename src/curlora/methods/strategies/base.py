@@ -13,7 +13,7 @@ from curlora.errors import InputError
 from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors, add_prefix, strip_prefix
 from curlora.tasks.base import Task
-from curlora.training.batches import Batch
+from curlora.training.trainer import Batch
 
 _Settings = TypeVar("_Settings", bound=StrategySettings)
 _LOGGED_ALREADY = ("task", "loss", "learning_rate")

@@ -8,7 +8,7 @@ from curlora.methods.strategies.base import BuiltIn
 from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors, add_prefix, copied, strip_prefix
 from curlora.tasks.base import Task
-from curlora.training.batches import Batch
+from curlora.training.trainer import Batch
 
 _EXACT_ANSWERS = 5
 

@@ -15,7 +15,7 @@ from curlora.methods.strategies.base import BuiltIn
 from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors, add_prefix, strip_prefix
 from curlora.tasks.base import Row, Task, widest
-from curlora.training.batches import Batch
+from curlora.training.trainer import Batch
 
 
 class Replay(BuiltIn[ReplaySettings]):

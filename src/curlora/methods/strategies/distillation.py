@@ -1,4 +1,4 @@
-"""Keep the model's next-token distribution on general text near the base model's."""
+"""The strategies that keep outputs near a teacher's: `distill` for heads, `anchor` for text."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,21 +6,60 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from curlora.config.strategies import AnchorSettings
-from curlora.data.windows import start_tokens, token_stream
+from curlora.config.strategies import AnchorSettings, DistillSettings
+from curlora.data.texts import start_tokens, token_stream
 from curlora.errors import InputError
-from curlora.evaluation.drift import drift
+from curlora.evaluation.drift import drift, kl_divergence
 from curlora.methods.strategies.base import BuiltIn
 from curlora.model.language_model import generate
 from curlora.model.learner import Learner
-from curlora.tasks.base import Task
-from curlora.training.batches import Batch
+from curlora.tasks.base import Row, Task
+from curlora.tasks.head import HeadTask
+from curlora.training.trainer import Batch
 
 _SAMPLED_AT_ONCE = 32
 
 
+class Distill(BuiltIn[DistillSettings]):
+    """Learning without Forgetting (Li and Hoiem, 2016), at temperature T.
+
+    Adds weight x T^2 x the sum over earlier heads of KL(before || now). Each head's logits for the
+    new rows are stored before the stage, so no second model runs.
+    """
+
+    def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
+        known: dict[str, set[str]] = {}
+        for task in earlier:
+            known.setdefault(task.data.task.head_name, set()).update(task.classes)
+        self._before: dict[str, dict[Row, Tensor]] = {name: {} for name in known}
+        for task in tasks if known else ():
+            assert isinstance(task, HeadTask)
+            features = task.features(learner, task.rows)
+            for name, classes in known.items():
+                logits = learner.heads[name](features).detach()[:, : len(classes)]
+                self._before[name].update(zip(task.rows, logits, strict=True))
+
+    def losses(self, learner: Learner, batch: Batch) -> dict[str, Tensor]:
+        terms = []
+        for name, noted in self._before.items():
+            before = torch.stack([noted[row] for row in batch.rows])
+            now = learner.heads[name](batch.hidden)[:, : before.shape[1]]
+            terms.append(
+                kl_divergence(
+                    before / self.settings.temperature, now / self.settings.temperature
+                ).mean()
+            )
+        if not terms:
+            return {}
+        return {
+            "distill": self.settings.weight
+            * self.settings.temperature**2
+            * torch.stack(terms).sum()
+        }
+
+
 class Anchor(BuiltIn[AnchorSettings]):
-    """Adds weight x the mean over a few passages' tokens of KL(base || now)."""
+    """Adds weight x the mean KL(base || now) of the next token, over passages of general text."""
 
     def begin(self, learner: Learner) -> None:
         if not learner.adapter.can_be_disabled:

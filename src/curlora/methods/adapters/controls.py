@@ -1,6 +1,6 @@
-"""The fair control: the best linear head that the frozen model allows.
+"""The controls, which leave the model as it is: `frozen`, and `probe` with its best-fitting head.
 
-A head that AdamW trains for a few epochs is far from its optimum, so an adapter can beat it
+A head that AdamW trains for a few epochs is far from its optimum, so an adapter can beat `frozen`
 without having learned anything that the model did not already know.
 """
 
@@ -15,7 +15,7 @@ from sklearn.model_selection import GroupKFold, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 
 from curlora.hashing import stream_seed
-from curlora.model.learner import Head, Learner
+from curlora.model.learner import Adapter, Head, Learner
 from curlora.model.tensors import require_finite
 from curlora.tasks.base import Task
 from curlora.tasks.head import HeadTask
@@ -25,6 +25,10 @@ _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-4, 2, 13)
 _PATIENCE = 2
 _NEVER = -1e4  # the logit of a class that has no training rows
+
+
+class NoAdapter(Adapter):
+    """Leaves the model as it is, so that only the heads train."""
 
 
 class LogisticFit(Trainer):

@@ -4,7 +4,7 @@ from transformers import get_scheduler
 
 from curlora.config import TrainingConfig
 from curlora.model.learner import Head
-from curlora.training.batches import rate_factor
+from curlora.training.trainer import rate_factor
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])

@@ -4,7 +4,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 
 import curlora
-from curlora.methods.adapters.probe import choose_inverse_penalty
+from curlora.methods.adapters.controls import choose_inverse_penalty
 from curlora.store.folder import RunFolder
 from tests.support import task_rows
 
@@ -28,7 +28,7 @@ def test_the_head_is_a_standardised_logistic_regression(
     from sklearn.preprocessing import StandardScaler
     from transformers import AutoModel, AutoTokenizer
 
-    monkeypatch.setattr("curlora.methods.adapters.probe.choose_inverse_penalty", lambda *_: 0.3)
+    monkeypatch.setattr("curlora.methods.adapters.controls.choose_inverse_penalty", lambda *_: 0.3)
     curlora.run(experiment | {"methods": ["probe"]}, tmp_path / "out", progress=False)
     task = experiment["tasks"][position]["name"]
     actual = RunFolder(tmp_path / "out").read().runs[0].stages[-1].predictions[task]

@@ -1,0 +1,170 @@
+"""The commands that take or make an experiment: run, evaluate, check, init and schema."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from curlora.cli import options
+from curlora.errors import InputError
+from curlora.progress import Progress
+
+if TYPE_CHECKING:
+    from curlora.config import Experiment
+    from curlora.store.folder import RunFolder
+
+_CLUSTER = "Several machines"
+
+
+def run(
+    experiment: options.ExperimentName,
+    out: options.Out = None,
+    model: options.Model = None,
+    methods: options.Methods = None,
+    seeds: options.Seeds = None,
+    data_dir: options.DataDir = None,
+    device: options.Device = "auto",
+    assignments: options.Assignments = None,
+    overwrite: options.Overwrite = False,
+    track: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Also log to tensorboard, wandb, mlflow, ...")
+    ] = None,
+    shard: Annotated[
+        str | None,
+        Option(metavar="I/N", help="Only share I of N of the runs.", rich_help_panel=_CLUSTER),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="HOST:PORT, auto or local.", rich_help_panel=_CLUSTER),
+    ] = None,
+    cpus_per_run: Annotated[
+        int | None, Option(min=1, metavar="N", help="By default 1.", rich_help_panel=_CLUSTER)
+    ] = None,
+    gpus_per_run: Annotated[
+        float | None, Option(min=0, metavar="N", help="By default 0.", rich_help_panel=_CLUSTER)
+    ] = None,
+) -> None:
+    """Train the tasks in turn, and report what was learned and forgotten. Resumes if stopped."""
+    from curlora.api.prepare import output_folder
+    from curlora.api.run import Execution, run_experiment
+    from curlora.report.console import terminal_progress
+
+    loaded = _load(experiment, model, methods, seeds, assignments).sharded(shard)
+    how = Execution(device, overwrite, track or (), ray, cpus_per_run, gpus_per_run)
+    folder, progress = output_folder(out, loaded.name), terminal_progress()
+    results = run_experiment(loaded, folder, data_dir, how, progress)
+    asked = {planned.id for planned in loaded.runs}
+    _finish(folder, all(r.status == "done" for r in results.runs if r.id in asked), progress)
+
+
+def evaluate(
+    experiment: options.ExperimentName,
+    checkpoints: Annotated[
+        list[str],
+        Argument(metavar="CHECKPOINT...", help="Models or PEFT adapters, in training order."),
+    ],
+    out: options.Out = None,
+    model: options.Model = None,
+    data_dir: options.DataDir = None,
+    device: options.Device = "auto",
+    assignments: options.Assignments = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Report what a series of checkpoints that were trained elsewhere learned and forgot."""
+    from curlora.api.evaluate import evaluate_series, open_evaluation
+    from curlora.config.overrides import parse_assignments
+    from curlora.report.console import terminal_progress
+
+    loaded, folder = open_evaluation(experiment, out, model, parse_assignments(assignments or ()))
+    progress = terminal_progress()
+    results = evaluate_series(loaded, checkpoints, folder, data_dir, device, overwrite, progress)
+    _finish(folder, all(run.status == "done" for run in results.runs), progress)
+
+
+def check(
+    experiment: options.ExperimentName,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    rows: Annotated[int, Option(min=0, metavar="N", help="Show each split's first rows.")] = 0,
+    download: Annotated[
+        bool, Option("--download", help="Also fetch the weights, for machines that are offline.")
+    ] = False,
+    model: options.Model = None,
+    methods: options.Methods = None,
+    seeds: options.Seeds = None,
+    data_dir: options.DataDir = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Validate an experiment and show its data as read, without loading a model."""
+    from curlora.api.check import check_experiment
+    from curlora.report.console import stdout
+    from curlora.report.preview import print_preview
+
+    loaded = _load(experiment, model, methods, seeds, assignments)
+    preview = check_experiment(loaded, data_dir, rows, download)
+    if as_json:
+        print(json.dumps(preview.model_dump(mode="json"), indent=1))
+    else:
+        print_preview(stdout(), preview)
+
+
+def init(
+    files: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Labelled tables, in the order to train them.")
+    ],
+    out: Annotated[Path, Option(metavar="FILE", help="Where to write.")] = Path("experiment.yaml"),
+    model: Annotated[
+        str, Option(metavar="M", help="A Hub id or a folder.")
+    ] = "distilbert/distilgpt2",
+    data_dir: options.DataDir = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file.")] = False,
+) -> None:
+    """Write an experiment file for your own tables, and show what was read."""
+    from curlora.api.check import check_experiment
+    from curlora.api.init import write_experiment
+    from curlora.config import load_experiment
+    from curlora.report.console import stdout
+    from curlora.report.preview import print_preview
+
+    console = stdout()
+    for notice in write_experiment(files, out, model, data_dir, overwrite):
+        console.print(notice, soft_wrap=True)
+    try:
+        preview = check_experiment(load_experiment(out), data_dir, rows=2)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nWrote {out}. Edit it, then run `curlora check {out}`."
+        ) from None
+    print_preview(console, preview)
+    console.print(
+        f"\nWrote {out}. Check its columns, then run `curlora run {out}`.", soft_wrap=True
+    )
+
+
+def schema() -> None:
+    """Print the JSON Schema of an experiment file, for editors."""
+    from curlora.config.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=1))
+
+
+def _load(
+    source: str, model: str | None, methods: Any, seeds: Any, assignments: list[str] | None
+) -> "Experiment":
+    from curlora.config import load_experiment
+    from curlora.config.overrides import parse_assignments
+
+    overrides = parse_assignments(assignments or ())
+    return load_experiment(
+        source, model=model, methods=methods or (), seeds=seeds or (), overrides=overrides
+    )
+
+
+def _finish(folder: "RunFolder", all_done: bool, progress: Progress) -> None:
+    from curlora.report.console import stdout
+    from curlora.report.terminal import print_report
+
+    print_report(stdout(), folder.read())
+    progress.say(f"The records, results.json and report.html are in {folder.path}")
+    if not all_done:
+        raise Exit(1)

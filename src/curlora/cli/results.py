@@ -1,0 +1,163 @@
+"""The commands that work on finished results: report, score, gate, predict and export."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Exit, Option
+
+import curlora
+from curlora.cli import options
+from curlora.errors import InputError, StorageError
+
+Format = Annotated[
+    Literal["text", "markdown", "csv", "latex", "json"], Option("--format", help="What to print.")
+]
+Out = Annotated[Path | None, Option(metavar="DIR", help="Write results.json and report.html here.")]
+
+
+def report(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="One or more run folders.")],
+    format_name: Format = "text",
+    out: Out = None,
+) -> None:
+    """Rebuild a run folder's report from its records, or compare several folders."""
+    from curlora.api.report import deliver, report_on, save
+    from curlora.report.formats import print_in_format
+
+    built = report_on(folders)
+    own = folders[0].expanduser() if len(folders) == 1 else None
+    if own and (out is None or out.resolve() == own.resolve()):
+        try:
+            save(built, own)
+            where = f"results.json and report.html are in {own}"
+        except StorageError:
+            where = f"{own} cannot be written, so its report.html was not rebuilt. Use --out DIR."
+    else:
+        deliver(built, out)
+        where = _where_to_look(out)
+    print_in_format(format_name, built)
+    print(where, file=sys.stderr)
+
+
+def score(
+    file: Annotated[
+        Path,
+        Argument(
+            metavar="FILE",
+            help="A table with the columns method, seed, order, stage, task, example, prediction "
+            "and gold.",
+        ),
+    ],
+    format_name: Format = "text",
+    out: Out = None,
+) -> None:
+    """Analyse predictions that another framework made."""
+    from curlora.api.report import deliver
+    from curlora.api.score import report_on_table
+    from curlora.report.formats import print_in_format
+
+    built = report_on_table(file)
+    deliver(built, out)
+    print_in_format(format_name, built)
+    print(_where_to_look(out), file=sys.stderr)
+
+
+def gate(
+    folder: options.Folder,
+    max_drop: Annotated[
+        float | None, Option(metavar="X", help="The most that any one task's score may fall.")
+    ] = None,
+    max_perplexity_ratio: Annotated[
+        float | None, Option(metavar="X", help="The most that perplexity may grow, as a factor.")
+    ] = None,
+    min_scores: Annotated[
+        list[str] | None,
+        Option(
+            "--min-score", metavar="TASK=X", help="The least that a task may score. Repeatable."
+        ),
+    ] = None,
+    against: Annotated[
+        str | None, Option(metavar="DIR|STAGE", help="The baseline: a run folder, or a stage.")
+    ] = None,
+    method: options.OneMethod = None,
+    seed: Annotated[int | None, Option(metavar="N", help="By default the mean of all.")] = None,
+    order: options.OneOrder = None,
+    stage: options.StageName = None,
+) -> None:
+    """A release gate: exit with 3 if a limit is broken, or cannot be shown to hold."""
+    from curlora.report.console import stdout
+    from curlora.report.terminal import print_verdict
+
+    which: dict[str, Any] = {"method": method, "seed": seed, "order": order, "stage": stage}
+    limits: dict[str, Any] = {"max_drop": max_drop, "max_perplexity_ratio": max_perplexity_ratio}
+    verdict = curlora.gate(
+        folder, min_scores=_by_task(min_scores or []), against=against, **limits, **which
+    )
+    print_verdict(stdout(), verdict)
+    if not verdict.passed:
+        raise Exit(3)
+
+
+def predict(
+    folder: options.Folder,
+    file: Annotated[Path, Argument(metavar="FILE", help="A table with the task's text columns.")],
+    task: options.TaskName = None,
+    method: options.OneMethod = None,
+    seed: options.OneSeed = None,
+    order: options.OneOrder = None,
+    stage: options.StageName = None,
+    form: Annotated[Literal["csv", "jsonl"], Option("--format", help="What to print.")] = "csv",
+    model: options.MovedModel = None,
+    device: options.Device = "auto",
+) -> None:
+    """Label new rows with what a run trained, and print each one's probabilities."""
+    from curlora.report.console import print_predictions
+
+    which: dict[str, Any] = {"method": method, "seed": seed, "order": order, "stage": stage}
+    rows = curlora.predict(
+        folder, file, task=task, model=model, device=device, progress=True, **which
+    )
+    print_predictions([(row.prediction, row.probabilities) for row in rows], form)
+
+
+def export(
+    folder: options.Folder,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="A new folder. By default one in DIR/exports.")
+    ] = None,
+    form: Annotated[
+        Literal["peft", "lora", "merged"],
+        Option("--format", help="A PEFT adapter, a plain LoRA adapter, or a whole model."),
+    ] = "peft",
+    task: options.TaskName = None,
+    head: Annotated[bool, Option(help="A classifier for the task, or the language model.")] = True,
+    method: options.OneMethod = None,
+    seed: options.OneSeed = None,
+    order: options.OneOrder = None,
+    stage: options.StageName = None,
+    model: options.MovedModel = None,
+) -> None:
+    """Write what a run trained for PEFT or Transformers to load, and print where."""
+    which: dict[str, Any] = {"method": method, "seed": seed, "order": order, "stage": stage}
+    print(
+        curlora.export_model(folder, out, format=form, task=task, head=head, model=model, **which)
+    )
+
+
+def _where_to_look(out: Path | None) -> str:
+    return f"results.json and report.html are in {out}" if out else "--out DIR writes report.html."
+
+
+def _by_task(assignments: list[str]) -> dict[str, float]:
+    scores = {}
+    for assignment in assignments:
+        task, _, value = assignment.rpartition("=")
+        try:
+            least = float(value if task else "")
+        except ValueError:
+            raise InputError(f"--min-score {assignment}: write it as TASK=0.8.") from None
+        if task in scores:
+            raise InputError(f"--min-score: {task} is given twice. Give it once.")
+        scores[task] = least
+    return scores
