@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import platform
@@ -40,6 +41,10 @@ def pytest_collection_modifyitems(items):
     """The slowest files first, so that the test processes finish together."""
     slow = ("test_published_code", "test_cluster", "test_interruptions", "test_perplexity")
     items.sort(key=lambda item: item.path.stem not in slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks the libraries' million objects
 
 
 def pytest_runtest_setup(item):

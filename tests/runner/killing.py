@@ -10,9 +10,13 @@ from pathlib import Path
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
+        "bitsandbytes",
         "curlora.api.run",
         "curlora.cli",
+        "curlora.methods.adapters.controls",
+        "curlora.methods.adapters.low_rank",
         "curlora.runner.session",
+        "pandas",
         "pytest",
         "transformers.models.gpt2.modeling_gpt2",
         __name__,
