@@ -36,7 +36,7 @@ class FormatSpec(Spec):
     """A task format: how a row is put to the model, and how the answer is read.
 
     Args:
-        settings: The keys of `TaskConfig` that it reads, of those that not every format does.
+        settings: The format-specific keys of `TaskConfig` that it accepts.
         has_head: It trains a classification head, and cannot be scored without one.
         generates: Answers are free text scored by `metric`, and not one of a set of options.
     """
@@ -65,7 +65,7 @@ class AdapterSpec(MethodPartSpec):
     """An adapter: the weights that train.
 
     Args:
-        settings: The keys of `MethodEntry` that it reads, of those that not every adapter does.
+        settings: The adapter-specific keys of `MethodEntry` that it accepts.
         unused_training: The training settings that have no effect on it.
         trainer: The `Trainer` that fits it, as `module:Class` within `curlora`.
         changes_model: False for a control, which trains only the heads.

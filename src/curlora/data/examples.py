@@ -15,7 +15,7 @@ class Example:
     """One row of a task.
 
     Args:
-        id: The row's number in its source, from 0.
+        id: Its index among the source's rows, as a string. `where` has the line.
         texts: One text for each column of `TaskConfig.text`, or a chat's messages before the reply.
         label: The class, the right choice's text or the first answer. Empty for a row to predict.
         where: The file and line, for messages.

@@ -21,7 +21,7 @@ from curlora.hashing import digest
 
 
 @dataclass
-class Rows:
+class ParsedColumns:
     """A task's parsed rows, kept as columns to save memory until `split` selects some.
 
     Args:
@@ -55,7 +55,9 @@ class Rows:
         return Example(str(row), self.texts[row], self.labels[row], where, group, **extras)
 
 
-def read_labelled(task: TaskConfig, table: Table, known: Sequence[str], is_training: bool) -> Rows:
+def read_labelled(
+    task: TaskConfig, table: Table, known: Sequence[str], is_training: bool
+) -> ParsedColumns:
     """Read the inputs and labels. `known` and `is_training` are as in `read_classes`."""
     rows = _read_inputs(task, table)
     if task.spec.generates:
@@ -69,7 +71,7 @@ def read_labelled(task: TaskConfig, table: Table, known: Sequence[str], is_train
     return rows
 
 
-def read_unlabelled(task: TaskConfig, table: Table) -> Rows:
+def read_unlabelled(task: TaskConfig, table: Table) -> ParsedColumns:
     """Read only the inputs, for prediction. An empty text is always an error."""
     rows = _read_inputs(task, table)
     rows.labels = [""] * len(table)
@@ -98,10 +100,10 @@ def refuse_broken_text(text: str, table: Table, row: int) -> None:
         ) from None
 
 
-def _read_inputs(task: TaskConfig, table: Table) -> Rows:
+def _read_inputs(task: TaskConfig, table: Table) -> ParsedColumns:
     if not len(table):
         raise InputError(f"{table.origin}: there are no rows. Give a file that has some.")
-    rows = Rows(table, [], [], range(len(table)), list(table.notices))
+    rows = ParsedColumns(table, [], [], range(len(table)), list(table.notices))
     if task.messages:
         chats = table.read(task.messages, "messages", parse_chat)
         rows.extras["roles"], rows.texts, rows.labels = map(list, zip(*chats, strict=True))
@@ -136,7 +138,7 @@ def _drop_trailing_blanks(options: Texts) -> Texts:
     return options
 
 
-def _read_answers(task: TaskConfig, rows: Rows) -> None:
+def _read_answers(task: TaskConfig, rows: ParsedColumns) -> None:
     answers: list[Texts]
     if task.messages:
         answers = [(reply,) if reply.strip() else () for reply in rows.labels]
@@ -146,7 +148,9 @@ def _read_answers(task: TaskConfig, rows: Rows) -> None:
     rows.labels = [right[0] if right else "" for right in answers]
 
 
-def _read_labels(task: TaskConfig, rows: Rows, known: Sequence[str], is_training: bool) -> None:
+def _read_labels(
+    task: TaskConfig, rows: ParsedColumns, known: Sequence[str], is_training: bool
+) -> None:
     table = rows.table
     if table.find(task.label, "label") in (table.find(name, "text") for name in task.text):
         raise InputError(
@@ -160,7 +164,7 @@ def _read_labels(task: TaskConfig, rows: Rows, known: Sequence[str], is_training
     rows.notices += notices
 
 
-def _skip_unlabelled(task: TaskConfig, rows: Rows) -> None:
+def _skip_unlabelled(task: TaskConfig, rows: ParsedColumns) -> None:
     missing = [row for row in rows.usable if not rows.labels[row]]
     if missing and not task.skip_unlabelled:
         column = wanted_columns(task)[-1]
@@ -175,7 +179,7 @@ def _skip_unlabelled(task: TaskConfig, rows: Rows) -> None:
     _skip(rows, missing, "no label")
 
 
-def _skip_empty_texts(task: TaskConfig, rows: Rows, may_skip: bool) -> None:
+def _skip_empty_texts(task: TaskConfig, rows: ParsedColumns, may_skip: bool) -> None:
     empty = [row for row in rows.usable if not "".join(rows.texts[row]).strip()]
     if empty and not may_skip:
         is_labelled = bool(rows.labels[empty[0]])
@@ -189,7 +193,7 @@ def _more_rows(rows: list[int]) -> str:
     return f" (as in {len(rows) - 1:,} more of the rows)" if len(rows) > 1 else ""
 
 
-def _skip(rows: Rows, skipped: list[int], reason: str) -> None:
+def _skip(rows: ParsedColumns, skipped: list[int], reason: str) -> None:
     if not skipped:
         return
     if len(skipped) == len(rows.usable):

@@ -12,7 +12,7 @@ from curlora.config import RowSource, TaskConfig
 from curlora.config.sources import FROM_PYTHON
 from curlora.data.examples import Split, TaskData
 from curlora.data.labels import declared_classes
-from curlora.data.rows import Rows, read_labelled, read_unlabelled, wanted_columns
+from curlora.data.rows import ParsedColumns, read_labelled, read_unlabelled, wanted_columns
 from curlora.data.sources import open_source, open_unlabelled
 from curlora.data.tables import format_names, shorten
 from curlora.errors import WHERE_PATHS_START, InputError
@@ -120,7 +120,7 @@ def _load_eval_only(
 
 def _read_rows(
     task: TaskConfig, source: RowSource, role: str, data_dir: Path | None, known: list[str]
-) -> Rows:
+) -> ParsedColumns:
     table = open_source(source, task.name, role, data_dir, wanted_columns(task))
     return read_labelled(task, table, known, is_training=role == "train" or not known)
 
@@ -133,7 +133,7 @@ def _read_eval(
     return rows.split(_sample(task, rows, rows.usable, source, "eval", data_seed)), rows.notices
 
 
-def _find_classes(task: TaskConfig, rows: Rows, inherited: Sequence[str]) -> list[str]:
+def _find_classes(task: TaskConfig, rows: ParsedColumns, inherited: Sequence[str]) -> list[str]:
     """Return the inherited classes, then the task's own: those declared, or those in its rows."""
     if not task.has_classes:
         return []
@@ -141,7 +141,7 @@ def _find_classes(task: TaskConfig, rows: Rows, inherited: Sequence[str]) -> lis
     return list(dict.fromkeys([*inherited, *own]))
 
 
-def _require_known_classes(task: TaskConfig, rows: Rows, classes: list[str]) -> None:
+def _require_known_classes(task: TaskConfig, rows: ParsedColumns, classes: list[str]) -> None:
     allowed = set(classes)
     for row in rows.usable if task.has_classes else ():
         if rows.labels[row] not in allowed:
@@ -153,7 +153,9 @@ def _require_known_classes(task: TaskConfig, rows: Rows, classes: list[str]) -> 
             raise rows.table.error(row, task.label, f"{problem}. {remedy}")
 
 
-def _require_two_classes(task: TaskConfig, rows: Rows, train: Split, classes: list[str]) -> None:
+def _require_two_classes(
+    task: TaskConfig, rows: ParsedColumns, train: Split, classes: list[str]
+) -> None:
     """Raise if all training rows have one class, unless a shared head has others."""
     if len(train.counts) != 1 or (task.head and len(classes) > 1):
         return
@@ -169,13 +171,18 @@ def _require_two_classes(task: TaskConfig, rows: Rows, train: Split, classes: li
     )
 
 
-def _strata(task: TaskConfig, rows: Rows, among: Sequence[int]) -> list[str]:
+def _strata(task: TaskConfig, rows: ParsedColumns, among: Sequence[int]) -> list[str]:
     """Return the class of each row in `among`, or all "" for a task without classes."""
     return [rows.labels[row] for row in among] if task.has_classes else [""] * len(among)
 
 
 def _sample(
-    task: TaskConfig, rows: Rows, among: Sequence[int], source: RowSource, role: str, data_seed: int
+    task: TaskConfig,
+    rows: ParsedColumns,
+    among: Sequence[int],
+    source: RowSource,
+    role: str,
+    data_seed: int,
 ) -> Sequence[int]:
     """Return the rows of `among` that the source's `limit` and `sample` keep."""
     if source.limit is None and source.sample != "balanced":
@@ -193,7 +200,12 @@ def _sample(
 
 
 def _hold_out(
-    task: TaskConfig, rows: Rows, among: Sequence[int], portion: float, setting: str, data_seed: int
+    task: TaskConfig,
+    rows: ParsedColumns,
+    among: Sequence[int],
+    portion: float,
+    setting: str,
+    data_seed: int,
 ) -> tuple[list[int], list[int]]:
     """Divide `among` into training rows and rows held out for `setting`: "holdout" or "dev"."""
     count = int(portion) if portion >= 1 else max(1, round(portion * len(among)))

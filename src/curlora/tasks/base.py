@@ -175,7 +175,7 @@ def widest(rows: Sequence[Row]) -> int:
     return max(len(row.tokens) for row in rows)
 
 
-def record_answers(examples: Sequence[Example], answers: list[str]) -> Predictions:
+def score_answers(examples: Sequence[Example], answers: list[str]) -> Predictions:
     """Score each answer 1 if it is the example's label, and 0 otherwise."""
     gold = [example.label for example in examples]
     return Predictions(
@@ -187,8 +187,8 @@ def record_answers(examples: Sequence[Example], answers: list[str]) -> Predictio
     )
 
 
-def record_logits(examples: Sequence[Example], logits: Tensor, classes: list[str]) -> Predictions:
+def score_logits(examples: Sequence[Example], logits: Tensor, classes: list[str]) -> Predictions:
     """Score the most likely class of each row of `logits`, which has shape (rows, classes)."""
     logits = require_finite(logits.cpu(), "the logits of the evaluation rows")
-    answers = record_answers(examples, [classes[index] for index in logits.argmax(1).tolist()])
+    answers = score_answers(examples, [classes[index] for index in logits.argmax(1).tolist()])
     return replace(answers, classes=classes, probabilities=logits.softmax(1).numpy())

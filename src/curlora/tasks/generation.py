@@ -17,7 +17,7 @@ from curlora.model.learner import Learner
 from curlora.model.tensors import retry_on_oom, seeded
 from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
-from curlora.tasks.base import Row, record_answers
+from curlora.tasks.base import Row, score_answers
 from curlora.tasks.metrics import (
     Metric,
     exact_match,
@@ -96,7 +96,7 @@ class GenerationTask(PromptedTask):
             texts += self._generate(learner, some) if self._generates else [""] * len(some)
             likelihoods += self.log_likelihoods(learner, rows[batch]).tolist() if rows else []
             advance(len(some))
-        predictions = record_answers(examples, texts)
+        predictions = score_answers(examples, texts)
         if not rows:
             return predictions
         measures = {"log_likelihood": np.array(likelihoods) / [row.answer for row in rows]}

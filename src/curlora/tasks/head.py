@@ -15,7 +15,7 @@ from curlora.model.learner import Head, Learner
 from curlora.model.tensors import retry_on_oom
 from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
-from curlora.tasks.base import Row, Task, record_logits, widest
+from curlora.tasks.base import Row, Task, score_logits, widest
 
 
 class HeadTask(Task):
@@ -70,7 +70,7 @@ class HeadTask(Task):
         head = learner.heads[self.head_name]
         with torch.no_grad():
             logits = head(self.features(learner, self.encoded(split), advance))
-        return record_logits(split.examples, logits, head.classes)
+        return score_logits(split.examples, logits, head.classes)
 
     def features(self, learner: Learner, rows: list[Row], advance: Advance = ignore) -> Tensor:
         """Return the rows' (rows, width) hidden states on the CPU. The base model's are cached."""

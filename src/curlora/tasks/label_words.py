@@ -11,7 +11,7 @@ from curlora.data.examples import Example, Split, TaskData
 from curlora.model.learner import Learner
 from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
-from curlora.tasks.base import Row, record_answers, record_logits
+from curlora.tasks.base import Row, score_answers, score_logits
 from curlora.tasks.prompted import PromptedTask
 
 
@@ -49,10 +49,10 @@ class LabelWordsTask(PromptedTask):
                 gold.append(likelihoods[options.index(example.label)] if example.label else np.nan)
             advance(len(examples))
         if self.classes:
-            predictions = record_logits(split.examples, torch.stack(scores), self.classes)
+            predictions = score_logits(split.examples, torch.stack(scores), self.classes)
         else:
             pairs = zip(split.examples, scores, strict=True)
-            predictions = record_answers(
+            predictions = score_answers(
                 split.examples, [e.choices[own.argmax()] for e, own in pairs]
             )
             predictions.measures["probability"] = np.array([s.softmax(0).max() for s in scores])
