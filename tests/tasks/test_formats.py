@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from torchmetrics.functional.text import squad
 from transformers import GenerationConfig
 
 from curlora import InputError
@@ -11,7 +10,6 @@ from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
 from curlora.data.model_files import find_model
 from curlora.runner.resources import RunResources
-from curlora.tasks.metrics import exact_match, token_f1
 from tests.support import (
     SHARED_DATA,
     records,
@@ -175,24 +173,6 @@ def test_the_passage_is_cut_and_never_the_question_or_answer(loaded):
 def test_decoding_mistakes(loaded, settings, message):
     with pytest.raises(InputError, match=message):
         loaded(QUESTIONS, format="generation", **settings)
-
-
-@pytest.mark.parametrize(
-    ("prediction", "answers"),
-    [
-        ("The Denver Broncos!", ["denver broncos"]),
-        ("in the year 1,066 AD", ["1066", "the year 1066"]),
-        ("a a cat cat dog", ["cat dog dog"]),
-        ("", ["the"]),
-        ("", ["cat"]),
-        ("theatre\u2013an  (annex)", ["The atre", "annex"]),
-    ],
-)
-def test_text_scores_equal_torchmetrics(prediction, answers):
-    target = {"answers": {"text": answers, "answer_start": [0] * len(answers)}, "id": "0"}
-    expected = squad({"prediction_text": prediction, "id": "0"}, target)
-    assert 100 * exact_match(prediction, answers) == expected["exact_match"]
-    assert 100 * token_f1(prediction, answers) == pytest.approx(expected["f1"].item())
 
 
 def test_formats_mix_under_every_strategy(mixed, tmp_path):

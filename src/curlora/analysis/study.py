@@ -10,9 +10,10 @@ from pydantic import BaseModel
 from curlora.analysis.intervals import Estimate, estimate
 from curlora.analysis.metrics import DEFINITIONS, run_metrics
 from curlora.analysis.paired import PairedStatistic, Runs, Trajectory, When, trajectories
+from curlora.config.tasks import TEXT_METRICS
 from curlora.store.types import Records
 
-PROPORTIONS = ("accuracy", "exact_match", "f1")
+PROPORTIONS = ("accuracy", *TEXT_METRICS)
 """The task metrics that lie between 0 and 1."""
 _CHANGES = ("backward_transfer", "forgetting", "forward_transfer")
 

@@ -133,6 +133,7 @@ BUILTIN = {
             "train": {"split": "train"},
             "eval": {"split": "validation"},
             "answer": "answers",
+            "metric": "squad_f1",
             "group": "context",
             "truncate": "context",
         },

@@ -39,12 +39,14 @@ class FormatSpec(Spec):
         settings: The format-specific keys of `TaskConfig` that it accepts.
         has_head: It trains a classification head, and cannot be scored without one.
         generates: Answers are free text scored by `metric`, and not one of a set of options.
+        metric: What it is scored by, unless it generates.
     """
 
     package = "tasks"
     settings: tuple[str, ...]
     has_head: bool = False
     generates: bool = False
+    metric: str = "accuracy"
 
 
 @dataclass(frozen=True, kw_only=True)

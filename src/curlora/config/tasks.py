@@ -22,7 +22,11 @@ from curlora.config.specs import DECODING_SETTINGS, FORMATS, FormatSpec
 from curlora.config.training import INPUT_SETTINGS, TrainingConfig
 from curlora.errors import suggest
 
-METRICS = ("exact_match", "f1", "log_likelihood")
+TEXT_METRICS = (
+    *("exact_match", "f1", "squad_exact_match", "squad_f1"),
+    *("final_number", "json", "tool_call"),
+)
+METRICS = (*TEXT_METRICS, "log_likelihood")
 
 
 def _as_typed(value: Any) -> Any:

@@ -15,12 +15,14 @@ from curlora.errors import InputError, suggest
 Value = TypeVar("Value")
 Texts = tuple[str, ...]
 
+MAX_DEPTH = 100  # of lists and mappings inside each other
+
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:\.0+|,00?)?")
 _EXPONENT = re.compile(r"[+-]?\d(?:[.,]\d+)?[eE]\+0?\d")
 _FINAL_PERIOD = re.compile(r"(?<=[^\W\d])\.$")
 _BOOLEANS = {"true": "1", "false": "0"}
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\u2060\ufeff"))
-_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
 class CellError(Exception):
@@ -165,7 +167,7 @@ def normalize_label(value: Any) -> str:
         value: The raw cell.
     """
     text = normalize_text(cell_text(value))
-    number = text.translate(_FULL_WIDTH)
+    number = text.translate(FULL_WIDTH)
     if _EXPONENT.fullmatch(number):
         number = str(float(number.replace(",", ".")))
     if whole := _WHOLE_NUMBER.fullmatch(number):
@@ -175,12 +177,12 @@ def normalize_label(value: Any) -> str:
 
 def label_key(value: Any) -> str:
     """Return a key that is equal for all spellings of one label."""
-    spelling = _FINAL_PERIOD.sub("", normalize_label(value).translate(_FULL_WIDTH).casefold())
+    spelling = _FINAL_PERIOD.sub("", normalize_label(value).translate(FULL_WIDTH).casefold())
     return _BOOLEANS.get(spelling, spelling)
 
 
 def parse_choices(cell: Any) -> Texts:
-    choices = _parse_structure(cell)
+    choices = parse_structure(cell)
     if isinstance(choices, dict):
         choices = choices.get("text")  # the layout of ARC and CommonsenseQA
     if not isinstance(choices, list | tuple):
@@ -191,7 +193,7 @@ def parse_choices(cell: Any) -> Texts:
 def parse_answers(cell: Any) -> Texts:
     """Return the distinct answers in a string, a list or a SQuAD-style mapping."""
     # A string that looks like a list stays one answer, since models do write JSON.
-    parsed = _parse_structure(cell)
+    parsed = parse_structure(cell)
     if isinstance(parsed, dict) and parsed.keys() == {"text", "answer_start"}:
         cell = parsed
     if isinstance(cell, dict):
@@ -205,7 +207,7 @@ def parse_answers(cell: Any) -> Texts:
 
 def parse_chat(cell: Any) -> tuple[Texts, Texts, str]:
     """Return the prompt's roles and texts, and the assistant's final reply ("" if none)."""
-    messages = _parse_structure(cell) or []
+    messages = parse_structure(cell) or []
     if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
         raise CellError('is not a chat. Write [{"role": "user", "content": "..."}, ...].')
     roles = tuple(message["role"].strip().lower() for message in messages)
@@ -219,17 +221,32 @@ def _is_message(message: Any) -> bool:
     return all(isinstance(_get_field(message, key), str) for key in ("role", "content"))
 
 
-def _parse_structure(value: Any) -> Any:
+def parse_structure(value: Any) -> Any:
     """Parse a list or mapping written as JSON or printed by pandas; return others unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         failures = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
-        with suppress(*failures):
-            return json.loads(value.strip())
         # NumPy prints ['a' 'b'], which Python would read as the one string "ab".
-        if not re.search(r"""['"]\s+['"]""", value):
+        is_numpy = re.search(r"""['"]\s+['"]""", value)
+        for parse in (json.loads,) if is_numpy else (json.loads, ast.literal_eval):
             with suppress(*failures):
-                return ast.literal_eval(value.strip())
+                parsed = parse(value.strip())
+                return value if is_too_deep(parsed) else parsed
     return value
+
+
+def is_too_deep(value: Any) -> bool:
+    """Return whether lists and mappings are nested beyond `MAX_DEPTH`.
+
+    Args:
+        value: Anything parsed from JSON.
+    """
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not nested:
+            return False
+        level = [x for item in nested for x in (item.values() if isinstance(item, dict) else item)]
+    return True
 
 
 def shorten(text: str) -> str:

@@ -68,4 +68,10 @@ def printable(text: str) -> str:
 
 def display_name(name: str) -> str:
     """Return a metric's name as it is written in a sentence."""
-    return {"macro_f1": "macro-F1", "f1": "F1"}.get(name, name.replace("_", " "))
+    return {
+        "macro_f1": "macro-F1",
+        "f1": "F1",
+        "squad_f1": "SQuAD F1",
+        "squad_exact_match": "SQuAD exact match",
+        "json": "JSON match",
+    }.get(name, name.replace("_", " "))

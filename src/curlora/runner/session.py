@@ -211,7 +211,7 @@ def _task_info(data: TaskData, experiment: Experiment, resources: RunResources) 
     return TaskInfo(
         name=data.name,
         format=task.format,
-        metric=metric_name(task) if task.spec.generates else "accuracy",
+        metric=metric_name(task),
         head=task.head_name if task.spec.has_head else None,
         classes=data.classes,
         train=None if task.watch else split_info(data.train),

@@ -19,12 +19,10 @@ from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
 from curlora.tasks.base import Row, score_answers
 from curlora.tasks.metrics import (
-    Metric,
-    exact_match,
     load_metric,
     metric_identity,
     metric_name,
-    token_f1,
+    text_metrics,
 )
 from curlora.tasks.prompted import PromptedTask
 
@@ -100,19 +98,10 @@ class GenerationTask(PromptedTask):
         if not rows:
             return predictions
         measures = {"log_likelihood": np.array(likelihoods) / [row.answer for row in rows]}
-        for name, score in self._text_scores().items():
+        for name, score in text_metrics(self.data.task).items() if self._generates else ():
             measures[name] = np.array(list(map(score, texts, examples)))
         scores = measures.pop(metric_name(self.data.task))
         return replace(predictions, scores=scores, measures=measures)
-
-    def _text_scores(self) -> dict[str, Metric]:
-        scores: dict[str, Metric] = {
-            "exact_match": lambda text, example: exact_match(text, example.answers),
-            "f1": lambda text, example: token_f1(text, example.answers),
-        }
-        if own := load_metric(self.data.task):
-            scores[metric_name(self.data.task)] = own
-        return scores if self._generates else {}
 
     def _generate(self, learner: Learner, examples: Sequence[Example]) -> list[str]:
         task, model = self.data.task, learner.model

@@ -1,53 +1,60 @@
-"""Score a generated answer: by exact match, by token F1, or by a user's own function.
-
-The first two are SQuAD's (Rajpurkar et al., 2016).
-"""
+"""The metrics that score a generated answer: the built-in ones, and a user's own function."""
 
 import math
-import re
-import string
 import traceback
-from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from curlora.config import TaskConfig
 from curlora.config.tasks import METRICS
 from curlora.config.user_code import callable_identity, load_object
+from curlora.data.answers import same_json, same_number, same_words, squad_words, word_f1
 from curlora.data.examples import Example
+from curlora.data.tool_calls import same_calls
 from curlora.errors import InputError
 from curlora.hashing import digest
 
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_ARTICLES = re.compile(r"\b(?:an?|the)\b")
-
-
 Metric = Callable[[str, Example], float]
 
+_COMPARISONS: dict[str, Callable[[str, str], float]] = {
+    "exact_match": same_words,
+    "f1": word_f1,
+    "squad_exact_match": partial(same_words, split=squad_words),
+    "squad_f1": partial(word_f1, split=squad_words),
+    "final_number": same_number,
+    "json": same_json,
+    "tool_call": same_calls,
+}
+_ALWAYS_MEASURED = ("exact_match", "f1")
+_RESERVED_NAMES = (*_ALWAYS_MEASURED, "log_likelihood", "accuracy")
 
-def exact_match(prediction: str, answers: Sequence[str]) -> float:
-    return float(any(_words(prediction) == _words(answer) for answer in answers))
+
+def best_score(metric: str, prediction: str, answers: Sequence[str]) -> float:
+    """Score a prediction by a built-in metric, against the right answer that it fits best."""
+    return max(_COMPARISONS[metric](prediction, answer) for answer in answers)
 
 
-def token_f1(prediction: str, answers: Sequence[str]) -> float:
-    return max(_f1(Counter(_words(prediction)), Counter(_words(answer))) for answer in answers)
-
-
-def _words(text: str) -> list[str]:
-    return _ARTICLES.sub(" ", text.lower().translate(_PUNCTUATION)).split()
-
-
-def _f1(said: Counter[str], wanted: Counter[str]) -> float:
-    total = said.total() + wanted.total()
-    return 2 * (said & wanted).total() / total if total else 1.0
+def text_metrics(task: TaskConfig) -> dict[str, Metric]:
+    """Return the task's metric and those that are measured beside it, by name."""
+    name = metric_name(task)
+    beside = ("squad_exact_match", "squad_f1") if name.startswith("squad_") else (name,)
+    metrics: dict[str, Metric] = {
+        each: partial(lambda each, text, example: best_score(each, text, example.answers), each)
+        for each in (*_ALWAYS_MEASURED, *beside)
+        if each in _COMPARISONS
+    }
+    return metrics | ({name: own} if (own := load_metric(task)) else {})
 
 
 def metric_name(task: TaskConfig) -> str:
     """Return what results call the task's metric."""
+    if not task.spec.generates:
+        return task.spec.metric
     if task.metric in METRICS:
         return str(task.metric)
     own = task.metric_function[1] if task.metric_function else getattr(task.metric, "__name__", "")
-    return own if own.isidentifier() and own not in (*METRICS, "accuracy") else "own_metric"
+    return own if own.isidentifier() and own not in _RESERVED_NAMES else "own_metric"
 
 
 def metric_identity(task: TaskConfig) -> str:

@@ -1,0 +1,130 @@
+"""Compare a written answer with the right one: as words, as a number, or as JSON."""
+
+import json
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+
+import regex
+
+from curlora.data.tables import FULL_WIDTH, is_too_deep
+
+NOT_JSON = object()
+
+_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_THOUSANDS = r"(?<!\d[.,]?)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)"
+_NO_SPACES = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_PLAIN_NUMBERS: list[tuple[Any, Any]] = [
+    (regex.compile(rf"(?=[{_NO_SPACES}])(?!\p{{P}})\X"), r" \g<0> "),
+    (regex.compile(r"\\?\$"), ""),
+    (regex.compile(r"\u2212|[\u2010-\u2013](?=\d)"), "-"),
+    (regex.compile(r"(?<=\d)\{,\}(?=\d)"), ","),  # LaTeX's thousands
+    (regex.compile(_THOUSANDS), lambda found: found[0].replace(",", "")),
+    (regex.compile(r"(?<![\w.])\.(?=\d)"), "0."),
+]
+_SIGN = r"(?<![\w)\]}%-])-"
+_PLAIN_WORDS = [
+    # Only before a word, so that the option "A" stays, alone or in "A, B".
+    (regex.compile(r"(?<![\w'\u2019.-])(?:an?|the)\s+(?=\p{P}*(?:\w\w|\d))"), " "),
+    (regex.compile(r"(?<!\w)\+(?=\d)"), ""),
+    (regex.compile(r"(?<=\d)(?![.,/:]\d)\p{P}+(?=\d)"), " "),
+    (regex.compile(rf"({_SIGN}(?=[\w(\\])|(?<=\d)[.,/:](?=\d))|[\p{{P}}\p{{Cf}}`|~]"), r"\1"),
+    (regex.compile(r"\p{S}"), r" \g<0> "),
+]
+_NUMBER = regex.compile(rf"(?:{_SIGN})?\d{{1,100}}(?:\.\d{{1,100}}|/[1-9]\d{{0,99}})?")
+_LATEX_FRACTION = regex.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_FINAL_MARKS = (r"(?<!#)####(?=\s*-?\d)", r"\\boxed\{", r"(?i)\banswer(?: is|:)\W*?(?=-?\d)")
+_FENCE = regex.compile(r"```(?:json)?(.*?)```", regex.DOTALL | regex.IGNORECASE)
+
+
+def words(text: str) -> list[str]:
+    """Split a text into words, without case, punctuation or articles.
+
+    Signs, decimal points, fractions and symbols stay. In a script without spaces, each character
+    is a word. A text of punctuation alone, such as ":)", keeps it.
+
+    Args:
+        text: An answer.
+    """
+    plain = _plain_numbers(text).casefold()
+    for pattern, replacement in _PLAIN_WORDS:
+        plain = pattern.sub(replacement, plain)
+    return plain.split() or text.split()
+
+
+def squad_words(text: str) -> list[str]:
+    """Split a text as SQuAD's own script does (Rajpurkar et al., 2016).
+
+    Args:
+        text: An answer.
+    """
+    return regex.sub(r"\b(?:an?|the)\b", " ", text.lower().translate(_ASCII_PUNCTUATION)).split()
+
+
+def same_words(said: str, right: str, split: Callable[[str], list[str]] = words) -> float:
+    return float(split(said) == split(right))
+
+
+def word_f1(said: str, right: str, split: Callable[[str], list[str]] = words) -> float:
+    ours, theirs = Counter(split(said)), Counter(split(right))
+    total = ours.total() + theirs.total()
+    return 2 * (ours & theirs).total() / total if total else 1.0
+
+
+def final_number(text: str) -> Fraction | None:
+    """Return the number after `####`, in `\\boxed`, or after "answer is"; else the last one.
+
+    Args:
+        text: A worked answer, or a bare number.
+    """
+    text = _LATEX_FRACTION.sub(r"\1/\2", _plain_numbers(text))
+    for mark in _FINAL_MARKS:
+        *before, after = regex.split(mark, text)
+        if before and (found := _NUMBER.search(after)):
+            return Fraction(found[0])
+    numbers = _NUMBER.findall(text)
+    return Fraction(numbers[-1]) if numbers else None
+
+
+def same_number(said: str, right: str) -> float:
+    number = final_number(said)
+    return float(number is not None and number == final_number(right))
+
+
+def json_value(text: str) -> Any:
+    """Return the JSON value that a text is, or that it holds in a Markdown fence; or `NOT_JSON`.
+
+    Args:
+        text: An answer.
+    """
+    for candidate in (text, *_FENCE.findall(text)):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(candidate)
+            return NOT_JSON if is_too_deep(value) else value
+    return NOT_JSON
+
+
+def equal_values(a: Any, b: Any) -> bool:
+    """Compare JSON values. The order of keys does not count, 1 is 1.0, and true is not 1."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(equal_values(a[key], b[key]) for key in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(equal_values, a, b))
+    return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
+
+
+def same_json(said: str, right: str) -> float:
+    value = json_value(said)
+    return float(value is not NOT_JSON and equal_values(value, json_value(right)))
+
+
+def _plain_numbers(text: str) -> str:
+    """Write numbers in one way, and set apart the characters of scripts without spaces."""
+    text = unicodedata.normalize("NFC", text).translate(FULL_WIDTH)
+    for pattern, replacement in _PLAIN_NUMBERS:
+        text = pattern.sub(replacement, text)
+    return text
