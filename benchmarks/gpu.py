@@ -17,9 +17,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from curlora.config import TaskConfig, TrainingConfig
 from curlora.data.examples import Example, Split, TaskData
+from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.model import packing
 from curlora.model.loading import choose_device, choose_dtype, fuse_activations, prepare_model
-from curlora.tasks.base import ModelTokenizer
 from curlora.tasks.head import HeadTask
 
 SMALL = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 1001}

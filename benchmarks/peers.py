@@ -12,8 +12,8 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from curlora.adapter.config import default_targets
 from curlora.config.specs import ADAPTERS
 from curlora.data.examples import Split
+from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.model.learner import Learner
-from curlora.tasks.base import ModelTokenizer
 from curlora.tasks.head import HeadTask
 from curlora.training.trainer import GradientDescent
 

@@ -113,6 +113,7 @@ def make_records(runs, *, metrics=None, **manifest):
                 classes=list(counts),
                 train=split if name in trained else None,
                 eval=split,
+                scoring_version=2,
             )
         )
     text = TextInfo(name="prose", digest="d", window=100, stride=100, scored_tokens=1600)

@@ -1,6 +1,7 @@
 """Each check fires on its own fault, and on a sound experiment none does."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -9,6 +10,7 @@ from curlora.analysis.checks import run_checks
 from curlora.analysis.wording import REMEDIES
 from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
+from curlora.data.model_tokenizer import ModelTokenizer
 from tests.support import SHARED_DATA, write_rows
 
 
@@ -21,6 +23,7 @@ def check(tmp_path):
     """Two tasks of three-word rows and a text of 50 words, with a token for each word or mark."""
     tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    saved = SimpleNamespace(backend_tokenizer=tokenizer, eos_token_id=0)
     (tmp_path / "prose.txt").write_text("word, " * 50)
 
     def run(files=None, **overrides):
@@ -36,7 +39,7 @@ def check(tmp_path):
             "perplexity": {"source": str(tmp_path / "prose.txt")},
         }
         experiment = load_experiment(values, overrides=overrides)
-        return run_checks(experiment, load_inputs(experiment, None), tokenizer, 1024)
+        return run_checks(experiment, load_inputs(experiment, None), ModelTokenizer(saved, 1024))
 
     return run
 
@@ -112,7 +115,7 @@ def test_sound_data_and_settings_are_quiet(check, settings):
 )
 def test_the_published_procedure(preset, padding):
     experiment = load_experiment(preset)
-    found = run_checks(experiment, load_inputs(experiment, SHARED_DATA), None, None)
+    found = run_checks(experiment, load_inputs(experiment, SHARED_DATA), None)
     always = {"single-class-eval", "class-never-trained", "warmup-never-ends", "partial-perplexity"}
     assert {finding.code for finding in found} == always | padding
     steps = [re.search(r"step (\d+)", f.message)[1] for f in found if f.code == "warmup-never-ends"]

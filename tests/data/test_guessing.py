@@ -1,17 +1,21 @@
 """Guessing a task's settings, tested through `curlora init`."""
 
 import json
+import shutil
 
 import pytest
 
 from tests.data.helpers import write, write_workbook
+from tests.released.experiments import TEMPLATE
 from tests.support import task_rows, write_rows
 
 
 @pytest.fixture
 def init(cli, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda *files: cli("init", *files, "--model", tiny_model, "--data-dir", tmp_path)
+    return lambda *files, model=tiny_model: cli(
+        "init", *files, "--model", model, "--data-dir", tmp_path
+    )
 
 
 def first_rows(cli, file="experiment.yaml"):
@@ -44,12 +48,14 @@ def test_from_exports_to_a_report(init, cli, tmp_path):
     assert cli("run", "experiment.yaml", "--method", "frozen", "--out", "out").code == 0
 
 
-def test_a_file_with_no_header_and_files_to_generate_from(init, cli, tmp_path):
+def test_a_file_with_no_header_and_files_to_generate_from(init, cli, tmp_path, tiny_model):
     write(tmp_path / "bare.csv", "".join(f"{n % 2},{n},the text of row {n}\n" for n in range(10)))
     write_rows(tmp_path / "qa.jsonl", [{"prompt": f"{n}+0", "completion": n} for n in range(9)])
     turns = [[{"role": it, "content": str(n)} for it in ("user", "assistant")] for n in range(9)]
     write_rows(tmp_path / "chat.jsonl", [{"messages": it} for it in turns])
-    done = init("bare.csv", "qa.jsonl", "chat.jsonl", "--out", "sub/mine.yaml")
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    done = init("bare.csv", "qa.jsonl", "chat.jsonl", "--out", "sub/mine.yaml", model=model)
     assert "2 of 10 rows are held out" in done.out
     read = first_rows(cli, "sub/mine.yaml")
     assert read["bare"][0].startswith("the text of row")

@@ -1,10 +1,12 @@
 """Reading multiple-choice, generation and chat rows, and rows to predict."""
 
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
+from curlora.config import Source
 from curlora.data.tasks import load_unlabelled
 from curlora.errors import InputError
 from tests.data.helpers import pairs, read_all, read_task, rows_with, write
@@ -84,12 +86,18 @@ def test_the_digest_covers_choices_answers_and_roles():
     assert len({data.train.digest for data in tasks}) == 7
 
 
+def to_predict(task, rows):
+    is_file = isinstance(rows, str | Path)
+    read = load_unlabelled(task, Source(path=Path(rows)) if is_file else Source(rows=rows))
+    return read.split(read.usable)
+
+
 def test_a_chat_ends_with_the_reply_to_learn():
     data = read_task([{"m": CHAT}, {"m": json.dumps(CHAT)}], format="generation", messages="m")
     assert pairs(data.train) == [("Be brief.", "Hello?", "Hi.")] * 2
     assert (data.train.examples[0].roles, data.task.chat) == (("system", "user"), True)
     for chat in (CHAT, CHAT[:2]):
-        assert pairs(load_unlabelled(data.task, [{"m": chat}])) == [("Be brief.", "Hello?", "")]
+        assert pairs(to_predict(data.task, [{"m": chat}])) == [("Be brief.", "Hello?", "")]
     with pytest.raises(InputError, match=r"row 2.*does not end with the assistant's reply"):
         read_task([{"m": CHAT}, {"m": CHAT[:2]}], format="generation", messages="m")
     with pytest.raises(InputError, match=r"row 1.*is not a chat"):
@@ -118,6 +126,5 @@ def test_rows_to_predict_come_from_anywhere_and_in_their_own_dialect(tmp_path):
         write(tmp_path / "b.csv", "body\nWell, yes\n007\n"),
         str(write(tmp_path / "a.txt", "Well, yes\n007\n", "utf-16")),
     ):
-        assert pairs(load_unlabelled(task, source)) == [(text, "") for text in texts]
-    with pytest.raises(InputError, match='row 2: the column "Body" is empty'):
-        load_unlabelled(task, ["x", ""])
+        assert pairs(to_predict(task, source)) == [(text, "") for text in texts]
+    assert [row.id for row in to_predict(task, ["x", " ", None, "y"]).examples] == ["0", "3"]

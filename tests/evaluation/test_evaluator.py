@@ -12,11 +12,11 @@ from curlora import InputError
 from curlora.config import load_experiment
 from curlora.config.specs import ADAPTERS
 from curlora.data.inputs import load_inputs
+from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.evaluation.evaluator import Evaluator
 from curlora.model.learner import Learner
 from curlora.model.loading import borrow, prepare_model
 from curlora.store.types import EvalItem
-from curlora.tasks.base import ModelTokenizer
 from tests.support import task_rows, tiny_network, tiny_tokenizer, write_prose
 
 TOKENIZER = tiny_tokenizer()

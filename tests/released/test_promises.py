@@ -15,6 +15,7 @@ from tests.released.surface import surface
 from tests.support import run
 
 RELEASE = Path(__file__).parent / "8c7dd10"
+CORRECTED = ("chat", "own", "called")  # they generate text, which the release scored wrongly
 
 
 def recorded(name):
@@ -36,9 +37,19 @@ def test_no_public_name_parameter_flag_key_or_default_is_lost():
     assert {name: now.get(name, "gone") for name in recorded("surface")} == recorded("surface")
 
 
+def without_corrected(keys):
+    return {
+        name: without_corrected(value) if isinstance(value, dict) else value
+        for name, value in keys.items()
+        if name not in CORRECTED
+    }
+
+
 def test_its_folders_resume_with_the_same_keys_and_no_work(out, trained_stages):
     def stage_files():
-        return {file: file.stat().st_mtime_ns for file in out.glob("*/runs/*/stage-*/*")}
+        files = out.glob("*/runs/*/stage-*/*")
+        kept = (f for f in files if f.stem.removeprefix("predictions-") not in CORRECTED)
+        return {file: file.stat().st_mtime_ns for file in kept}
 
     def results():
         return {f: json.loads(f.read_text())["runs"] for f in out.glob("*/results.json")}
@@ -48,7 +59,11 @@ def test_its_folders_resume_with_the_same_keys_and_no_work(out, trained_stages):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"position": -1}))
     run_all()
     assert all(json.loads(f.read_text())["position"] >= 0 for f in out.glob("*/runs/*/run.json"))
-    assert stored_keys(out) == recorded("keys")
+    now, then = stored_keys(out), recorded("keys")
+    assert without_corrected(now) == without_corrected(then)
+    for task in CORRECTED:
+        assert now["formats"][task][0] == then["formats"][task][0]  # how it was trained
+        assert now["formats"][task][1] != then["formats"][task][1]  # how it is scored
     assert trained_stages == []
     assert stage_files() == files
     for file, runs in results().items():

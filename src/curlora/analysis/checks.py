@@ -3,27 +3,33 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import PurePath
 
 from tokenizers import Tokenizer
 
 from curlora.analysis.wording import make_finding
-from curlora.config import Experiment, Method, TrainingConfig
+from curlora.config import Experiment, Method
 from curlora.config.training import INPUT_SETTINGS
-from curlora.data.examples import Example, TaskData
+from curlora.data.examples import Example, TaskData, spread
+from curlora.data.giveaways import giveaway
 from curlora.data.inputs import Inputs
-from curlora.data.texts import TextData, cut_into_windows
-from curlora.data.tokenization import encode_examples, plain_text_tokenizer, prompt_text
+from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.data.prompts import Prompts
+from curlora.data.texts import TextData
+from curlora.data.tokenization import encode_examples
+from curlora.errors import InputError
 from curlora.store.types import Finding
 
 ENOUGH_ROWS = 100  # With fewer, an accuracy's interval can be wider than 10 points either way.
+_SAMPLED_ROWS = 1000
 _ADDED_TOKENS = 8  # more special tokens than any tokenizer puts around a pair of texts
 
 _Check = Callable[[TaskData, Method], str | None]  # returns the evidence of a problem, if any
 
 
 def run_checks(
-    experiment: Experiment, inputs: Inputs, tokenizer: Tokenizer | None, model_limit: int | None
+    experiment: Experiment, inputs: Inputs, tokenizer: ModelTokenizer | None
 ) -> list[Finding]:
     """Run every check that needs no training.
 
@@ -31,24 +37,24 @@ def run_checks(
         experiment: The resolved experiment.
         inputs: Its tasks and perplexity texts, loaded.
         tokenizer: The model's tokenizer. Without it, lengths in tokens are not checked.
-        model_limit: The most tokens that the model reads at once, if known.
     Returns:
         The findings. A sound experiment has none.
     """
-    tokenizer = tokenizer and plain_text_tokenizer(tokenizer)
     tasks, methods = list(inputs.tasks.values()), experiment.methods
     found = list(_train_eval_overlaps(tasks))
     for data in tasks:
         groups = {example.group for example in data.eval.examples} - {None}
         classes = data.eval.counts if data.classes else {}
         found += evaluation_findings(data.name, len(data.eval), classes, len(groups))
+        found += _giveaways(data)
         found += _untrained_classes(data, tasks)
         found += _by_method("reads-padding", data, methods, _reads_padding)
         found += _by_method("warmup-never-ends", data, methods, _warmup_never_ends)
-        if tokenizer:
+        if tokenizer and data.task.spec.has_answers:  # a text is divided, and never cut
+            found += _long_answers(data, tokenizer.raw)
             found += _by_method("inputs-truncated", data, methods, _truncation_check(tokenizer))
     for text in inputs.texts.values():
-        found += _partial_perplexity(text, tokenizer, model_limit)
+        found += _partial_perplexity(text, tokenizer)
     return found
 
 
@@ -91,6 +97,37 @@ def _train_eval_overlaps(tasks: Sequence[TaskData]) -> Iterator[Finding]:
                 f"rows (one is {PurePath(examples[0].where).name})."
             )
             yield make_finding("train-eval-overlap", evidence, task=name)
+
+
+def _giveaways(data: TaskData) -> Iterator[Finding]:
+    task, rows = data.task, spread(data.train.examples or data.eval.examples, _SAMPLED_ROWS)
+    kind = {"has_classes": task.has_classes, "is_alone": len(task.text) == 1}
+    for place, column in enumerate(task.text if not task.messages else ()):
+        texts, answers = [row.texts[place] for row in rows], [row.label for row in rows]
+        if how := giveaway(column, texts, answers, **kind):
+            evidence = f'{data.name}: the input column "{column}" {how}.'
+            yield make_finding("answer-in-input", evidence, task=data.name)
+
+
+def _long_answers(data: TaskData, tokenizer: Tokenizer) -> Iterator[Finding]:
+    """Report evaluation rows whose shortest right answer does not fit in `max_new_tokens`."""
+    limit, rows = data.task.max_new_tokens, data.eval.examples if data.task.writes_answers else []
+
+    def count(some: Sequence[Example]) -> int:
+        answers = [min(row.right_answers, key=len).strip() for row in some]
+        return sum(len(a) > limit for a in tokenizer.encode_batch_fast(answers, False, False))
+
+    if long := _estimate(rows, count):
+        evidence = f"{data.name}: {long} evaluation answers are longer than {limit:,} tokens."
+        yield make_finding("replies-cut-short", evidence, task=data.name)
+
+
+def _estimate(rows: Sequence[Example], count: Callable[[Sequence[Example]], int]) -> str:
+    """Return "3 of 80", or "about 900 of 50,000" from a sample, or "" for none."""
+    sample = spread(rows, _SAMPLED_ROWS)
+    found = count(sample)
+    about = "about " * (len(sample) < len(rows))
+    return f"{about}{round(found * len(rows) / len(sample)):,} of {len(rows):,}" if found else ""
 
 
 def _untrained_classes(data: TaskData, tasks: Sequence[TaskData]) -> Iterator[Finding]:
@@ -144,7 +181,7 @@ def _warmup_never_ends(data: TaskData, method: Method) -> str | None:
     )
 
 
-def _truncation_check(tokenizer: Tokenizer) -> _Check:
+def _truncation_check(tokenizer: ModelTokenizer) -> _Check:
     """Return a check for one task's cut rows, which tokenizes once for each input setting."""
     cut_rows: dict[str, str] = {}
 
@@ -152,38 +189,37 @@ def _truncation_check(tokenizer: Tokenizer) -> _Check:
         training = method.training[data.name]
         key = training.model_dump_json(include=set(INPUT_SETTINGS))
         if key not in cut_rows:
+            count = partial(_count_truncated, Prompts(data, training, tokenizer))
             cut_rows[key] = " and ".join(
-                f"{cut:,} of {len(split):,} {role} rows"
+                f"{cut} {role} rows"
                 for role, split in (("training", data.train), ("evaluation", data.eval))
-                if (cut := _count_truncated(tokenizer, data, split.examples, training))
+                if (cut := _estimate(split.examples, count))
             )
         return cut_rows[key] and f"{cut_rows[key]} are cut to {training.max_length:,} tokens."
 
     return check
 
 
-def _count_truncated(
-    tokenizer: Tokenizer, data: TaskData, examples: Sequence[Example], training: TrainingConfig
-) -> int:
+def _count_truncated(prompts: Prompts, examples: Sequence[Example]) -> int:
     """Count the examples that exceed `max_length` when encoded in the task's format."""
-    if not data.task.spec.has_head:
-        # This leaves out a chat template's own tokens, which only Transformers can count.
-        texts = [f"{prompt_text(data.task, [*e.texts], training)} {e.label}" for e in examples]
-        return sum(len(row) > training.max_length for row in tokenizer.encode_batch(texts))
+    tokenizer, training = prompts.tokenizer.raw, prompts.training
+    if not prompts.data.task.spec.has_head:
+        try:
+            return sum(prompts.encode(example)[0].is_cut for example in examples)
+        except InputError:  # validation reports it, with the model's own tokenizer in a run
+            return 0
     # A token covers at least a byte, so most rows need not be encoded to know that they fit.
     room, separator = training.max_length - _ADDED_TOKENS, training.pair_separator or ""
     long = [row for row in examples if len(separator.join(row.texts).encode()) > room]
     return sum(row.truncated for row in encode_examples(tokenizer, long, training))
 
 
-def _partial_perplexity(
-    text: TextData, tokenizer: Tokenizer | None, model_limit: int | None
-) -> Iterator[Finding]:
+def _partial_perplexity(text: TextData, tokenizer: ModelTokenizer | None) -> Iterator[Finding]:
     if (limit := text.settings.max_tokens) is None:
         return
     # A word is at least one token, so the word count usually decides without a tokenizer.
     words = len(text.text.split())
-    if words > limit or (tokenizer and cut_into_windows(tokenizer, text, model_limit).partial):
+    if words > limit or (tokenizer and tokenizer.windows(text).partial):
         evidence = (
             f"{text.name}: perplexity is measured on the first {limit:,} tokens of a text of "
             f"{words:,} words."

@@ -8,18 +8,19 @@ from curlora.analysis.intervals import estimate
 from curlora.analysis.paired import PairedStatistic, Trajectory
 from curlora.analysis.study import MethodRuns, Study
 from curlora.analysis.wording import join_words, make_finding
-from curlora.store.types import Finding, TaskInfo
+from curlora.store.types import CUT_SHORT, SCORING_VERSION, Finding, TaskInfo
 
 NEARLY_ALL = 0.99
 
 
 def diagnose(study: Study, comparisons: Sequence[Comparison]) -> list[Finding]:
     """Return the findings stored before training, followed by those about the runs."""
-    found = [*study.manifest.findings]
+    found = [*study.manifest.findings, *_outdated_scores(study)]
     for method in study.methods:
         found += _incomplete_runs(study, method)
     for method in study.main_methods:
         for task in study.tasks.values():
+            found += _replies_cut_short(method, task.name)
             # If nearly all rows have one class, a constant answer is not the method's fault.
             if (commonest := majority_class(task)) and commonest[1] < NEARLY_ALL:
                 found += _constant_answers(method, task.name)
@@ -52,6 +53,37 @@ def _incomplete_runs(study: Study, method: MethodRuns) -> Iterator[Finding]:
                 f"({', '.join(map(name, lost))}){f': {problem}' if problem else ''}."
             )
             yield make_finding(code, evidence, method.name)
+
+
+def _outdated_scores(study: Study) -> Iterator[Finding]:
+    for task in study.tasks.values():
+        is_squad = "squad" in (task.name, task.settings.get("builtin"))
+        compares_words = task.metric in ("exact_match", "f1") and not is_squad
+        if task.scoring_version < SCORING_VERSION and (compares_words or task.settings.get("chat")):
+            evidence = (
+                f"{task.name}: was scored by an earlier version, which ignored signs and decimal "
+                "points, and misread some chat templates."
+            )
+            yield make_finding("scores-outdated", evidence, task=task.name)
+
+
+def _replies_cut_short(method: MethodRuns, task: str) -> Iterator[Finding]:
+    """Report the stage at which the most replies reached `max_new_tokens`."""
+    counts = [
+        (int(cut.sum()), stage, len(cut), run.stage_name(stage))
+        for run in method.shown
+        for stage in range(run.last + 1)
+        if (scored := run.rows(task, stage))
+        if (cut := scored.rows.measures.get(CUT_SHORT)) is not None
+    ]
+    count, stage, rows, name = max(counts, default=(0, 0, 0, ""))
+    if count:
+        moment = f"after {name}" if stage else "before training"
+        evidence = (
+            f"{method.name} on {task}: {count:,} of {rows:,} replies reached `max_new_tokens` "
+            f"{moment}."
+        )
+        yield make_finding("replies-cut-short", evidence, method.name, task)
 
 
 def _constant_answers(method: MethodRuns, task: str) -> Iterator[Finding]:

@@ -1,6 +1,5 @@
 """Parse another tool's table of predictions into runs and stages, for `curlora score`."""
 
-import json
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from curlora.analysis.metrics import ROUNDING
 from curlora.data.readers import Table
-from curlora.data.tables import cell_text, format_names, normalize_label
+from curlora.data.tables import cell_text, format_names, normalize_label, parse_structure
 from curlora.errors import InputError, suggest
 
 _INITIAL = "initial"  # the `stage` of the untrained model
@@ -164,27 +163,29 @@ class _Row:
         group = self.text("group")
         if not (written := self.text("score")):
             return Answer(self.text("prediction"), self.required("gold"), None, group, self.index)
-        try:
-            score = float(written)
-        except ValueError:
-            score = math.nan
+        score = _number(written)
         if not math.isfinite(score):
             raise self.error(f'the score is "{written}". Give a finite number.')
         return Answer(self.text("prediction"), self.text("gold"), score, group, self.index)
 
     def log_probs(self) -> list[float]:
         written = self.text("log_prob")
-        try:
-            values = json.loads(written) if written.startswith("[") else [written]
-            numbers = [float(value) for value in values]
-        except (TypeError, ValueError):
-            numbers = []
+        values = parse_structure(written)
+        numbers = [_number(str(v)) for v in (values if isinstance(values, list) else [written])]
         if not numbers or not all(-math.inf < number <= ROUNDING for number in numbers):
             raise self.error(
                 f'the log_prob is "{written[:40]}". Give a finite number that is at most 0, or a '
                 "list of them. If these are losses, negate them."
             )
         return numbers
+
+
+def _number(text: str) -> float:
+    """Read a number with a decimal point or comma, or true or false. Anything else is NaN."""
+    try:
+        return float({"true": "1", "false": "0"}.get(text, text).replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 def _follows_training(stage: StageRows) -> bool:

@@ -44,6 +44,7 @@ class RowPreview(BaseModel):
     roles: list[str]
     choices: list[str]
     answers: list[str]
+    details: str
 
 
 class SplitPreview(SplitInfo):
@@ -256,5 +257,7 @@ def _sampled_lengths(data: TaskData, tokenizer: Tokenizer) -> list[int]:
     """Return the lengths in tokens of evenly spaced training rows."""
     rows = data.train.examples[:: max(1, len(data.train) // _SAMPLED_ROWS)]
     answers = not data.task.spec.has_head
-    texts = ["\n".join([data.task.prompt or "", *row.texts, row.label * answers]) for row in rows]
+    texts = [
+        "\n".join([data.task.prompt or "", *r.texts, r.details, r.label * answers]) for r in rows
+    ]
     return [len(row) for row in tokenizer.encode_batch([text.strip() for text in texts])]

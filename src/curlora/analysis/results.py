@@ -11,9 +11,9 @@ from curlora.analysis.diagnosis import diagnose
 from curlora.analysis.intervals import Estimate, bounded_exp, estimate, estimate_perplexity
 from curlora.analysis.paired import PairedStatistic, Runs, Trajectory
 from curlora.analysis.study import PROPORTIONS, MethodRuns, Pick, Study
-from curlora.store.types import FORMAT, Finding, Status, TaskInfo
+from curlora.store.types import CUT_SHORT, FORMAT, Finding, Status, TaskInfo
 
-_PROPORTION_MEASURES = (*PROPORTIONS, "macro_f1", "balanced_accuracy")
+_PROPORTION_MEASURES = (*PROPORTIONS, "macro_f1", "balanced_accuracy", CUT_SHORT)
 
 
 class PerplexitySeries(BaseModel):

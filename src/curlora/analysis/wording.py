@@ -8,6 +8,8 @@ from curlora.store.types import Finding
 REMEDIES = {
     "diverged": "Lower the learning rate, or set `max_grad_norm`.",
     "runs-missing": "Run the same command again to finish them.",
+    "scores-outdated": "Run the same command again: it scores anew, and trains nothing.",
+    "answer-in-input": "The score would measure copying. Take the column out of the input.",
     "single-class-eval": "Use `sample: balanced`, or evaluation rows of every class.",
     "train-eval-overlap": "Their scores may show memory, not skill. Remove them from one side.",
     "class-never-trained": "Add training rows, or correct `labels` and `classes`.",
@@ -22,6 +24,8 @@ REMEDIES = {
     "selected-on-eval": "The best of them is flattered by luck. Set `dev` and `select` to choose "
     "on held-out training rows.",
     "mixed-scales": "Read each task's own score.",
+    "replies-cut-short": "A reply that is cut short loses points. Raise `max_new_tokens`, unless "
+    "the model only fails to stop.",
     "inputs-truncated": "Raise `max_length` if what is cut matters.",
     "eval-too-small": "Only large differences can be detected. Evaluate on more rows.",
     "partial-perplexity": "It cannot be set beside a figure for the whole text. For that, remove "

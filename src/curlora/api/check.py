@@ -3,8 +3,11 @@
 from curlora.analysis.checks import run_checks
 from curlora.analysis.preview import Preview, forecast, preview
 from curlora.config import Experiment
-from curlora.data.inputs import DataDir, load_inputs, refuse_long_inputs, resolve_data_dir
+from curlora.config.training import INPUT_SETTINGS
+from curlora.data.inputs import DataDir, Inputs, load_inputs, refuse_long_inputs, resolve_data_dir
 from curlora.data.model_files import ModelUnavailableError, download_model, find_model
+from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.data.prompts import Prompts
 from curlora.errors import WHERE_PATHS_START, InputError
 
 
@@ -25,8 +28,8 @@ def check_experiment(
         if download:
             download_model(files)
             notices.append("The model and data are on this machine; runs need no network.")
-        tokenizer, limit = files.tokenizer(), files.max_length
-        expected = forecast(experiment, inputs, files, tokenizer) if tokenizer else None
+        tokenizer, limit = ModelTokenizer.from_files(files), files.max_length
+        expected = forecast(experiment, inputs, files, tokenizer.raw) if tokenizer else None
     except ModelUnavailableError as error:
         if download:
             raise
@@ -35,5 +38,19 @@ def check_experiment(
     if tokenizer is None:
         notices.append("Without the model's tokenizer.json, lengths in tokens were not checked.")
     refuse_long_inputs(experiment, inputs, limit)
-    findings = run_checks(experiment, inputs, tokenizer, limit)
+    notices += _try_prompts(experiment, inputs, tokenizer) if tokenizer else []
+    findings = run_checks(experiment, inputs, tokenizer)
     return preview(experiment, inputs, findings, notices, rows, expected)
+
+
+def _try_prompts(experiment: Experiment, inputs: Inputs, tokenizer: ModelTokenizer) -> list[str]:
+    """Raise as a run would for a row that cannot be put to the model, and return notices."""
+    distinct = {
+        (name, method.training[name].model_dump_json(include=set(INPUT_SETTINGS))): Prompts(
+            data, method.training[name], tokenizer
+        )
+        for name, data in inputs.tasks.items()
+        if data.task.spec.has_answers and not data.task.spec.has_head
+        for method in experiment.methods
+    }
+    return list(dict.fromkeys(said for each in distinct.values() for said in each.validate()))

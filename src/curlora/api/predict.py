@@ -1,11 +1,16 @@
 """`curlora.predict`: label new rows with what a run trained."""
 
+import warnings
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from curlora.api.prepare import open_stored
+from curlora.config import Source
+from curlora.config.document import Document
 from curlora.config.saving import recorded_task
+from curlora.config.sources import GivenRows
 from curlora.data.tasks import load_unlabelled
 from curlora.progress import Progress
 from curlora.report.console import terminal_progress
@@ -33,6 +38,7 @@ def predict(
     model: str | PathLike[str] | None = None,
     device: str = "auto",
     progress: bool = False,
+    **reading: Any,
 ) -> list[Prediction]:
     """Label new rows with the weights of one stage of a run.
 
@@ -46,14 +52,22 @@ def predict(
         stage: A stage's number, or the task that it trained. By default the last.
         model: Where the base model is, if it has moved.
         device: `auto` (CUDA if there is one, else the CPU), or any of torch's device names.
-        progress: Show progress on stderr.
+        progress: Show progress, and notices about how the rows were read, on stderr. Otherwise
+            such notices are warnings.
+        reading: How to read a file, as for a task's source: `encoding`, `separator`, `quotes`,
+            `header`, `columns`, `sheet` or `split`.
     Returns:
-        One prediction for each row, in order.
+        One prediction for each row, in order. A row without text gets an empty one.
     """
     weights, number = open_stored(folder, method, seed, order, stage, model, device=device)
     info, title = weights.task_info(number, task), weights.run.title
-    split = load_unlabelled(recorded_task(info.name, info.settings), rows)
-    display = terminal_progress() if progress else Progress()
+    read = load_unlabelled(recorded_task(info.name, info.settings), _source(rows, reading))
+    split, display = read.split(read.usable), terminal_progress() if progress else Progress()
+    for notice in read.notices:
+        if progress:
+            display.say(notice)
+        else:
+            warnings.warn(notice, stacklevel=2)
     with (
         weights,
         weights.load(number, info.name) as learner,
@@ -69,4 +83,12 @@ def predict(
     elif "probability" in found.measures:
         pairs = zip(found.predictions, found.measures["probability"].tolist(), strict=True)
         chances = [{choice: chance} for choice, chance in pairs]
-    return [Prediction(*row) for row in zip(found.predictions, chances, strict=True)]
+    answers = dict(zip(read.usable, map(Prediction, found.predictions, chances), strict=True))
+    return [answers.get(row) or Prediction("", {}) for row in range(len(read.table))]
+
+
+def _source(rows: Any, reading: dict[str, Any]) -> Source:
+    is_file = isinstance(rows, str | PathLike)
+    place: Any = {"path": Path(rows).expanduser()} if is_file else {"rows": GivenRows(rows)}
+    given = {key: value for key, value in reading.items() if value is not None}
+    return Document({}, origin="predict").validate(Source, place | given)

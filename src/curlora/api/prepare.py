@@ -9,6 +9,7 @@ from curlora.config import Experiment, ModelSettings
 from curlora.data.examples import AbsentSplit
 from curlora.data.inputs import DataDir, Inputs, load_inputs, refuse_long_inputs, resolve_data_dir
 from curlora.data.model_files import find_model
+from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.store.folder import RunFolder, select_runs, stage_number
@@ -45,7 +46,7 @@ def prepare(
     )
     files = find_model(_pinned(experiment.model, earlier), experiment.document.folder)
     refuse_long_inputs(experiment, inputs, files.max_length)
-    findings = run_checks(experiment, inputs, files.tokenizer(), files.max_length)
+    findings = run_checks(experiment, inputs, ModelTokenizer.from_files(files))
     findings += _remembered_findings(inputs, earlier, findings)
     for message in (*inputs.notices, *(finding.message for finding in findings)):
         progress.say(message)
@@ -84,7 +85,7 @@ def _remembered_findings(
         return []
     rows = {name: data.eval.digest for name, data in inputs.tasks.items()}
     unchanged = {task.name for task in earlier.tasks if rows.get(task.name) == task.eval.digest}
-    codes = ("train-eval-overlap", "inputs-truncated")
+    codes = ("train-eval-overlap", "inputs-truncated", "answer-in-input")
     return [
         f for f in earlier.findings if f.code in codes and f.task in unchanged and f not in found
     ]

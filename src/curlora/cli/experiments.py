@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from curlora.cli import options
 from curlora.errors import InputError
@@ -109,12 +109,14 @@ def check(
 
 
 def init(
+    context: Context,
     files: Annotated[
-        list[Path], Argument(metavar="FILE...", help="Labelled tables, in the order to train them.")
+        list[Path],
+        Argument(metavar="FILE...", help="Files or folders, in the order to train them."),
     ],
     out: Annotated[Path, Option(metavar="FILE", help="Where to write.")] = Path("experiment.yaml"),
     model: Annotated[
-        str, Option(metavar="M", help="A Hub id or a folder.")
+        str, Option(metavar="M", help="A Hub id or a folder. For chats, a small chat model.")
     ] = "distilbert/distilgpt2",
     data_dir: options.DataDir = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file.")] = False,
@@ -127,7 +129,9 @@ def init(
     from curlora.report.preview import print_preview
 
     console = stdout()
-    for notice in write_experiment(files, out, model, data_dir, overwrite):
+    source = context.get_parameter_source("model")
+    chosen = model if source and source.name != "DEFAULT" else None
+    for notice in write_experiment(files, out, chosen, data_dir, overwrite):
         console.print(notice, soft_wrap=True)
     try:
         preview = check_experiment(load_experiment(out), data_dir, rows=2)

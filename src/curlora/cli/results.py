@@ -99,6 +99,10 @@ def gate(
         raise Exit(3)
 
 
+def _reading(metavar: str | None, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="Reading the file")
+
+
 def predict(
     folder: options.Folder,
     file: Annotated[Path, Argument(metavar="FILE", help="A table with the task's text columns.")],
@@ -110,11 +114,20 @@ def predict(
     form: Annotated[Literal["csv", "jsonl"], Option("--format", help="What to print.")] = "csv",
     model: options.MovedModel = None,
     device: options.Device = "auto",
+    encoding: Annotated[str | None, _reading("E", "The file's encoding, like cp1254.")] = None,
+    separator: Annotated[str | None, _reading("C", "What separates the cells.")] = None,
+    quotes: Annotated[bool | None, _reading(None, "Whether quotes enclose cells.")] = None,
+    header: Annotated[int | None, _reading("N", "The line with the column names.")] = None,
+    columns: Annotated[str | None, _reading("A,B", "Names, if there is no header.")] = None,
+    sheet: Annotated[str | None, _reading("NAME", "Which sheet of a workbook.")] = None,
+    split: Annotated[str | None, _reading("NAME", "Which split of a data set.")] = None,
 ) -> None:
     """Label new rows with what a run trained, and print each one's probabilities."""
     from curlora.report.console import print_predictions
 
     which: dict[str, Any] = {"method": method, "seed": seed, "order": order, "stage": stage}
+    which |= {"encoding": encoding, "separator": separator, "quotes": quotes, "header": header}
+    which |= {"columns": columns and columns.split(","), "sheet": sheet, "split": split}
     rows = curlora.predict(
         folder, file, task=task, model=model, device=device, progress=True, **which
     )

@@ -189,7 +189,11 @@ def _defaults(name: str, task: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(chosen, str) and chosen in FORMATS):
         return defaults  # validation lists the formats
     own = FORMATS[data.task.get("format", "head")]
-    possible = [spec.name for spec in FORMATS.values() if spec.generates == own.generates]
+    possible = [
+        spec.name
+        for spec in FORMATS.values()
+        if spec.has_answers and spec.generates == own.generates
+    ]
     if chosen not in possible:
         raise config_error(f"{name} can have the format `{'` or `'.join(possible)}`.", "format")
     if not FORMATS[chosen].has_head:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue, model_validator
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
@@ -15,6 +15,19 @@ from curlora.config.tasks import TaskConfig
 from curlora.config.training import TrainingConfig
 
 DEFAULT_METHODS = ("frozen", "probe", "lora", "curlora")
+
+
+def _template_arguments(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for key in (
+        "messages",
+        "tools",
+        "chat_template",
+        "add_generation_prompt",
+        "continue_final_message",
+    ):
+        if key in arguments:
+            raise config_error(f"cannot set `{key}`, which comes from the task. Remove it.")
+    return arguments
 
 
 class ModelSettings(Settings):
@@ -34,6 +47,8 @@ class ModelSettings(Settings):
     """Recompute activations in the backward pass, to save memory."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+    chat_template_kwargs: Annotated[dict[str, JsonValue], AfterValidator(_template_arguments)] = {}
+    """Arguments for the chat template, such as `enable_thinking: false`."""
 
 
 def _texts(value: Any) -> Any:

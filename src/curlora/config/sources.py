@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from curlora.config.base import Count, Name, Settings, config_error
+from curlora.config.base import Count, Name, OneOrMore, Settings, config_error
 from curlora.config.builtin import BUILTIN
 
 FROM_PYTHON = "given from Python"
@@ -108,6 +108,7 @@ def _given_rows(value: Any) -> GivenRows:
     return GivenRows(value)
 
 
+Cell = bool | int | float | str
 UserPath = Annotated[Path, BeforeValidator(beside_experiment)]
 Portion = Annotated[
     Annotated[float, Field(gt=0, lt=1)] | Count,
@@ -127,7 +128,7 @@ class Source(Settings):
     shorthand = "path"
 
     path: UserPath | None = None
-    """A file or folder, relative to the experiment file."""
+    """A file, a folder or a pattern like `train-*.parquet`, relative to the experiment file."""
     builtin: str | None = None
     """A built-in data set, read from the Hub or from `--data-dir`."""
     hub: Annotated[str, AfterValidator(_hub_id)] | None = None
@@ -140,7 +141,7 @@ class Source(Settings):
     revision: str | None = None
     """A branch, tag or commit of a Hub data set."""
     split: str | None = None
-    """Which split of a data set, or which list in a JSON file that holds several."""
+    """Which split of a data set or a folder, or which list in a JSON file that holds several."""
 
     separator: Annotated[str, AfterValidator(_one_character)] | None = None
     """What separates a text file's cells, if detection fails."""
@@ -159,7 +160,9 @@ class Source(Settings):
     @classmethod
     def _accept_bare_rows(cls, value: Any) -> Any:
         if isinstance(value, list) and value and all(map(_is_file_name, value)):
-            raise config_error("takes one file. Join them, or make a task of each.")
+            raise config_error(
+                "takes one file, or a pattern like `part-*.csv`. Or make a task of each."
+            )
         return {"rows": value} if holds_rows(value) else value
 
     @model_validator(mode="after")
@@ -178,6 +181,8 @@ class Source(Settings):
 class RowSource(Source):
     """A source of a task's rows, of which `limit` may keep a sample."""
 
+    where: dict[str, Annotated[list[Cell], OneOrMore, Field(min_length=1)]] | None = None
+    """Use only the rows that have this value, or one of these values, in each named column."""
     limit: Count | None = None
     """Use at most this many rows."""
     sample: Literal["stratified", "balanced", "first"] = "stratified"

@@ -48,6 +48,16 @@ class FormatSpec(Spec):
     generates: bool = False
     metric: str = "accuracy"
 
+    @property
+    def has_labels(self) -> bool:
+        """Whether each row has one of a set of options as its answer."""
+        return "label" in self.settings
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether a row is a question of any kind, and not just a text to learn."""
+        return self.has_labels or self.generates
+
 
 @dataclass(frozen=True, kw_only=True)
 class MethodPartSpec(Spec):
@@ -97,6 +107,7 @@ def by_name(*specs: _AnySpec) -> dict[str, _AnySpec]:
 
 _CLASSES = ("label", "labels", "classes")
 _PROMPT = ("prompt", "chat", "truncate")
+_CHAT = ("messages", "tools", "replies")
 DECODING_SETTINGS = ("max_new_tokens", "stop", "decoding")
 FORMATS = by_name(
     FormatSpec("head", "head:HeadTask", (*_CLASSES, "head"), has_head=True),
@@ -108,9 +119,10 @@ FORMATS = by_name(
     FormatSpec(
         "generation",
         "generation:GenerationTask",
-        (*_PROMPT, *DECODING_SETTINGS, "answer", "messages", "metric"),
+        (*_PROMPT, *DECODING_SETTINGS, "answer", "cut_answers", "metric", *_CHAT),
         generates=True,
     ),
+    FormatSpec("text", "text:TextTask", (), metric="log_likelihood"),
 )
 
 _LOW_RANK = ("rank", "alpha", "target_modules", "start_from")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 from string import Formatter
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -99,7 +99,7 @@ class TaskConfig(Settings):
     builtin: str | None = None
     """The built-in task to start from, where `name` is not already one."""
     format: Annotated[str, one_of(FORMATS)] = "head"
-    """How the model answers: by a classification head, by the likeliest word, or by writing."""
+    """Answer by a classification head, the likeliest word or writing; or just learn a `text`."""
     watch: bool = False
     """Only evaluate on this task, and never train on it."""
     train: RowSource | None = None
@@ -142,15 +142,24 @@ class TaskConfig(Settings):
 
     answer: Word = "answer"
     """The column with the answer, or a list of right answers."""
-    messages: Word | None = None
-    """In place of `prompt` and `answer`: a column of chats that end with the assistant's reply."""
+    messages: Word | Annotated[list[Word], Field(min_length=1)] | None = None
+    """In place of `prompt` and `answer`: a column of chats, or the columns that make up each."""
+    tools: Word | None = None
+    """The column with each chat's tools. By default one called `tools` or `functions`."""
+    replies: Literal["last", "all"] = "last"
+    """Which of the assistant's turns in a chat are trained on and scored."""
     metric: Metric = "f1"
     """How an answer is scored. `file.py:function` is a function of your own."""
     max_new_tokens: Count = 32
-    stop: Words | None = None
-    """An answer ends before the first of these strings."""
+    stop: Annotated[list[Word], OneOrMore] | None = None
+    """An answer ends before the first of these strings. By default a new line, unless `chat`."""
+    cut_answers: bool = False
+    """Cut an answer that does not fit in `max_length`, instead of refusing it."""
     decoding: dict[str, JsonValue] = {}
     """Arguments for Transformers' `generate`. By default decoding is greedy."""
+
+    reads_as_first_release: ClassVar[bool] = False
+    """Read only a chat's roles and texts, and take any label as it is written."""
 
     @property
     def spec(self) -> FormatSpec:
@@ -163,7 +172,20 @@ class TaskConfig(Settings):
     @property
     def has_classes(self) -> bool:
         """Whether all rows are answered from one set of classes."""
-        return not (self.spec.generates or self.choices)
+        return self.spec.has_labels and not self.choices
+
+    @property
+    def message_columns(self) -> list[str]:
+        return [self.messages] if isinstance(self.messages, str) else self.messages or []
+
+    @property
+    def writes_answers(self) -> bool:
+        return self.spec.generates and self.metric != "log_likelihood"
+
+    @property
+    def stops(self) -> list[str]:
+        # A model that is not made for chat does not end its answer; it goes on to the next line.
+        return self.stop if self.stop is not None else [] if self.chat else ["\n"]
 
     @property
     def eval_source(self) -> RowSource | None:
@@ -218,6 +240,11 @@ class TaskConfig(Settings):
             (self.eval_source, ("holdout",), "the evaluation rows have their own source"),
             (self.choices, ("words", "classes"), "each row has its own `choices`"),
             (self.messages, ("text", "prompt", "answer", "truncate"), "`messages` is set"),
+            (
+                self.spec.generates and not self.messages,
+                ("tools", "replies"),
+                "`messages` is not set",
+            ),
             (self.metric == "log_likelihood", DECODING_SETTINGS, "nothing is generated"),
         ):
             if applies:

@@ -4,7 +4,7 @@ import json
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from typing import Any
@@ -14,6 +14,7 @@ import regex
 from curlora.data.tables import FULL_WIDTH, is_too_deep
 
 NOT_JSON = object()
+THINKING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
 
 _ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _THOUSANDS = r"(?<!\d[.,]?)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)"
@@ -41,6 +42,22 @@ _FINAL_MARKS = (r"(?<!#)####(?=\s*-?\d)", r"\\boxed\{", r"(?i)\banswer(?: is|:)\
 _FENCE = regex.compile(r"```(?:json)?(.*?)```", regex.DOTALL | regex.IGNORECASE)
 
 
+def without_thinking(text: str, tags: Sequence[tuple[str, str]] = THINKING_TAGS) -> str:
+    """Remove the reasoning that a reply starts with. Reasoning that never ends leaves nothing.
+
+    Args:
+        text: A reply.
+        tags: The pairs that open and close reasoning.
+    """
+    for opener, closer in tags:
+        before, closed, after = text.partition(closer)
+        # The prompt may have opened the thought.
+        was_open = closed == "</think>" and opener not in before
+        if was_open or before.lstrip().startswith(opener):
+            return after.lstrip()
+    return text
+
+
 def words(text: str) -> list[str]:
     """Split a text into words, without case, punctuation or articles.
 
@@ -62,7 +79,8 @@ def squad_words(text: str) -> list[str]:
     Args:
         text: An answer.
     """
-    return regex.sub(r"\b(?:an?|the)\b", " ", text.lower().translate(_ASCII_PUNCTUATION)).split()
+    bare: str = regex.sub(r"\b(?:an?|the)\b", " ", text.lower().translate(_ASCII_PUNCTUATION))
+    return bare.split()
 
 
 def same_words(said: str, right: str, split: Callable[[str], list[str]] = words) -> float:

@@ -3,11 +3,18 @@
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from random import Random
+from typing import Any, TypeVar
 
 from curlora.config import TaskConfig
+from curlora.data.answers import without_thinking
 from curlora.data.tables import label_key
+
+Message = dict[str, Any]
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +30,8 @@ class Example:
         choices: The options of a multiple-choice question.
         answers: Every right answer of a generation task.
         roles: The author of each of a chat's `texts`.
+        details: JSON with the rest of a chat: its "tools", and under each turn's index whatever
+            that turn has besides its role and text. The reply's index is `len(texts)`.
     """
 
     id: str
@@ -33,10 +42,40 @@ class Example:
     choices: tuple[str, ...] = ()
     answers: tuple[str, ...] = ()
     roles: tuple[str, ...] = ()
+    details: str = ""
 
     @property
     def has_class(self) -> bool:
         return bool(self.label) and not (self.choices or self.answers)
+
+    @property
+    def right_answers(self) -> list[str]:
+        """The answers as they are scored, without their thinking."""
+        return list(map(without_thinking, self.answers))
+
+    @property
+    def tools(self) -> list[Any]:
+        return list(self._details().get("tools", ()))
+
+    @property
+    def makes_calls(self) -> bool:
+        return "tool_calls" in self.reply("")
+
+    def messages(self, texts: Sequence[str]) -> list[Message]:
+        """Return the turns before the reply, with `texts`, which may have been cut, as theirs."""
+        details, turns = self._details(), zip(self.roles or ["user"], texts, strict=True)
+        return [
+            {"role": role, "content": text, **details.get(str(index), {})}
+            for index, (role, text) in enumerate(turns)
+        ]
+
+    def reply(self, answer: str) -> Message:
+        """Return the reply as a whole message. Its text is `answer`, unless it makes calls."""
+        fields = self._details().get(str(len(self.texts)), {})
+        return {"role": "assistant", "content": answer, **fields}
+
+    def _details(self) -> Any:
+        return json.loads(self.details) if self.details else {}
 
 
 @dataclass(frozen=True)
@@ -59,8 +98,8 @@ class Split:
         rows, key = hashlib.sha256(), cache(label_key)
         for row in self.examples:
             rest = [key(row.label)] if row.has_class else [row.label, row.choices, row.answers]
-            roles = [row.roles] if row.roles else []
-            rows.update(json.dumps([row.texts, *rest, *roles]).encode())
+            chat = filter(None, [row.roles, row.details])
+            rows.update(json.dumps([row.texts, *rest, *chat]).encode())
         return rows.hexdigest()[:32]
 
 
@@ -89,3 +128,10 @@ class TaskData:
     @property
     def name(self) -> str:
         return self.task.name
+
+
+def spread(rows: Sequence[Item], count: int) -> Sequence[Item]:
+    """Return at most `count` rows, drawn from all over, and the same ones every time."""
+    if len(rows) <= count:
+        return rows
+    return [rows[index] for index in sorted(Random(0).sample(range(len(rows)), count))]

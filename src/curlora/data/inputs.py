@@ -3,17 +3,19 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from operator import call
 from pathlib import Path
 
 from curlora.config import Experiment, TaskConfig
 from curlora.config.strategies import StrategySettings
 from curlora.data.examples import TaskData
-from curlora.data.sources import MissingFileError
 from curlora.data.tasks import load_task
 from curlora.data.texts import TextData, load_anchor_texts, load_text, window_size
 from curlora.errors import InputError, suggest
 
 DataDir = str | os.PathLike[str] | None
+TaskLoader = Callable[[TaskConfig], TaskData]
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,14 @@ class Inputs:
 def load_inputs(
     experiment: Experiment,
     data_dir: Path | None,
-    load_stored: Callable[[TaskConfig], TaskData | None] = lambda _: None,
+    load_with: Callable[[TaskLoader, TaskConfig], TaskData] = call,
 ) -> Inputs:
     """Read every task, perplexity text and anchor text of an experiment.
 
     Args:
         experiment: The resolved experiment.
         data_dir: The folder of built-in data sets, or None for the Hub.
-        load_stored: If a task's file is missing, returns the task from a run folder, or None.
+        load_with: Calls the loader for each task, and may draw on a run folder instead.
     """
     settings = experiment.file
     loaded, heads = {}, dict[str, list[str]]()
@@ -62,13 +64,14 @@ def load_inputs(
                 + (suggest(task.head_name, heads) if heads else "Set `format: label_words`.")
             )
         inherited = heads.get(task.head_name, []) if has_head else []
-        try:
-            data = load_task(task, settings.data_seed, data_dir, settings.dev, inherited)
-        except MissingFileError:
-            if not (stored := load_stored(task)):
-                raise
-            data = stored
-        loaded[task.name] = data
+        load = partial(
+            load_task,
+            data_seed=settings.data_seed,
+            data_dir=data_dir,
+            dev=settings.dev,
+            inherited=inherited,
+        )
+        loaded[task.name] = data = load_with(load, task)
         if has_head:
             heads[task.head_name] = list(dict.fromkeys([*inherited, *data.classes]))
     texts = {text.title: load_text(text, data_dir) for text in experiment.texts}

@@ -1,5 +1,6 @@
 """Read a task's label column as class names, or as the right choice of each question."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -14,11 +15,14 @@ from curlora.data.tables import (
     format_names,
     label_key,
     normalize_label,
+    parse_label,
+    several_labels,
     shorten,
 )
 from curlora.errors import InputError
 
 _HIDDEN = "-1"  # what published test sets hold in place of their labels
+_LABEL_SEPARATOR = re.compile(r"\s*[,;|#]\s*")
 _CHOICE_NOTATIONS = ("the choices' texts", "letters", "numbers from 0", "numbers from 1")
 _CHOICE_REMEDY = "`labels` can give each value a letter, like {1: A, 2: B}."
 
@@ -110,8 +114,29 @@ def looks_like_free_text(distinct: int, rows: int) -> bool:
 
 
 def _read_spellings(task: TaskConfig, table: Table) -> list[str]:
-    texts = table.read(task.label, "label", cell_text)
+    is_literal = task.reads_as_first_release or any(
+        name.startswith("[") for name in (*declared_classes(task), *(task.labels or ()))
+    )
+    texts = table.read(task.label, "label", cell_text if is_literal else parse_label)
+    if task.has_classes and not (is_literal or task.labels or declared_classes(task)):
+        _refuse_joined_labels(task, table, texts)
     return list(map(lru_cache(maxsize=MAX_CLASSES)(normalize_label), texts))
+
+
+def _refuse_joined_labels(task: TaskConfig, table: Table, texts: list[str]) -> None:
+    """Raise at a cell such as "a|b", if its parts also occur alone or in another order."""
+    cells = {text: _LABEL_SEPARATOR.split(text.strip().casefold()) for text in set(texts)}
+    alone = {parts[0] for parts in cells.values() if len(parts) == 1} - {""}
+    joined = {text: tuple(parts) for text, parts in cells.items() if len(set(parts) - {""}) > 1}
+    if all(re.fullmatch(r"\d+,5", text) for text in joined):  # half stars, with a decimal comma
+        return
+    orders = Counter(map(frozenset, set(joined.values())))
+    several = {t for t, p in joined.items() if alone.issuperset(p) or orders[frozenset(p)] > 1}
+    for row, text in enumerate(texts if several else ()):
+        if text in several:
+            problem = several_labels(_LABEL_SEPARATOR.split(text.strip()))
+            escape = f'If "{shorten(text)}" is one class, list the classes under `classes`.'
+            raise table.error(row, task.label, f"{problem} {escape}")
 
 
 def _single_row_notices(table: Table, names: list[str], expected: set[str]) -> list[str]:

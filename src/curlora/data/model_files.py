@@ -45,12 +45,24 @@ class ModelFiles:
 
     def tokenizer(self) -> Tokenizer | None:
         """Return the tokenizer, or None if the model has no readable tokenizer.json."""
-        repo, name, commit = self.settings.name, "tokenizer.json", self.commit
         try:
-            path = self.folder / name if self.folder else cached_file(repo, name, revision=commit)
-            return Tokenizer.from_file(str(path or fetch_file(repo, name, revision=commit)))
+            return Tokenizer.from_file(str(self.find("tokenizer.json")))
         except Exception:  # `tokenizers` raises nothing narrower
             return None
+
+    def find(self, name: str) -> Path | None:
+        """Return one of the model's files, downloading it if need be; None if it cannot be had."""
+        if self.folder:
+            return self.folder / name if (self.folder / name).is_file() else None
+        repo, commit = self.settings.name, self.commit
+        try:
+            path = cached_file(repo, name, revision=commit)
+            return path or fetch_file(repo, name, revision=commit)
+        except HubError:
+            return None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return _read_config(path) if (path := self.find(name)) else {}
 
 
 class ModelUnavailableError(InputError):

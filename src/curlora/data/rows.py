@@ -1,10 +1,11 @@
 """Read a table's columns as a task's texts and labels, and skip or refuse incomplete rows."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from typing import Any
 
 from curlora.config import TaskConfig
+from curlora.data.chats import Chat, read_chats
 from curlora.data.examples import Example, Split
 from curlora.data.labels import read_classes, read_right_choices
 from curlora.data.readers import Table, files
@@ -12,12 +13,20 @@ from curlora.data.tables import (
     Texts,
     cell_text,
     label_key,
+    name_key,
     parse_answers,
-    parse_chat,
     parse_choices,
+    parse_json,
 )
 from curlora.errors import InputError
 from curlora.hashing import digest
+
+
+class IncompleteRowsError(InputError):
+    """Some rows lack a text or a label. `setting` would skip them, and `reason` counts them."""
+
+    setting: str
+    reason: str
 
 
 @dataclass
@@ -31,7 +40,8 @@ class ParsedColumns:
         usable: The indices of the rows that were not skipped.
         notices: What was skipped or decided, to show to the user.
         groups: Each row's value in the `group` column, if the task has one.
-        extras: The columns for `Example.choices`, `answers` and `roles`, where the task has them.
+        extras: The columns for `Example.choices` and `answers`, where the task has them.
+        chats: Each row's chat, with the indices of the replies that each make an example.
     """
 
     table: Table
@@ -41,50 +51,68 @@ class ParsedColumns:
     notices: list[str]
     groups: list[str] | None = None
     extras: dict[str, list[Texts]] = field(default_factory=dict)
+    chats: list[tuple[Chat, list[int]]] = field(default_factory=list)
 
     def split(self, rows: Sequence[int]) -> Split:
         """Build the examples for the given row indices."""
-        return Split([self._example(row) for row in rows])
+        return Split([example for row in rows for example in self._examples(row)])
 
-    def _example(self, row: int) -> Example:
-        where = self.table.where(row)
-        extras = {name: column[row] for name, column in self.extras.items()}
-        for text in chain(self.texts[row], [self.labels[row]], *extras.values()):
-            refuse_broken_text(text, self.table, row)
+    def _examples(self, row: int) -> list[Example]:
+        extras: Any = {name: column[row] for name, column in self.extras.items()}
         group = digest(self.groups[row] or row)[:12] if self.groups else None
-        return Example(str(row), self.texts[row], self.labels[row], where, group, **extras)
+        where = self.table.where(row)
+        examples = [Example(str(row), self.texts[row], self.labels[row], where, group, **extras)]
+        if self.chats:
+            chat, replies = self.chats[row]
+            examples = [chat.example(reply, examples[0], len(replies) > 1) for reply in replies]
+        for e in examples:
+            for text in (*e.texts, e.label, *e.choices, *e.answers, *e.roles, e.details):
+                refuse_broken_text(text, self.table, row)
+        return examples
 
 
 def read_labelled(
     task: TaskConfig, table: Table, known: Sequence[str], is_training: bool
 ) -> ParsedColumns:
     """Read the inputs and labels. `known` and `is_training` are as in `read_classes`."""
-    rows = _read_inputs(task, table)
-    if task.spec.generates:
+    rows = _read_inputs(task, table, has_replies=True)
+    if task.messages:
+        _pick_replies(task, rows)
+    elif task.spec.generates:
         _read_answers(task, rows)
-    else:
+    elif task.spec.has_labels:
         _read_labels(task, rows, known, is_training)
     if task.group:
         rows.groups = table.read(task.group, "group", label_key)
-    _skip_unlabelled(task, rows)
-    _skip_empty_texts(task, rows, task.skip_empty)
+    elif any(len(replies) > 1 for _, replies in rows.chats):
+        rows.groups = [""] * len(table)  # the replies of one chat are not independent
+    if task.spec.has_answers:
+        _skip_unlabelled(task, rows)
+    _skip_empty_texts(task, rows)
+    if task.spec.generates and is_training:
+        rows.notices += _preference_notices(task, table)
     return rows
 
 
 def read_unlabelled(task: TaskConfig, table: Table) -> ParsedColumns:
-    """Read only the inputs, for prediction. An empty text is always an error."""
-    rows = _read_inputs(task, table)
-    rows.labels = [""] * len(table)
-    _skip_empty_texts(task, rows, may_skip=False)
+    """Read only the inputs, for prediction. Rows without text are left out of `usable`."""
+    rows = _read_inputs(task, table, has_replies=False)
+    _skip(rows, _empty_rows(rows), "no text")
     return rows
+
+
+def input_columns(task: TaskConfig) -> list[str]:
+    """Return the columns that a task's questions are read from."""
+    if task.messages:
+        return task.message_columns[:-1] or task.message_columns
+    return [*task.text, *(task.choices or ())]
 
 
 def wanted_columns(task: TaskConfig) -> list[str]:
     """Return the columns that a task reads, with the label or answer last."""
-    if task.messages:
-        return [task.messages]
-    answer = task.answer if task.spec.generates else task.label
-    return [*task.text, *(task.choices or ()), answer]
+    if task.messages or not task.spec.has_answers:
+        return task.message_columns or task.text
+    return [*input_columns(task), task.answer if task.spec.generates else task.label]
 
 
 def refuse_broken_text(text: str, table: Table, row: int) -> None:
@@ -100,23 +128,24 @@ def refuse_broken_text(text: str, table: Table, row: int) -> None:
         ) from None
 
 
-def _read_inputs(task: TaskConfig, table: Table) -> ParsedColumns:
+def _read_inputs(task: TaskConfig, table: Table, has_replies: bool) -> ParsedColumns:
     if not len(table):
         raise InputError(f"{table.origin}: there are no rows. Give a file that has some.")
-    rows = ParsedColumns(table, [], [], range(len(table)), list(table.notices))
+    rows = ParsedColumns(table, [], [""] * len(table), range(len(table)), list(table.notices))
     if task.messages:
-        chats = table.read(task.messages, "messages", parse_chat)
-        rows.extras["roles"], rows.texts, rows.labels = map(list, zip(*chats, strict=True))
+        rows.chats = [(chat, [chat.end]) for chat in read_chats(task, table, has_replies)]
+        rows.texts = [chat.texts(chat.end) for chat, _ in rows.chats]
     else:
         setting = "prompt" if task.prompt else "text"
         columns = [table.read(name, setting, cell_text) for name in task.text]
         rows.texts = list(zip(*columns, strict=True))
     if task.choices:
-        rows.extras["choices"] = _read_choices(task.choices, table)
+        needed = range(len(table)) if has_replies else set(rows.usable) - set(_empty_rows(rows))
+        rows.extras["choices"] = _read_choices(task.choices, table, needed)
     return rows
 
 
-def _read_choices(columns: list[str], table: Table) -> list[Texts]:
+def _read_choices(columns: list[str], table: Table, needed: Container[int]) -> list[Texts]:
     """Read each row's choices from one column of lists, or from one column per choice."""
     if len(columns) == 1:
         choices = table.read(columns[0], "choices", parse_choices)
@@ -125,7 +154,7 @@ def _read_choices(columns: list[str], table: Table) -> list[Texts]:
         choices = [_drop_trailing_blanks(options) for options in cells]
     for row, options in enumerate(choices):
         blanks = [number for number, option in enumerate(options) if not option.strip()]
-        if blanks or len(options) < 2:
+        if row in needed and (blanks or len(options) < 2):
             column = columns[min([*blanks, len(options), len(columns) - 1])]
             problem = "has an empty choice" if blanks else "leaves fewer than two choices"
             raise table.error(row, column, f"{problem}. Fill it in, or delete the row.")
@@ -138,14 +167,65 @@ def _drop_trailing_blanks(options: Texts) -> Texts:
     return options
 
 
+def _pick_replies(task: TaskConfig, rows: ParsedColumns) -> None:
+    """Choose the replies that each chat is trained on or scored by."""
+    unwanted, context = [], 0
+    for row, (chat, _) in enumerate(rows.chats):
+        replies = chat.replies
+        is_unwanted = any("weight" in turn for turn in chat.messages[chat.end :])
+        if task.replies == "last":
+            replies = replies[-1:] if is_unwanted or chat.end in replies else []
+            context += len(chat.replies) - 1 if replies else 0
+        rows.chats[row] = (chat, replies)
+        if replies:
+            rows.texts[row], rows.labels[row] = chat.texts(replies[0]), "reply"
+        elif is_unwanted:
+            unwanted.append(row)
+    _skip(rows, unwanted, "only replies with `weight: 0`")
+    if context:
+        rows.notices.append(
+            f"{rows.table.origin}: only each chat's last reply is trained on and scored, and "
+            f"{context:,} earlier replies are context. To use them too, set `replies: all`."
+        )
+
+
 def _read_answers(task: TaskConfig, rows: ParsedColumns) -> None:
-    answers: list[Texts]
-    if task.messages:
-        answers = [(reply,) if reply.strip() else () for reply in rows.labels]
-    else:
-        answers = rows.table.read(task.answer, "answer", parse_answers)
+    table = rows.table
+    answers = table.read(
+        task.answer, "answer", parse_json if task.metric == "json" else parse_answers
+    )
+    unanswerable = [row for row, right in enumerate(answers) if right == ("",)]
+    if task.skip_unlabelled or len(unanswerable) == len(answers):
+        answers = [right if any(right) else () for right in answers]
+    elif unanswerable:
+        rows.notices.append(
+            f"{table.where(unanswerable[0])}: has an empty list of answers"
+            f"{_more_rows(unanswerable)}, so the right reply is to give none."
+        )
     rows.extras["answers"] = answers
     rows.labels = [right[0] if right else "" for right in answers]
+
+
+def _preference_notices(task: TaskConfig, table: Table) -> Iterator[str]:
+    """Point out preference data, of which only the good replies are for training."""
+    if table.matching("rejected") and "chosen" in map(name_key, wanted_columns(task)):
+        yield (
+            f"{table.origin}: holds preference pairs. `chosen` is trained on, and the "
+            f"{len(table):,} replies in `rejected` are left out."
+        )
+    for name in verdict_columns(table):
+        if bad := table.read(name, "where", label_key).count("0"):
+            yield (
+                f"{table.origin}: `{name}` is false in {bad:,} rows, which are trained on too. If "
+                f"it marks bad replies, give the source `where: {{{name}: true}}`."
+            )
+
+
+def verdict_columns(table: Table) -> list[str]:
+    """Return the columns that mark each reply as good or bad, as KTO's data does."""
+    named = (name for known in ("label", "kto_tag") for name in table.matching(known))
+    spelled = {name: {str(cell).lower() for cell in table.column(name, "where")} for name in named}
+    return [name for name, values in spelled.items() if values <= {"true", "false"}]
 
 
 def _read_labels(
@@ -165,28 +245,40 @@ def _read_labels(
 
 
 def _skip_unlabelled(task: TaskConfig, rows: ParsedColumns) -> None:
-    missing = [row for row in rows.usable if not rows.labels[row]]
+    given = rows.extras.get("answers", rows.labels)
+    missing = [row for row in rows.usable if not given[row]]
     if missing and not task.skip_unlabelled:
         column = wanted_columns(task)[-1]
         if task.messages:
             problem = "does not end with the assistant's reply"
-        elif task.has_classes and cell_text(rows.table.column(column, "label")[missing[0]]).strip():
+        elif task.has_classes and "1" in str(rows.table.column(column, "label")[missing[0]]):
             problem = "holds -1, which stands for no label"
         else:
             problem = "is empty"
-        remedy = "Fill it in, or set `skip_unlabelled: true`."
-        raise rows.table.error(missing[0], column, f"{problem}{_more_rows(missing)}. {remedy}")
+        raise _incomplete(rows.table, missing, column, problem, "skip_unlabelled")
     _skip(rows, missing, "no label")
 
 
-def _skip_empty_texts(task: TaskConfig, rows: ParsedColumns, may_skip: bool) -> None:
-    empty = [row for row in rows.usable if not "".join(rows.texts[row]).strip()]
-    if empty and not may_skip:
-        is_labelled = bool(rows.labels[empty[0]])
-        remedy = "set `skip_empty: true`" if is_labelled else "delete the row"
-        problem = f"is empty{_more_rows(empty)}. Fill it in, or {remedy}."
-        raise rows.table.error(empty[0], wanted_columns(task)[0], problem)
+def _empty_rows(rows: ParsedColumns) -> list[int]:
+    return [row for row in rows.usable if not "".join(rows.texts[row]).strip()]
+
+
+def _skip_empty_texts(task: TaskConfig, rows: ParsedColumns) -> None:
+    empty = _empty_rows(rows)
+    if empty and not task.skip_empty:
+        column = wanted_columns(task)[0]
+        raise _incomplete(rows.table, empty, column, "is empty", "skip_empty")
     _skip(rows, empty, "no text")
+
+
+def _incomplete(
+    table: Table, rows: list[int], column: str, problem: str, setting: str
+) -> IncompleteRowsError:
+    remedy = f"Fill it in, or set `{setting}: true`."
+    message = table.error(rows[0], column, f"{problem}{_more_rows(rows)}. {remedy}")
+    error = IncompleteRowsError(str(message))
+    error.setting, error.reason = setting, f"{column} {problem} in {len(rows):,} of the rows"
+    return error
 
 
 def _more_rows(rows: list[int]) -> str:

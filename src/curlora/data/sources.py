@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from curlora.config import Source
+from curlora.config import RowSource, Source
 from curlora.config.builtin import BUILTIN
 from curlora.data.hub import HubError, fetch_file, read_hub_dataset
-from curlora.data.readers import Table, read_table
-from curlora.data.readers.files import open_file
+from curlora.data.readers import Table, matching_files, read_table, refuse_unused_settings
+from curlora.data.readers.documents import is_plain_text, read_paragraphs
+from curlora.data.readers.files import File, open_file
+from curlora.data.readers.folders import read_shards
 from curlora.data.readers.objects import python_table
-from curlora.data.tables import cell_text
+from curlora.data.tables import cell_text, format_names, label_key
 from curlora.errors import WHERE_PATHS_START, InputError, suggest
 
 # The built-in data sets as their publishers distribute them: each split's unpacked file, the
@@ -75,22 +76,60 @@ def open_source(
     return table.with_nested(wanted)
 
 
-def open_unlabelled(rows_or_path: Any, columns: Sequence[str]) -> Table:
-    """Read rows to predict. For a task with one column, each line of a .txt file is a row."""
-    if not isinstance(rows_or_path, str | PathLike):
-        return python_table("the rows", rows_or_path, columns).with_nested(columns)
-    path = Path(rows_or_path).expanduser()
-    if len(columns) == 1 and path.name.lower().removesuffix(".gz").endswith(".txt"):
-        with open_file(path) as file:
-            lines = {n: line.rstrip("\n") for n, line in enumerate(file.lines(), 1) if line.strip()}
-        return Table(str(path), {columns[0]: list(lines.values())}, list(lines))
-    return read_table(path, wanted=columns).with_nested(columns)
+def open_corpus(source: Source) -> Table | None:
+    """Read plain text files as a row for each paragraph. Return None for any other source."""
+    path = source.path and require_path(source.path)
+    is_table = any(key in source.given() for key in ("separator", "header", "columns", "where"))
+    if not path or path.is_dir() or not is_plain_text(path) or is_table:
+        return None
+    refuse_unused_settings(source, "plain text")
+    files = matching_files(path) or [path]
+    return read_shards(path, files, lambda file: read_paragraphs(file, source.encoding))
+
+
+def keep_matching(table: Table, source: RowSource) -> Table:
+    """Return the rows that the source's `where` selects."""
+    kept: Sequence[int] = range(len(table))
+    for column, values in (source.where or {}).items():
+        cells, allowed = table.read(column, "where", label_key), set(map(label_key, values))
+        for value in (value for value in values if label_key(value) not in cells):
+            seen = format_names(list(dict.fromkeys(table.read(column, "where", cell_text))))
+            raise InputError(
+                f'{table.origin}: the column "{column}" is never "{value}", only {seen}. Correct '
+                "`where`."
+            )
+        kept = [row for row in kept if cells[row] in allowed]
+    if not source.where:
+        return table
+    if not kept:
+        raise InputError(f"{table.origin}: no row has all that `where` asks for. Correct it.")
+    asked = " and ".join(f"{c} is {' or '.join(map(str, v))}" for c, v in source.where.items())
+    notice = (
+        f"{table.origin}: kept the {len(kept):,} rows where {asked}, and left out "
+        f"{len(table) - len(kept):,}."
+    )
+    return replace(table.select(kept), notices=(*table.notices, notice))
+
+
+def open_unlabelled(source: Source, columns: Sequence[str]) -> Table:
+    """Read rows to predict, blank ones too. For one column, each line of a .txt file is a row."""
+    path = source.path
+    if source.rows:
+        return python_table("the rows", source.rows.data, columns).with_nested(columns)
+    assert path
+    is_lines = len(columns) == 1 and source.given().keys() <= {"path", "encoding"}
+    if is_lines and File(path).suffix == ".txt" and not matching_files(path):
+        with open_file(path, source.encoding) as file:
+            lines = file.read_text().rstrip().split("\n")
+            numbers, notices = range(1, len(lines) + 1), tuple(file.decoding.notices)
+        return Table(str(path), {columns[0]: lines}, numbers, notices=notices)
+    return read_table(path, source, columns).with_blank_rows().with_nested(columns)
 
 
 def require_path(path: Path) -> Path:
     """Return `path` if it exists; otherwise raise, suggesting a similar name in its folder."""
     try:
-        if path.exists():
+        if path.exists() or matching_files(path):
             return path
         siblings = [file.name for file in path.parent.glob("*") if file.suffix == path.suffix]
     except OSError as error:

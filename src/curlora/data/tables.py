@@ -42,6 +42,9 @@ class Table:
         repeated: The column names that occur more than once in the header.
         notices: What was skipped or decided while reading, to show to the user.
         hint: Advice to append to the error for a missing column.
+        splits: The names of all the splits in the source, if this is one of them.
+        blank_lines: The lines of the blank rows, which are not among the table's.
+        locate: Stands in for `where` if the rows were gathered from other tables or files.
     """
 
     origin: str
@@ -52,6 +55,9 @@ class Table:
     repeated: Collection[str] = ()
     notices: tuple[str, ...] = ()
     hint: str = ""
+    splits: Sequence[str] = ()
+    blank_lines: Sequence[int] = ()
+    locate: Callable[[int], str] | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.cells.values()), ()))
@@ -109,13 +115,33 @@ class Table:
         return [column for column in self.cells if name_key(column) == name_key(name)]
 
     def with_nested(self, names: Sequence[str]) -> "Table":
-        """Return a copy with a column for each nested field in `names`, such as `data.text`."""
+        """Return a copy with a column for each nested field in `names`, such as `a.0.text`."""
         cells = dict(self.cells)
         for name in names:
-            parent, *keys = name.split(".")
-            if keys and not self.matching(name) and self.matching(parent):
-                cells[name] = [reduce(_get_field, keys, cell) for cell in self.column(parent, name)]
+            parts = [] if self.matching(name) else name.split(".")
+            for count in range(1, len(parts)):  # a column's own name may have dots
+                if self.matching(parent := ".".join(parts[:count])):
+                    column = self.column(parent, name)
+                    cells[name] = [reduce(_get_field, parts[count:], cell) for cell in column]
         return replace(self, cells=cells)
+
+    def select(self, rows: Sequence[int | None]) -> "Table":
+        """Return a table of these rows, with a blank one for each None."""
+        cells = {
+            name: [None if row is None else column[row] for row in rows]
+            if isinstance(column, list)
+            else column.take(rows)
+            for name, column in self.cells.items()
+        }
+        return replace(self, cells=cells, locate=lambda row: self.where(rows[row] or 0))
+
+    def with_blank_rows(self) -> "Table":
+        """Return a table that has a row for each of the file's, blank ones included."""
+        if not self.blank_lines:
+            return self
+        rows: dict[int, int | None] = {line: row for row, line in enumerate(self.lines or ())}
+        lines = sorted([*rows, *self.blank_lines])
+        return replace(self.select(list(map(rows.get, lines))), lines=lines, locate=None)
 
     def where(self, row: int) -> str:
         """Return a row's position for messages, such as "a.csv, line 7".
@@ -123,6 +149,8 @@ class Table:
         Args:
             row: The row's index, from 0.
         """
+        if self.locate:
+            return self.locate(row)
         place = f"{self.unit} {self.lines[row]}" if self.lines else f"row {row + 1}"
         return f"{self.origin}, {place}"
 
@@ -131,6 +159,9 @@ class Table:
 
 
 def _get_field(cell: Any, key: str) -> Any:
+    cell = parse_structure(cell)
+    if isinstance(cell, list) and re.fullmatch(r"-?\d{1,9}", key):
+        return cell[int(key)] if -len(cell) <= int(key) < len(cell) else None
     return cell.get(key) if isinstance(cell, dict) else None
 
 
@@ -160,6 +191,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[ _-]+", " ", normalize_text(name).casefold())
 
 
+def name_words(name: str) -> list[str]:
+    """Return the words of "answerKey", "Answer key" or "answer_key", in lower case."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
 def normalize_label(value: Any) -> str:
     """Return a label as it is displayed: " Sport " is "Sport", "1.0" is "1", "TRUE" is "true".
 
@@ -181,17 +217,40 @@ def label_key(value: Any) -> str:
     return _BOOLEANS.get(spelling, spelling)
 
 
+def parse_label(cell: Any) -> str:
+    """Return a cell's label as text. A list of one label, however often, is that label."""
+    labels = parse_structure(cell)
+    if not isinstance(labels, list | tuple):
+        return cell_text(cell)
+    distinct = {label_key(label): cell_text(label) for label in labels}
+    if len(distinct) > 1:
+        raise CellError(several_labels(list(distinct.values())))
+    return next(iter(distinct.values()), "")
+
+
+def several_labels(labels: list[str]) -> str:
+    return (
+        f"holds several labels ({format_names(labels)}), and multi-label tasks are not supported. "
+        "Keep one label in each row, or make a yes-or-no task of each label."
+    )
+
+
 def parse_choices(cell: Any) -> Texts:
     choices = parse_structure(cell)
     if isinstance(choices, dict):
         choices = choices.get("text")  # the layout of ARC and CommonsenseQA
+    if cell in (None, ""):
+        return ()
     if not isinstance(choices, list | tuple):
         raise CellError('is not a list. Write ["a", "b"], or name a column for each choice.')
-    return tuple(map(cell_text, choices))
+    return tuple(cell_text(c.get("text", c) if isinstance(c, dict) else c) for c in choices)
 
 
 def parse_answers(cell: Any) -> Texts:
-    """Return the distinct answers in a string, a list or a SQuAD-style mapping."""
+    """Return the distinct answers in a string, a list or a SQuAD-style mapping.
+
+    An empty list marks a question that has no answer, and gives `("",)`.
+    """
     # A string that looks like a list stays one answer, since models do write JSON.
     parsed = parse_structure(cell)
     if isinstance(parsed, dict) and parsed.keys() == {"text", "answer_start"}:
@@ -201,24 +260,16 @@ def parse_answers(cell: Any) -> Texts:
             raise CellError('is a mapping without "text". Give a string, or a list of strings.')
         cell = cell["text"]
     items = cell if isinstance(cell, list | tuple) else [cell]
+    if not items:
+        return ("",)
     values = (item.get("text", item) if isinstance(item, dict) else item for item in items)
     return tuple(dict.fromkeys(text for text in map(cell_text, values) if text.strip()))
 
 
-def parse_chat(cell: Any) -> tuple[Texts, Texts, str]:
-    """Return the prompt's roles and texts, and the assistant's final reply ("" if none)."""
-    messages = parse_structure(cell) or []
-    if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
-        raise CellError('is not a chat. Write [{"role": "user", "content": "..."}, ...].')
-    roles = tuple(message["role"].strip().lower() for message in messages)
-    texts = tuple(message["content"] for message in messages)
-    if roles[-1:] == ("assistant",):
-        return roles[:-1], texts[:-1], texts[-1]
-    return roles, texts, ""
-
-
-def _is_message(message: Any) -> bool:
-    return all(isinstance(_get_field(message, key), str) for key in ("role", "content"))
+def parse_json(cell: Any) -> Texts:
+    """Return an answer that is JSON, whether the file holds it as text or as a value."""
+    is_value = isinstance(cell, dict | list | bool)
+    return (json.dumps(cell, ensure_ascii=False, default=str),) if is_value else parse_answers(cell)
 
 
 def parse_structure(value: Any) -> Any:

@@ -2,18 +2,22 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from curlora.config import RowSource, TaskConfig
+from curlora.config import RowSource, Source, TaskConfig
 from curlora.config.sources import FROM_PYTHON
 from curlora.data.examples import Split, TaskData
 from curlora.data.labels import declared_classes
-from curlora.data.rows import ParsedColumns, read_labelled, read_unlabelled, wanted_columns
-from curlora.data.sources import open_source, open_unlabelled
+from curlora.data.rows import (
+    ParsedColumns,
+    input_columns,
+    read_labelled,
+    read_unlabelled,
+    wanted_columns,
+)
+from curlora.data.sources import keep_matching, open_corpus, open_source, open_unlabelled
 from curlora.data.tables import format_names, shorten
 from curlora.errors import WHERE_PATHS_START, InputError
 from curlora.hashing import stream_seed
@@ -80,16 +84,16 @@ def load_eval(
     return _read_eval(task, task.eval_source, list(classes), data_seed, data_dir)[0]
 
 
-def load_unlabelled(task: TaskConfig, rows_or_path: str | PathLike[str] | Any) -> Split:
-    """Read the rows to predict. No row is skipped.
+def load_unlabelled(task: TaskConfig, source: Source) -> ParsedColumns:
+    """Read the rows to predict.
 
     Args:
         task: Names the input columns.
-        rows_or_path: A file, a list of strings or dicts, or a data frame.
+        source: A file with the options for reading it, or rows from Python.
     """
-    columns = [task.messages] if task.messages else [*task.text, *(task.choices or ())]
-    rows = read_unlabelled(task, open_unlabelled(rows_or_path, columns))
-    return rows.split(rows.usable)
+    if not task.spec.has_answers:
+        raise InputError(f"{task.name}: is a text to learn, and has no answers to predict.")
+    return read_unlabelled(task, open_unlabelled(source, input_columns(task)))
 
 
 def _require_metric(task: TaskConfig) -> None:
@@ -121,7 +125,11 @@ def _load_eval_only(
 def _read_rows(
     task: TaskConfig, source: RowSource, role: str, data_dir: Path | None, known: list[str]
 ) -> ParsedColumns:
-    table = open_source(source, task.name, role, data_dir, wanted_columns(task))
+    table = None if task.spec.has_answers else open_corpus(source)
+    if table is None:
+        also = [*(source.where or ()), *filter(None, [task.tools])]
+        table = open_source(source, task.name, role, data_dir, wanted_columns(task))
+        table = keep_matching(table.with_nested(also), source)
     return read_labelled(task, table, known, is_training=role == "train" or not known)
 
 

@@ -12,16 +12,22 @@ from tokenizers import Tokenizer
 
 from curlora.config import Experiment, TextConfig
 from curlora.config.strategies import AnchorSettings
-from curlora.data.readers import refuse_unused_settings
+from curlora.data.readers import matching_files, refuse_unused_settings
 from curlora.data.readers.arrow import is_saved_dataset
-from curlora.data.readers.files import File, open_file, refuse_large_file
+from curlora.data.readers.documents import (
+    PLAIN_TEXT,
+    is_plain_text,
+    read_documents,
+    skipped_notices,
+    visible_files,
+)
+from curlora.data.readers.files import File
 from curlora.data.rows import refuse_broken_text
 from curlora.data.sources import open_source, require_path
-from curlora.data.tables import cell_text, format_names
+from curlora.data.tables import cell_text
 from curlora.errors import InputError
 from curlora.hashing import digest
 
-_PLAIN_TEXT = (".txt", ".md", ".markdown", ".rst", ".text", ".raw")
 _PHRASE_WORDS = 13
 _MAX_SHARED_PHRASES = 0.05  # above zero, since unrelated texts still share boilerplate
 
@@ -97,34 +103,23 @@ def _is_plain_text(path: Path, settings: TextConfig) -> bool:
     # With a `column`, a .txt file is a table: Excel saves tab-separated values under that suffix.
     if "column" in settings.model_fields_set:
         return False
-    return not is_saved_dataset(path) if path.is_dir() else File(path).suffix in (*_PLAIN_TEXT, "")
+    return not is_saved_dataset(path) if path.is_dir() else is_plain_text(path)
 
 
 def _read_documents(path: Path, settings: TextConfig) -> tuple[list[str], list[str]]:
     """Return the contents of a file, or of each text file in a folder, and any notices."""
-    files, notices = _list_text_files(path) if path.is_dir() else ([path], [])
-    if "join" in settings.model_fields_set and not path.is_dir():
+    files, others = [path], []
+    if path.is_dir():
+        inside = visible_files(path)
+        files = [file for file in inside if File(file).suffix in PLAIN_TEXT]
+        others = [file for file in inside if File(file).suffix not in PLAIN_TEXT]
+        if not files:
+            raise InputError(f"{path}: holds no .txt or .md file. Name a table's file itself.")
+    elif "join" in settings.model_fields_set:
         raise InputError(f"{path}: is one text, so `join` has no effect. Remove it.")
-    parts, size = [], 0
-    for document in files:
-        with open_file(document, settings.source.encoding) as file:
-            refuse_large_file(path, size := size + file.checked_size())
-            parts.append(file.read_text())
-            notices += file.decoding.notices
-    return parts, notices
-
-
-def _list_text_files(folder: Path) -> tuple[list[Path], list[str]]:
-    """Return the visible text files, in the same order on every system, and any notices."""
-    inside = sorted((file.relative_to(folder).parts, file) for file in folder.rglob("*"))
-    files = [f for parts, f in inside if f.is_file() and not any(p[0] == "." for p in parts)]
-    texts = [file for file in files if File(file).suffix in _PLAIN_TEXT]
-    if not texts:
-        raise InputError(f"{folder}: holds no .txt or .md file. Name a table's file itself.")
-    others = [file.name for file in files if File(file).suffix not in _PLAIN_TEXT]
-    return texts, [
-        f"{folder}: skipped what is not plain text: {format_names(others)}."
-    ] if others else []
+    table = read_documents(path, matching_files(path) or files, settings.source.encoding)
+    skipped = skipped_notices(path, others, "what is not plain text")
+    return table.column("text", "column"), [*skipped, *table.notices]
 
 
 def _overlaps(first: str, second: str) -> bool:

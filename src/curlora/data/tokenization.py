@@ -95,7 +95,12 @@ def truncate_to_fit(
         if room < max(1, len(sizes)):
             raise InputError(
                 f"{example.where}: the prompt and answer do not fit in {limit} tokens, even with "
-                "the texts cut short. Raise `max_length`."
+                "the texts cut short. Raise `max_length`"
+                + (
+                    ", or set `cut_answers: true`."
+                    if task.spec.generates and not task.cut_answers
+                    else "."
+                )
             )
         texts = list(texts)
         for index, kept in _equal_shares(sizes, room).items():
@@ -118,11 +123,11 @@ def plain_text_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
     return copy
 
 
-def common_prefix_length(*sequences: Sequence[int]) -> int:
+def common_prefix_length(*sequences: Sequence[object]) -> int:
     """Return the length of the longest common prefix.
 
     Args:
-        sequences: One or more lists of token ids.
+        sequences: One or more lists of token ids, or texts.
     """
     columns = enumerate(zip(*sequences, strict=False))
     return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))

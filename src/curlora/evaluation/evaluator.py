@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.data.texts import TextData, WindowedText
 from curlora.evaluation.drift import drift
 from curlora.model.language_model import LanguageModel
@@ -13,7 +14,7 @@ from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError, require_finite
 from curlora.progress import Advance, Progress, ignore
 from curlora.store.types import Drift, EvalItem, Predictions, Windows
-from curlora.tasks.base import ModelTokenizer, Task
+from curlora.tasks.base import Task
 
 _LARGEST_LOSS = math.log(sys.float_info.max) / 2  # leaves room for a ratio and its interval
 

@@ -103,15 +103,17 @@ def print_predictions(rows: list[tuple[str, dict[str, float]]], form: str) -> No
         for number, (prediction, by_class) in enumerate(rows, start=1):
             print(json.dumps({"row": number, "prediction": prediction, "probabilities": by_class}))
         return
-    classes = list(rows[0][1]) if len(rows[0][1]) > 1 else []
-    chosen = ["probability"] if rows[0][1] else []
+    first = next((by_class for _, by_class in rows if by_class), {})  # a blank row has none
+    classes = list(first) if len(first) > 1 else []
+    chosen = ["probability"] if first else []
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["row", "prediction", *chosen, *(f"p({name})" for name in classes)])
     for number, (prediction, by_class) in enumerate(rows, start=1):
-        shown = [by_class[name] for name in [prediction] * len(chosen) + classes]
+        names = [prediction] * len(chosen) + classes
+        shown = [f"{by_class[name]:.6f}" if by_class else "" for name in names]
         # Generated text could be a formula. A class name is the user's own, so it stays as it is.
         answer = prediction if by_class else escape_formula(prediction)
-        writer.writerow([number, answer, *(f"{p:.6f}" for p in shown)])
+        writer.writerow([number, answer, *shown])
 
 
 def escape_formula(text: str) -> str:

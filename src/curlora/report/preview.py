@@ -8,6 +8,7 @@ from rich.table import Table
 from curlora.analysis.preview import Preview, RowPreview, SplitPreview
 
 _CLASSES_SHOWN = 20
+_CHARACTERS_SHOWN = 400
 
 
 def print_preview(console: Console, preview: Preview) -> None:
@@ -65,14 +66,25 @@ def _first_rows_table(title: str, split: SplitPreview) -> Table:
     table = Table("at", "text", "label", title=title, title_justify="left", box=box.SIMPLE_HEAD)
     table.columns[1].overflow = "fold"
     for row in split.first_rows:
-        label = "\n".join(map(repr, row.answers)) or (repr(row.label) if row.choices else row.label)
+        label = "\n".join(map(_quoted, row.answers)) or (
+            repr(row.label) if row.choices else row.label
+        )
         table.add_row(row.where.rpartition(", ")[2], "\n".join(_quoted_texts(row)), label)
     return table
 
 
 def _quoted_texts(row: RowPreview) -> list[str]:
     """Return a row's texts and choices in quotes, so that spaces and line breaks show."""
-    texts = [repr(text) for text in row.texts]
+    texts = [_quoted(text) for text in row.texts]
     if row.roles:
         texts = [f"{role}: {text}" for role, text in zip(row.roles, texts, strict=True)]
-    return texts + [f"- {choice!r}" for choice in row.choices]
+    also = [f"with: {_quoted(row.details)}"] if row.details else []
+    return texts + [f"- {choice!r}" for choice in row.choices] + also
+
+
+def _quoted(text: str) -> str:
+    """Quote a text, or the start and end of a long one. `--json` has it whole."""
+    if (hidden := len(text) - _CHARACTERS_SHOWN) < 40:
+        return repr(text)
+    half = _CHARACTERS_SHOWN // 2
+    return f"{text[:half]!r} ({hidden:,} more characters) {text[-half:]!r}"

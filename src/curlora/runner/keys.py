@@ -9,14 +9,23 @@ Stored folders depend on every string that is hashed here. `tests/released` pins
 
 from typing import Any, Literal
 
-from curlora.config import Method, Run
+from curlora.config import Method, Run, TaskConfig
 from curlora.config.methods import without_defaults
 from curlora.config.strategies import PlugIn, StrategySettings
 from curlora.config.training import INPUT_SETTINGS
 from curlora.data.inputs import Inputs
+from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.hashing import digest
 from curlora.store.identity import ModelIdentity
-from curlora.tasks.base import ModelTokenizer
+
+
+def revised_key(key: str) -> str:
+    return digest(key, "scoring 2")
+
+
+def _scores_as_squad(task: TaskConfig) -> bool:
+    """Whether a task is scored as the first release scored `f1` and `exact_match`."""
+    return task.metric in ("squad_f1", "squad_exact_match") and not task.chat
 
 
 class Keys:
@@ -25,7 +34,18 @@ class Keys:
     def __init__(self, model: ModelIdentity, inputs: Inputs, tokenizer: ModelTokenizer) -> None:
         self.model, self._inputs = model.key, inputs
         tasks = inputs.tasks.items()
-        self.scoring = {name: data.task.spec.load().scoring_identity(data) for name, data in tasks}
+        arguments = {"chat_template_kwargs": tokenizer.template_arguments}
+        self._template = {
+            name: arguments if data.task.chat and tokenizer.template_arguments else {}
+            for name, data in tasks
+        }
+        self.scoring = {
+            name: data.task.spec.load().scoring_identity(data) | self._template[name]
+            for name, data in tasks
+        }
+        for name, data in tasks:
+            if _scores_as_squad(data.task):
+                self.scoring[name]["metric"] = str(data.task.metric).removeprefix("squad_")
         self._rows = {
             (name, role): digest(split.digest, [(row.id, row.group) for row in split.examples])
             for name, data in tasks
@@ -66,6 +86,7 @@ class Keys:
             settings = without_defaults(method.training_settings(name))
             settings.pop("eval_batch_size", None)
             settings |= data.task.spec.load().identity(data) | {"training rows": data.train.digest}
+            settings |= self._template[name]
             identity |= {f"{name}.{key}": value for key, value in settings.items()}
         identity |= {"start_from": start} if start else {}
         return digest(previous, identity), identity
@@ -73,7 +94,14 @@ class Keys:
     def split(self, weights: str, method: Method, task: str, role: Literal["eval", "dev"]) -> str:
         """Return the key of a task's scores under the weights with the key `weights`."""
         shown = without_defaults(method.training[task].model_dump(include=set(INPUT_SETTINGS)))
-        return digest(self._rows[task, role], weights, shown, self.scoring[task])
+        key = digest(self._rows[task, role], weights, shown, self.scoring[task])
+        return self.current(task, key)
+
+    def current(self, task: str, key: str) -> str:
+        """Revise a key if the first release read or compared this task's answers wrongly."""
+        settings = self._inputs.tasks[task].task
+        was_wrong = (settings.chat or settings.writes_answers) and not _scores_as_squad(settings)
+        return revised_key(key) if was_wrong else key
 
     def text(self, weights: str, name: str) -> str:
         """Return the key of a text's perplexity under the weights with the key `weights`."""

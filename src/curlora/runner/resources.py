@@ -12,6 +12,7 @@ from curlora.config import Method
 from curlora.config.specs import ADAPTERS, EXTERNAL
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
+from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.errors import InputError
 from curlora.evaluation.evaluator import Evaluator
 from curlora.methods.strategies import build_strategy
@@ -28,7 +29,7 @@ from curlora.runner.snapshots import (
     refuse_other_settings,
 )
 from curlora.store.identity import ModelIdentity
-from curlora.tasks.base import EncodingCache, ModelTokenizer, Task
+from curlora.tasks.base import EncodingCache, Task
 
 
 class RunResources:
@@ -64,7 +65,13 @@ class RunResources:
 
     @cached_property
     def tokenizer(self) -> ModelTokenizer:
-        return ModelTokenizer(self.model.tokenizer, self.files.max_length)
+        ends = getattr(self.model.network.generation_config, "eos_token_id", None)
+        return ModelTokenizer(
+            self.model.tokenizer,
+            self.files.max_length,
+            end_tokens=[ends] if isinstance(ends, int) else ends or (),
+            template_arguments=self.files.settings.chat_template_kwargs,
+        )
 
     @cached_property
     def identity(self) -> ModelIdentity:
@@ -121,10 +128,8 @@ class RunResources:
 
     def validate(self, methods: Sequence[Method]) -> list[str]:
         """Try every task and method before any run trains, and return notices for the user."""
-        for method in methods:
-            for task in self.tasks(method).values():
-                task.validate(self.model)
-        notices = []
+        tasks = (task for method in methods for task in self.tasks(method).values())
+        notices = list(dict.fromkeys(said for task in tasks for said in task.validate(self.model)))
         distinct = {repr((m.adapter, m.options, m.strategies, m.start_from)): m for m in methods}
         for method in (m for m in distinct.values() if m.spec is not EXTERNAL):
             self.model  # noqa: B018 - loaded here, so that its errors are not the method's

@@ -23,12 +23,22 @@ from curlora.model.tensors import DivergedError
 from curlora.progress import Progress
 from curlora.runner.execution import Executor, PendingRuns
 from curlora.runner.external import External
+from curlora.runner.old_scores import rescore_stored_answers
 from curlora.runner.protocol import plan_run, run_protocol
 from curlora.runner.resources import RunResources
 from curlora.store.files import locked, write_atomically, write_columns
 from curlora.store.folder import RunFolder
 from curlora.store.reconcile import reconcile_folder
-from curlora.store.types import Finding, Manifest, ModelInfo, RunInfo, SplitInfo, TaskInfo, TextInfo
+from curlora.store.types import (
+    SCORING_VERSION,
+    Finding,
+    Manifest,
+    ModelInfo,
+    RunInfo,
+    SplitInfo,
+    TaskInfo,
+    TextInfo,
+)
 from curlora.store.writer import RunWriter
 from curlora.tasks.metrics import metric_name
 
@@ -117,10 +127,11 @@ class Session:
     ) -> Iterator[None]:
         """Lock the folder, and fit the plans into it."""
         folder, replan = self.folder, partial(self._replan, resources)
+        rescore = partial(rescore_stored_answers, self.inputs)
         manifest = _build_manifest(self.experiment, resources, folder, self.findings)
         manifest.environment |= executor.environment()
         with locked(folder.path):
-            reconcile_folder(folder, manifest, plans, replan, overwrite, self.progress)
+            reconcile_folder(folder, manifest, plans, replan, rescore, overwrite, self.progress)
             _write_inputs(self.experiment, resources, folder)
             for info in folder.run_infos(manifest):
                 initial = folder.stages(info)[0]
@@ -208,6 +219,9 @@ def _task_info(data: TaskData, experiment: Experiment, resources: RunResources) 
         return SplitInfo(rows=len(split), classes=split.counts, digest=split.digest)
 
     task = data.task
+    scoring = digest(
+        data.eval.digest, data.dev and data.dev.digest, resources.keys.scoring[task.name]
+    )
     return TaskInfo(
         name=data.name,
         format=task.format,
@@ -218,9 +232,8 @@ def _task_info(data: TaskData, experiment: Experiment, resources: RunResources) 
         dev=split_info(data.dev) if data.dev else None,
         eval=split_info(data.eval),
         settings=task_settings(task),
-        scoring_key=digest(
-            data.eval.digest, data.dev and data.dev.digest, resources.keys.scoring[data.name]
-        ),
+        scoring_key=resources.keys.current(data.name, scoring),
+        scoring_version=SCORING_VERSION,
         train_key=training_rows_key(task, experiment.file.data_seed, experiment.file.dev),
     )
 

@@ -114,9 +114,13 @@ def read_table(path: Path, key: str | None) -> pa.Table | None:
         return None
     try:
         table = pq.ParquetFile(path).read(use_threads=False)
-        return table if key in (None, _notes(table)["key"]) else None
+        return table if key in (None, stored_key(table)) else None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(path, error) from None
+
+
+def stored_key(table: pa.Table) -> str:
+    return str(_notes(table)["key"])
 
 
 def _notes(table: pa.Table) -> Any:

@@ -10,10 +10,12 @@ from curlora.progress import Progress
 from curlora.store.files import storing, write_json
 from curlora.store.folder import RunFolder, StageFolder
 from curlora.store.identity import ModelIdentity, RunIdentity
-from curlora.store.types import Manifest, RunInfo
+from curlora.store.types import EvalItem, Manifest, RunInfo
 
 Replan = Callable[[RunInfo], RunInfo | None]
 """Plans a stored run that the experiment leaves out, such as another seed of one of its methods."""
+Rescore = Callable[[StageFolder, EvalItem], str | None]
+"""Brings an evaluation up to date without the stage's weights, and says how; or returns None."""
 
 _OUTDATED = "the experiment changed after it ran; include it to bring it up to date"
 
@@ -23,6 +25,7 @@ def reconcile_folder(
     manifest: Manifest,
     asked: list[RunInfo],
     replan: Replan,
+    rescore: Rescore,
     overwrite: bool,
     progress: Progress,
 ) -> None:
@@ -33,6 +36,7 @@ def reconcile_folder(
         manifest: Describes the experiment as it is now. Its `runs` is filled in.
         asked: The runs that the experiment plans. One whose work is all stored is marked done.
         replan: Gives the current plan of any other stored run, or None if it has none.
+        rescore: Is tried before an evaluation is given up because its weights were not kept.
         overwrite: Delete work that was done differently, instead of raising `InputError`.
         progress: Is told what is discarded or scored again.
     """
@@ -63,7 +67,7 @@ def reconcile_folder(
             shutil.copytree(folder.run_path(old.id), folder.run_path(run_id), dirs_exist_ok=True)
         for run_id, plan in plans.items():
             if earlier := stored.get(run_id) or renamed.get(run_id):
-                _reuse_stored_work(folder, plan, earlier, progress)
+                _reuse_stored_work(folder, plan, earlier, rescore, progress)
             folder.write_run_info(plan)
         gone = {old.id for old in renamed.values()}
         gone |= {i for i in unplanned if i in conflicts and conflicts[i].stage <= 1}
@@ -86,7 +90,7 @@ def find_renamed_run(plan: RunInfo, stored: Iterable[RunInfo]) -> RunInfo | None
 
 
 def _reuse_stored_work(
-    folder: RunFolder, plan: RunInfo, stored: RunInfo, progress: Progress
+    folder: RunFolder, plan: RunInfo, stored: RunInfo, rescore: Rescore, progress: Progress
 ) -> None:
     """Delete the stored stages that the plan lacks, and set its status from the rest."""
     stages = folder.stages(plan)
@@ -100,12 +104,14 @@ def _reuse_stored_work(
     while trained and not trained[-1].weights_file.exists():
         trained.pop().info_file.unlink()
     for stage in (stage for stage in trained if not stage.weights_file.exists()):
-        if pending := [item for item in stage.plan.items if not stage.holds(item)]:
-            for item in pending:
+        outcomes = {}
+        for item in (item for item in stage.plan.items if not stage.holds(item)):
+            outcomes[item] = rescore(stage, item)
+            if not outcomes[item]:
                 stage.plan.drop(item)
+        for said in dict.fromkeys(o or "some of its scores are missing" for o in outcomes.values()):
             progress.say(
-                f"{plan.title}: the weights of {stage.path.name} were not kept, so some of its "
-                "scores are missing."
+                f"{plan.title}: the weights of {stage.path.name} were not kept, so {said}."
             )
 
     plan.trainable_parameters = stored.trainable_parameters

@@ -11,8 +11,13 @@ from curlora.config.specs import EXTERNAL, is_control
 from curlora.config.strategies import STRATEGIES
 
 FORMAT = 1
+SCORING_VERSION = 2
 
 Status = Literal["unfinished", "done", "diverged", "failed"]
+
+
+CUT_SHORT = "cut_short"
+"""The measure that is 1 for a reply that reached `max_new_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -259,6 +264,7 @@ class TaskInfo(BaseModel):
         train: None for a task that is only evaluated.
         train_key: A hash of the settings by which the training rows were read.
         scoring_key: A hash of the evaluation rows and of how they are scored.
+        scoring_version: 1 dropped signs and decimal points, and took thinking for the answer.
     """
 
     name: str
@@ -271,6 +277,7 @@ class TaskInfo(BaseModel):
     dev: SplitInfo | None = None
     train_key: str | None = None
     scoring_key: str | None = None
+    scoring_version: int = 1
     settings: dict[str, Any] = {}
 
 

@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from curlora.config import TrainingConfig
 from curlora.config.training import INPUT_SETTINGS
 from curlora.data.examples import AbsentSplit, Example, Split, TaskData
-from curlora.data.texts import TextData, WindowedText, cut_into_windows
-from curlora.data.tokenization import plain_text_tokenizer
+from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.model.language_model import LanguageModel
@@ -22,28 +20,6 @@ from curlora.model.learner import Learner
 from curlora.model.tensors import require_finite
 from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
-
-
-class ModelTokenizer:
-    """What it takes to encode text for a model, without the model.
-
-    Args:
-        pretrained: The Transformers tokenizer, which has the chat template.
-        max_length: The most tokens that the model reads at once, if there is a limit.
-    """
-
-    def __init__(self, pretrained: PreTrainedTokenizerBase, max_length: int | None = None) -> None:
-        self.pretrained, self.max_length = pretrained, max_length
-        self.raw = plain_text_tokenizer(pretrained.backend_tokenizer)
-        """The backend, set to read a special token's spelling as ordinary text."""
-        self._windows: dict[tuple[str, str], WindowedText] = {}
-
-    def windows(self, text: TextData) -> WindowedText:
-        """Cut a text into windows. Each text is tokenized only once."""
-        key = (text.digest, repr(text.settings))
-        if key not in self._windows:
-            self._windows[key] = cut_into_windows(self.raw, text, self.max_length)
-        return self._windows[key]
 
 
 @dataclass(slots=True, eq=False)
@@ -108,15 +84,16 @@ class Task(ABC):
             self._cache[key] = self.encode(split.examples)
         return self._cache[key]
 
-    def validate(self, model: LanguageModel) -> None:
-        """Raise `InputError` for any row or setting that would fail later, after training."""
+    def validate(self, model: LanguageModel) -> list[str]:
+        """Raise `InputError` for any row or setting that would fail later, and return notices."""
         for split in (self.data.train, self.data.dev, self.data.eval):
             if split and split.examples:
                 self.encoded(split)
+        return []
 
     @abstractmethod
     def encode(self, examples: Sequence[Example]) -> list[Row]:
-        """Turn examples into rows of tokens, one for each."""
+        """Turn examples into rows of tokens: one for each, or several for a long text."""
 
     def begin_training(self, learner: Learner) -> None:  # noqa: B027
         """Create any weights that the task owns, such as its head, and make them trainable."""

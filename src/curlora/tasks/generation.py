@@ -1,29 +1,22 @@
 """The `generation` format: the model writes an answer, which a metric compares with the row's."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from transformers import GenerationConfig
 
 from curlora.data.examples import Example, Split, TaskData
-from curlora.data.tokenization import truncate_to_fit
+from curlora.data.tool_calls import calls_text, find_calls
 from curlora.errors import InputError, suggest
 from curlora.hashing import stream_seed
 from curlora.model.language_model import LanguageModel, generate
 from curlora.model.learner import Learner
 from curlora.model.tensors import retry_on_oom, seeded
 from curlora.progress import Advance, ignore
-from curlora.store.types import Predictions
+from curlora.store.types import CUT_SHORT, Predictions
 from curlora.tasks.base import Row, score_answers
-from curlora.tasks.metrics import (
-    load_metric,
-    metric_identity,
-    metric_name,
-    text_metrics,
-)
+from curlora.tasks.metrics import load_metric, metric_identity, score_texts
 from curlora.tasks.prompted import PromptedTask
 
 _SET_ELSEWHERE = {
@@ -43,28 +36,16 @@ class GenerationTask(PromptedTask):
         how = task.model_dump(include={"max_new_tokens", "stop", "decoding"}, exclude_defaults=True)
         return cls.identity(data) | how | {"metric": metric_identity(task)}
 
-    def validate(self, model: LanguageModel) -> None:
-        super().validate(model)
+    def validate(self, model: LanguageModel) -> list[str]:
+        notices = super().validate(model)
         known = GenerationConfig().to_dict().keys() - _SET_ELSEWHERE
         for key in self.data.task.decoding.keys() - known:
             raise InputError(f"{self.name}: `decoding` cannot set `{key}`. {suggest(key, known)}")
         load_metric(self.data.task)
         self._try_decoding(model)
-        if self._generates and self.data.task.max_new_tokens >= (
-            self.tokenizer.max_length or math.inf
-        ):
-            raise InputError(
-                f"{self.name}: the model reads at most {self.tokenizer.max_length} tokens, prompt "
-                "included. Lower `max_new_tokens`."
-            )
-        for example in self.data.eval.examples if self._generates else ():
-            self._prompt_tokens(example)
-            answers = [answer.strip() for answer in example.answers]
-            if all(self._cut_at_stop(answer) != answer for answer in answers):
-                raise InputError(
-                    f"{example.where}: the answer holds one of the stop strings {self._stops}, so "
-                    "the model could never give it. Set `stop` to something that no answer holds."
-                )
+        for example in self.data.eval.examples if self.data.task.writes_answers else ():
+            self.prompts.question(example)
+        return notices
 
     def _try_decoding(self, model: LanguageModel) -> None:
         decoding: dict[str, Any] = self.data.task.decoding
@@ -77,65 +58,56 @@ class GenerationTask(PromptedTask):
             reason = " ".join(str(error).split())[:300]
             raise InputError(f"{self.name}: `decoding` cannot be used. {reason}") from None
 
-    @property
-    def _generates(self) -> bool:
-        return self.data.task.metric != "log_likelihood"
-
     def encode(self, examples: Sequence[Example]) -> list[Row]:
-        end = [] if self.dialogue.end_token is None else [self.dialogue.end_token]
-        answers = (e.label.strip() if self.training.strip_text else e.label for e in examples)
-        return [self.encode_answers(e, [a], end)[0] for e, a in zip(examples, answers, strict=True)]
+        replies = map(self.prompts.with_reply, examples)
+        return [Row(reply.tokens, answer=reply.answer) for reply in replies]
 
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
-        examples, texts, likelihoods = split.examples, [], []
+        task, examples, replies, likelihoods = self.data.task, split.examples, [], []
         rows = self.encoded(split) if examples[0].answers else []
         for batch in self.eval_batches(len(split)):
             some = examples[batch]
-            texts += self._generate(learner, some) if self._generates else [""] * len(some)
+            silent = [("", False)] * len(some)
+            replies += self._generate(learner, some) if task.writes_answers else silent
             likelihoods += self.log_likelihoods(learner, rows[batch]).tolist() if rows else []
             advance(len(some))
+        texts, cut_short = map(list, zip(*replies, strict=True))
         predictions = score_answers(examples, texts)
+        if task.writes_answers:
+            predictions.measures[CUT_SHORT] = np.array(cut_short, dtype=float)
         if not rows:
             return predictions
-        measures = {"log_likelihood": np.array(likelihoods) / [row.answer for row in rows]}
-        for name, score in text_metrics(self.data.task).items() if self._generates else ():
-            measures[name] = np.array(list(map(score, texts, examples)))
-        scores = measures.pop(metric_name(self.data.task))
-        return replace(predictions, scores=scores, measures=measures)
+        mean = np.array(likelihoods) / [row.answer for row in rows]
+        predictions.measures["log_likelihood"] = mean
+        return score_texts(task, examples, predictions)
 
-    def _generate(self, learner: Learner, examples: Sequence[Example]) -> list[str]:
-        task, model = self.data.task, learner.model
-        tokens: Any = (self.dialogue.end_token, self.tokenizer.pretrained.eos_token_id)
-        ends = {token for token in tokens if token is not None}
-        stops = {"stop_strings": self._stops} if self._stops else {}
+    def _generate(self, learner: Learner, examples: Sequence[Example]) -> list[tuple[str, bool]]:
+        """Return each example's answer, and whether `max_new_tokens` cut it short."""
+        task, model, dialogue = self.data.task, learner.model, self.prompts.dialogue
+        # A stop string ends the answer, and not the header or the thinking before it.
+        is_direct = not (dialogue.lead.strip(" ") or dialogue.may_think)
+        stops = [*task.stops, *filter(None, [dialogue.closing.strip()])] if is_direct else []
+        decoding: Any = task.decoding | ({"stop_strings": stops} if stops else {})
+        ends: Any = dialogue.end_tokens
 
         def write(some: Sequence[Example]) -> list[list[int]]:
-            prompts = [self._prompt_tokens(example) for example in some]
+            prompts = list(map(self.prompts.question, some))
             with seeded(stream_seed(0, "decoding", some[0].id), model.device):
-                return generate(model, prompts, task.max_new_tokens, ends, **task.decoding | stops)
+                return generate(model, prompts, self.prompts.new_tokens, ends, **decoding)
 
         # Sampling and penalties would feel the padding and the other rows.
         batches = [[example] for example in examples] if task.decoding else [examples]
         written = [row for batch in batches for part in retry_on_oom(write, batch) for row in part]
-        return [self._cut_at_stop(text) for text in self.tokenizer.raw.decode_batch(written)]
+        return list(map(self._read_reply, written, examples))
 
-    def _prompt_tokens(self, example: Example) -> list[int]:
-        def build(texts: list[str]) -> tuple[list[int], int]:
-            tokens = self.dialogue.tokens(self.prompt(texts, example))
-            return tokens, len(tokens)
-
-        task, limit = self.data.task, self.training.max_length
-        if self.tokenizer.max_length:
-            limit = min(limit, self.tokenizer.max_length - task.max_new_tokens)
-        return truncate_to_fit(self.tokenizer.raw, task, example, self.training, build, limit)[0]
-
-    @property
-    def _stops(self) -> list[str]:
-        # A model that is not made for chat does not end its answer; it goes on to the next line.
-        stops = self.data.task.stop
-        return stops if stops is not None else [] if self.data.task.chat else ["\n"]
-
-    def _cut_at_stop(self, text: str) -> str:
-        for stop in self._stops:
-            text = text.partition(stop)[0]
-        return text.strip()
+    def _read_reply(self, tokens: list[int], example: Example) -> tuple[str, bool]:
+        task, dialogue = self.data.task, self.prompts.dialogue
+        has_ended = len(tokens) < self.prompts.new_tokens
+        written, answer = dialogue.read(tokens, has_ended)
+        has_ended |= any(stop in answer for stop in task.stops)
+        has_ended |= bool(dialogue.closing) and dialogue.closing.strip() in written
+        # Calls are shown as the right ones are, whatever the model's syntax for them.
+        may_call = example.makes_calls or (example.tools and not example.answers)
+        if (may_call or task.metric == "tool_call") and (calls := find_calls(written)):
+            return calls_text(calls), not has_ended
+        return self.prompts.cut_at_stop(answer), not has_ended

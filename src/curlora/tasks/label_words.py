@@ -30,23 +30,22 @@ class LabelWordsTask(PromptedTask):
         rows = []
         for example in examples:
             gold = self._options(example).index(example.label)
-            rows.append(self.encode_answers(example, self._words(example), end=[])[gold])
-            rows[-1].label = gold
+            tokens, answer, _ = self.prompts.with_options(example)[gold]
+            rows.append(Row(tokens, gold, answer))
         return rows
 
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
         scores, gold = [], []
         for batch in self.eval_batches(len(split)):
             examples = split.examples[batch]
-            rows = [
-                self.encode_answers(example, self._words(example), end=[]) for example in examples
-            ]
+            options = map(self.prompts.with_options, examples)
+            rows = [[Row(each.tokens, answer=each.answer) for each in own] for own in options]
             sums = self.log_likelihoods(learner, [row for own in rows for row in own])
             by_example = sums.split([len(own) for own in rows])
             for example, own, likelihoods in zip(examples, rows, by_example, strict=True):
                 scores.append(likelihoods / self._lengths(example, own))
-                options = self._options(example)
-                gold.append(likelihoods[options.index(example.label)] if example.label else np.nan)
+                names = self._options(example)
+                gold.append(likelihoods[names.index(example.label)] if example.label else np.nan)
             advance(len(examples))
         if self.classes:
             predictions = score_logits(split.examples, torch.stack(scores), self.classes)
@@ -62,14 +61,10 @@ class LabelWordsTask(PromptedTask):
     def _options(self, example: Example) -> Sequence[str]:
         return example.choices or self.classes
 
-    def _words(self, example: Example) -> list[str]:
-        words = self.data.task.words or {}
-        return [words.get(option, option) for option in self._options(example)]
-
     def _lengths(self, example: Example, rows: list[Row]) -> Tensor:
         lengths = {
             "none": [1] * len(rows),
             "tokens": [row.answer for row in rows],
-            "characters": [len(word) for word in self._words(example)],
+            "characters": [len(word) for word in self.prompts.words(example)],
         }
         return torch.tensor(lengths[self.data.task.normalize])

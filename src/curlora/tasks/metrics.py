@@ -3,8 +3,11 @@
 import math
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from curlora.config import TaskConfig
 from curlora.config.tasks import METRICS
@@ -14,6 +17,7 @@ from curlora.data.examples import Example
 from curlora.data.tool_calls import same_calls
 from curlora.errors import InputError
 from curlora.hashing import digest
+from curlora.store.types import Predictions
 
 Metric = Callable[[str, Example], float]
 
@@ -35,16 +39,29 @@ def best_score(metric: str, prediction: str, answers: Sequence[str]) -> float:
     return max(_COMPARISONS[metric](prediction, answer) for answer in answers)
 
 
-def text_metrics(task: TaskConfig) -> dict[str, Metric]:
-    """Return the task's metric and those that are measured beside it, by name."""
+def score_texts(task: TaskConfig, examples: Sequence[Example], rows: Predictions) -> Predictions:
+    """Score generated answers by the task's metric, and measure the usual others beside it."""
+    measures = dict(rows.measures)
+    for name, score in _text_metrics(task).items() if task.writes_answers else ():
+        measures[name] = np.array(list(map(score, rows.predictions, examples)))
+    scores = measures.pop(metric_name(task))
+    gold = [example.right_answers[0] for example in examples]
+    return replace(rows, gold=gold, scores=scores, measures=measures)
+
+
+def _text_metrics(task: TaskConfig) -> dict[str, Metric]:
     name = metric_name(task)
     beside = ("squad_exact_match", "squad_f1") if name.startswith("squad_") else (name,)
     metrics: dict[str, Metric] = {
-        each: partial(lambda each, text, example: best_score(each, text, example.answers), each)
+        each: partial(_score_example, each)
         for each in (*_ALWAYS_MEASURED, *beside)
         if each in _COMPARISONS
     }
     return metrics | ({name: own} if (own := load_metric(task)) else {})
+
+
+def _score_example(metric: str, prediction: str, example: Example) -> float:
+    return best_score(metric, prediction, example.right_answers)
 
 
 def metric_name(task: TaskConfig) -> str:
@@ -73,7 +90,7 @@ def load_metric(task: TaskConfig) -> Metric | None:
     def checked(prediction: str, example: Example) -> float:
         start = f"{example.where}: the metric of {task.name}"
         try:
-            score = float(function(prediction, list(example.answers)))
+            score = float(function(prediction, example.right_answers))
         except Exception as error:
             # Not the error's own words, which may quote the row and are stored with the run.
             line = traceback.extract_tb(error.__traceback__)[:2][-1].lineno

@@ -63,7 +63,10 @@ def test_a_json_file_with_splits(tmp_path):
         (LINES + '\n{"text": "x", "label": "a", "label": "b"}', 'line 4: "label" is given twice'),
         (LINES + "\n7", "line 4: is not a row"),
         (LINES + '\n{"text": ["x"], "label": "a"}', 'line 4: the column "text" holds list'),
-        (LINES + '\n{"text": "x", "label": ["a"]}', 'line 4: the column "label" holds list'),
+        (
+            LINES + '\n{"text": "x", "label": ["a", "b"]}',
+            'line 4: the column "label" holds several',
+        ),
         (LINES + '\n{"text": "\\ud83d", "label": "positive"}', "line 4: a text holds"),
         (LINES + "\n" + "[" * 100_000, "line 4: has too long a number or too deep a nesting"),
         (json.dumps([*RECORDS, {"text": "x"}], indent=1), 'line 14: the column "label" is empty'),

@@ -1,19 +1,22 @@
 """Detect the format of a file or folder, and read it into a `Table`."""
 
+import glob
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from curlora.config import Source
 from curlora.config.sources import FILE_SETTINGS
-from curlora.data.readers.arrow import read_parquet, read_saved_dataset
+from curlora.data.readers.arrow import is_saved_dataset, read_parquet, read_saved_dataset
 from curlora.data.readers.delimited import read_delimited
 from curlora.data.readers.files import File, open_file
+from curlora.data.readers.folders import read_folder, read_shards
 from curlora.data.readers.objects import read_json
 from curlora.data.readers.workbook import read_workbook
 from curlora.data.tables import Table
 from curlora.errors import InputError
 
-__all__ = ["Table", "read_table", "refuse_unused_settings"]
+__all__ = ["Table", "matching_files", "read_table", "refuse_unused_settings"]
 
 _SETTINGS_BY_FORMAT = {
     "a folder": {"split"},
@@ -29,18 +32,23 @@ _SIGNATURES = {b"PAR1": "Parquet", b"PK\x03\x04": "a workbook", b"\xd0\xcf\x11\x
 def read_table(
     path: Path, source: Source | None = None, wanted: Sequence[str] = (), role: str = ""
 ) -> Table:
-    """Read a file, or a folder saved by `datasets`, into a table.
+    """Read a file, a folder, or the files that match a pattern into a table.
 
     Args:
-        path: The file or folder. A file may be gzipped.
+        path: The file, folder or pattern. A file may be gzipped.
         source: The options for reading it. What they leave unset is detected.
         wanted: The columns that will be used, which help to find the header and the sheet.
         role: If "train", a source with several splits defaults to its training split.
     """
     source = source or Source(path=path)
-    if path.is_dir():
+    if is_saved_dataset(path):
         refuse_unused_settings(source, "a folder")
         return read_saved_dataset(path, source.split, role)
+    if path.is_dir():
+        each = source.model_copy(update={"split": None})
+        return read_folder(path, source, role, lambda file: read_table(file, each, wanted))
+    if shards := matching_files(path):
+        return read_shards(path, shards, lambda file: read_table(file, source, wanted, role))
     with open_file(path, source.encoding) as file:
         kind = _detect_format(file)
         refuse_unused_settings(source, kind)
@@ -50,7 +58,20 @@ def read_table(
             return read_workbook(file, source, wanted)
         if kind == "JSON":
             return read_json(file, source, role, wanted)
+        if not (source.columns or source.header) and next(file.lines(), "").startswith("__label__"):
+            raise InputError(
+                f"{file}: is in fastText's format (`__label__x some text`), which is not read. "
+                "Save it as CSV with the columns `text` and `label`."
+            )
         return read_delimited(file, source, wanted)
+
+
+def matching_files(path: Path) -> list[Path]:
+    """Return the files that a name with `*` stands for. A file's own name is no pattern."""
+    if "*" not in path.name or path.exists():
+        return []
+    pattern = "*".join(map(glob.escape, re.split(r"\*+", path.name)))
+    return sorted(f for f in path.parent.glob(pattern) if f.is_file() and f.name[0] != ".")
 
 
 def refuse_unused_settings(source: Source, kind: str) -> None:

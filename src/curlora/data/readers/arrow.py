@@ -3,10 +3,12 @@
 import io
 import json
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from curlora.data.readers.files import File, refuse_large_file, refuse_large_table
+from curlora.data.split_names import split_role
 from curlora.data.tables import Table, format_names
 from curlora.errors import InputError, suggest
 
@@ -36,10 +38,6 @@ def read_parquet(file: File) -> Table:
 
 
 def read_saved_dataset(folder: Path, split: str | None, role: str) -> Table:
-    if not is_saved_dataset(folder):
-        raise InputError(
-            f"{folder}: is a folder, and not one that `datasets` saved. Name a file in it."
-        )
     from datasets import load_from_disk
 
     try:
@@ -48,7 +46,7 @@ def read_saved_dataset(folder: Path, split: str | None, role: str) -> Table:
         raise InputError(f"{folder}: cannot be loaded ({error}). Save it again.") from None
     if isinstance(saved, dict):
         name = pick_split(str(folder), list(saved), split, role)
-        return dataset_table(str(folder / name), saved[name])
+        return replace(dataset_table(str(folder / name), saved[name]), splits=list(saved))
     if split:
         raise InputError(f"{folder}: is one table, so `split` has no effect. Remove it.")
     return dataset_table(str(folder), saved)
@@ -81,8 +79,11 @@ def pick_split(origin: str, splits: Collection[str], wanted: str | None, role: s
     """Return the `wanted` split. It defaults to the only one, or to "train" in that `role`."""
     if wanted is None and len(splits) == 1:
         return next(iter(splits))
-    if (wanted or (role == "train" and role)) in splits:
-        return wanted or role
+    if wanted in splits:
+        return str(wanted)
+    training = [name for name in splits if split_role(name) == role == "train"]
+    if not wanted and ("train" in training or len(training) == 1):
+        return min(training, key=len)
     if wanted:
         raise InputError(f'{origin}: there is no split "{wanted}". {suggest(wanted, splits)}')
     raise InputError(

@@ -217,12 +217,21 @@ def grid_table(
     unit: str = "line",
 ) -> Table:
     """Find the header among rows of text cells, from a file or a sheet, and build the table."""
-    first_line = source.header or 0
-    rows = (row for row in records if row[0] >= first_line and any(map(str.strip, row[1])))
+    blanks: list[Record] = []
+
+    def filled() -> Iterator[Record]:
+        for record in records:
+            if record[0] >= (source.header or 0):
+                if any(map(str.strip, record[1])):
+                    yield record
+                else:
+                    blanks.append(record)
+
+    rows = filled()
     sample = list(islice(rows, SAMPLE_ROWS))
     if not sample:
         raise InputError(f"{origin}: there are no rows. Give a file that has some.")
-    notices, hint = [], ""
+    notices, hint, line = [], "", 0
     if source.columns:
         header = source.columns
     else:
@@ -246,9 +255,11 @@ def grid_table(
         listed = ", ".join(map(str, body.repeats[:5])) + (", ..." if body.repeats[5:] else "")
         notices.append(f"{origin}: skipped the header where it is repeated ({unit} {listed}).")
     cells, repeated = _name_columns(header, columns)
-    return Table(
-        origin, cells, body.lines, unit, repeated=repeated, notices=tuple(notices), hint=hint
-    )
+    # A line with nothing on it is a row only if there is one column, and more rows follow.
+    last = body.lines[-1] if body.lines and len(header) == 1 else 0
+    blank_lines = [n for n, cells in blanks if n > line and (cells or n < last)]
+    table = Table(origin, cells, body.lines, unit, repeated=repeated, blank_lines=blank_lines)
+    return replace(table, notices=tuple(notices), hint=hint)
 
 
 def _name_columns(header: list[str], columns: list[Any]) -> tuple[dict[str, Any], set[str]]:

@@ -11,7 +11,7 @@ from curlora.config import Source
 from curlora.data.readers.arrow import arrow_table, dataset_table, pick_split
 from curlora.data.readers.delimited import count_wanted
 from curlora.data.readers.files import File, refuse_large_table
-from curlora.data.tables import Table
+from curlora.data.tables import MAX_DEPTH, Table, is_too_deep
 from curlora.errors import InputError
 
 _VALUE_START = re.compile(r"[^\s,]")
@@ -88,7 +88,8 @@ def _read_object(
     tables = [key for key in lists if isinstance(lists[key][0], dict) and key not in wanted]
     if tables:
         key = pick_split(origin, tables, source.split, role)
-        return _rows_to_table(f'{origin}, "{key}"', ((None, row) for row in document[key]), wanted)
+        table = _rows_to_table(f'{origin}, "{key}"', ((None, row) for row in document[key]), wanted)
+        return replace(table, splits=tables)
     rows: list[Any] = [document]
     if lists.keys() >= {"columns", "data"} and not source.split:
         names = [str(name) for name in document["columns"]]
@@ -111,6 +112,9 @@ def _decode_values(origin: str, text: str, line: int, start: int = 0) -> Iterato
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, start = _DECODER.raw_decode(text, start)
+            brackets = text.count("[", counted, start) + text.count("{", counted, start)
+            if brackets > MAX_DEPTH and is_too_deep(value):
+                raise RecursionError
         except json.JSONDecodeError as error:
             line += text.count("\n", counted, error.pos)
             raise InputError(
@@ -121,7 +125,8 @@ def _decode_values(origin: str, text: str, line: int, start: int = 0) -> Iterato
             raise InputError(f'{origin}, line {line}: "{key}" is given twice. Keep one.') from None
         except (ValueError, RecursionError):
             raise InputError(
-                f"{origin}, line {line}: has too long a number or too deep a nesting. Simplify it."
+                f"{origin}, line {line}: has too long a number or too deep a nesting (the limit "
+                f"is {MAX_DEPTH} levels). Simplify it."
             ) from None
         yield line, value
 
@@ -187,12 +192,15 @@ def _pandas_to_table(origin: str, frame: Any) -> Table:
     return Table(origin, cells, repeated={name for name in names if names.count(name) > 1})
 
 
-def _to_builtin(value: Any) -> Any:
+def _to_builtin(value: Any, depth: int = 0) -> Any:
     """Convert the NumPy arrays and scalars in a data frame's cell to Python lists and values."""
     if isinstance(value, str):
         return value
+    if depth > MAX_DEPTH:
+        raise InputError(f"A row is nested more than {MAX_DEPTH} levels deep. Simplify it.")
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _to_builtin(item) for key, item in value.items()}
-    return list(map(_to_builtin, value)) if isinstance(value, list | tuple) else value
+        return {key: _to_builtin(item, depth + 1) for key, item in value.items()}
+    is_list = isinstance(value, list | tuple)
+    return [_to_builtin(item, depth + 1) for item in value] if is_list else value

@@ -1,0 +1,240 @@
+"""Render chats with a model's template, and find the reply in what it renders.
+
+Nothing here knows a template by name. Each is asked to render small probe chats, and the result
+shows what it puts around an answer, and which parts of a chat it has no place for.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from curlora.data.examples import Message
+from curlora.data.tokenization import common_prefix_length
+
+_TODAY = datetime(2024, 7, 26)  # some templates insert the date, and results must not depend on it
+_ASKS_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_TOOLS_AS_TEXT = (
+    "You may call these tools:\n{tools}\nTo call one, write "
+    '<tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>.'
+)
+
+_ASKED, _SAID, _THOUGHT, _OTHER = "zq1asked", "zq2said", "zq3thought", "zq4other"
+_QUESTION = {"role": "user", "content": _ASKED}
+_ANSWER = {"role": "assistant", "content": _SAID}
+_ARGUMENTS = {"x": "y"}
+_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": _OTHER, "description": "x", "parameters": _SCHEMA},
+}
+
+
+class TemplateError(Exception):
+    """The template refuses a chat, or its reply cannot be told from its prompt."""
+
+
+class ChatTemplate:
+    """A model's chat template.
+
+    Args:
+        source: The Jinja text, or several by name, of which "tool_use" serves chats with tools.
+        variables: The special tokens' spellings, and arguments such as `enable_thinking`.
+    """
+
+    def __init__(self, source: str | Mapping[str, str], variables: Mapping[str, Any]) -> None:
+        self._sources = {
+            name: _ASKS_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), text)
+            for name, text in ({"default": source} if isinstance(source, str) else source).items()
+        }
+        self._variables = {"date_string": _TODAY.strftime("%d %b %Y"), **variables}
+        self._known_roles = {"user": True, "assistant": True}
+        self.notices: dict[str, None] = {}
+        """What had to be written in another way or left out, in the chats rendered so far."""
+        self._needs_parts = False
+        self._needs_parts = _ASKED not in self._probe([_QUESTION])
+        self._opening = self._render([_QUESTION], open_turn=True)
+        self.opens_thinking = self._opening.rstrip().endswith("<think>")
+        written = self._after_prompt(_ANSWER)
+        if written.count(_SAID) != 1:
+            raise TemplateError("it does not write the reply once, as it is")
+        self.lead, _, self.trailer = written.partition(_SAID)
+        """What the model writes before an answer, such as an empty think block, and after it."""
+
+    @cached_property
+    def around_thinking(self) -> tuple[str, str] | None:
+        """What comes before the reasoning, and between it and the answer; None if it has none."""
+        thinking = _ANSWER | dict.fromkeys(_REASONING_KEYS, _THOUGHT)
+        if not (
+            self.opens_thinking or self._probe([_QUESTION, thinking]).startswith(self._opening)
+        ):
+            return None
+        found = re.match(f"(.*?){_THOUGHT}(.*){_SAID}", self._after_prompt(thinking), re.DOTALL)
+        return (found[1], found[2]) if found else None
+
+    @cached_property
+    def between_turns(self) -> str:
+        """What follows an answer that is not the last."""
+        chat = self._probe([_QUESTION, _ANSWER, _QUESTION], open_turn=True)
+        return chat.partition(_SAID)[2].partition(_ASKED)[0]
+
+    def prompt(self, messages: list[Message], tools: list[Any]) -> str:
+        """Render a chat up to where the model starts to write.
+
+        Args:
+            messages: The turns before the reply.
+            tools: The schemas of the tools that the model may call.
+        """
+        if tools and not self._takes_tools:
+            self._note("has no place for tools, so they are listed in the system message")
+            listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+            first = messages[0]["role"] == "system"
+            text = [*(m["content"] for m in messages[:first]), _TOOLS_AS_TEXT.format(tools=listed)]
+            messages, tools = (
+                [{"role": "system", "content": "\n\n".join(text)}, *messages[first:]],
+                [],
+            )
+        return self._render(self._with_known_roles(messages), tools, open_turn=True)
+
+    def reply(self, message: Message) -> str:
+        """Return what the model writes for a reply, with its reasoning and calls, and `trailer`.
+
+        Args:
+            message: An assistant's turn.
+        """
+        inline = re.fullmatch(r"\s*<think>(.*?)</think>(.*)", message["content"], re.DOTALL)
+        if inline and self.around_thinking:
+            message = message | {
+                "reasoning_content": inline[1].strip(),
+                "content": inline[2].strip(),
+            }
+        if message.get("reasoning_content") and not self.around_thinking:
+            self._note(
+                "has no place for the replies' reasoning, so it is not trained on (if the model "
+                "thinks on request, set `enable_thinking: true` in `model.chat_template_kwargs`)"
+            )
+            message = message | {"reasoning_content": None}
+        message = self._as_rendered(message)
+        if message.get("tool_calls"):
+            return self._after_prompt(message)
+        lead = self.lead
+        if self.around_thinking and message.get("reasoning_content"):
+            lead = str(message["reasoning_content"]).join(self.around_thinking)
+        return f"{lead}{message['content']}{self.trailer}"
+
+    def _after_prompt(self, reply: Message) -> str:
+        whole, opening = self._render([_QUESTION, reply]), self._opening
+        shared = opening[: common_prefix_length(whole, opening)]
+        if shared != opening:
+            shared = re.sub(r"<[^<>]*$", "", shared)  # not in the middle of a tag
+        # Many templates open a thought for the model, which they leave out of a finished turn.
+        only_in_prompt = opening.removeprefix(shared).strip()
+        is_thought = re.search("think|thought", only_in_prompt) or not only_in_prompt
+        if not (is_thought and _ASKED in shared):
+            raise TemplateError("a chat with its reply does not start as the prompt alone does")
+        written = whole.removeprefix(shared)
+        if self.opens_thinking and "</think>" not in written:
+            thought = reply.get("reasoning_content") or ""
+            return f"{thought}\n</think>\n\n{written}" if thought else f"</think>{written}"
+        return written
+
+    def _with_known_roles(self, messages: list[Message]) -> list[Message]:
+        """Put into a user's turn whatever has a role that the template refuses or drops."""
+        known: list[Message] = []
+        joins = False
+        for message in map(self._as_rendered, messages):
+            is_moved = not self._takes_role(role := message["role"])
+            if is_moved:
+                self._note(f"has no `{role}` turn, so that text goes into the user's")
+                message = {"role": "user", "content": message["content"]}
+            if (joins or is_moved) and known and known[-1]["role"] == message["role"] == "user":
+                known[-1] = message | {"content": f"{known[-1]['content']}\n\n{message['content']}"}
+            else:
+                known.append(message)
+            joins = is_moved
+        return known
+
+    def _as_rendered(self, message: Message) -> Message:
+        """Give a turn's reasoning and calls in the form that this template reads."""
+        message = {key: value for key, value in message.items() if value is not None}
+        if thought := message.get("reasoning_content"):
+            message |= dict.fromkeys(_REASONING_KEYS, thought)
+        calls = message.pop("tool_calls", None)
+        if calls and self._arguments_as is None:
+            self._note(
+                "has no place for tool calls, so they are written as JSON in <tool_call> tags"
+            )
+            texts = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
+            parts = [message["content"], *(f"<tool_call>{text}</tool_call>" for text in texts)]
+            message["content"] = "\n".join(filter(None, parts))
+        elif calls:
+            message["tool_calls"] = _with_arguments_as(self._arguments_as, calls)
+        return message
+
+    @cached_property
+    def _arguments_as(self) -> type | None:
+        """Whether a call's arguments are to be a `dict` or a `str`; None if calls are dropped."""
+        shown = (k for k in (dict, str) if _OTHER in self._probe([_QUESTION, _calling(k)]))
+        return next(shown, None)
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        return _OTHER in self._probe([_QUESTION], [_TOOL], open_turn=True)
+
+    def _takes_role(self, role: str) -> bool:
+        if role not in self._known_roles:
+            turn = {"role": role, "content": _THOUGHT}
+            chat: list[Message] = [turn, _QUESTION]
+            if role == "tool":
+                before = _calling(self._arguments_as) if self._arguments_as else _ANSWER
+                chat = [_QUESTION, before, turn | {"name": _OTHER, "tool_call_id": "call00000"}]
+            self._known_roles[role] = _THOUGHT in self._probe(chat, open_turn=True)
+        return self._known_roles[role]
+
+    def _note(self, problem: str) -> None:
+        self.notices[f"the chat template {problem}."] = None
+
+    def _probe(self, messages: Any, tools: Any = None, *, open_turn: bool = False) -> str:
+        try:
+            return self._render(messages, tools, open_turn=open_turn)
+        except TemplateError:
+            return ""
+
+    def _render(self, messages: Any, tools: Any = None, *, open_turn: bool = False) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        if self._needs_parts:  # as the templates of models that also see images do
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        try:
+            rendered = render_jinja_template(
+                [messages],
+                tools=tools or None,
+                chat_template=self._sources[name],
+                add_generation_prompt=open_turn,
+                **self._variables,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise TemplateError(" ".join(str(error).split())[:300]) from None
+        return str(rendered[0][0])
+
+
+def _calling(kind: type) -> Message:
+    calls = [{"type": "function", "function": {"name": _OTHER, "arguments": _ARGUMENTS}}]
+    return {"role": "assistant", "content": "", "tool_calls": _with_arguments_as(kind, calls)}
+
+
+def _with_arguments_as(kind: type | None, calls: list[Any]) -> list[Any]:
+    """Also give each call an id if it has none, of the nine characters that Mistral demands."""
+    made = []
+    for number, call in enumerate(calls):
+        function = call["function"]
+        if kind is str:
+            function = function | {
+                "arguments": json.dumps(function["arguments"], ensure_ascii=False)
+            }
+        made.append({"id": f"call{number:05}", **call, "function": function})
+    return made

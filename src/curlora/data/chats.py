@@ -1,0 +1,300 @@
+"""Turn every layout of chat data into whole messages, in the form that chat templates read."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from curlora.config import TaskConfig
+from curlora.data.examples import Example, Message
+from curlora.data.tables import CellError, Table, cell_text, label_key, name_key, parse_structure
+from curlora.data.tool_calls import Call, as_call, calls_text
+
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+TOOL_COLUMNS = ("tools", "functions")
+
+# The keys of a message's author and text: OpenAI's and TRL's, ShareGPT's, and Gemini's.
+_MESSAGE_KEYS = (("role", "content"), ("from", "value"), ("role", "parts"), ("role", "text"))
+_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+}
+_CALLING_ROLES = ("function_call", "tool_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_NOT_A_CHAT = 'is not a chat. Write [{"role": "user", "content": "..."}, ...].'
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """One row's messages, and the tools that the model may call.
+
+    Besides what a template reads, a reply may have `weight: 0`, and the `accepted` calls.
+    """
+
+    messages: list[Message]
+    tools: list[Any]
+
+    @property
+    def replies(self) -> list[int]:
+        """The indices of the assistant's turns that answer something, and may be trained on."""
+        return [
+            index
+            for index, turn in enumerate(self.messages)
+            if turn["role"] == "assistant" and "weight" not in turn
+            if turn["content"].strip() or "tool_calls" in turn
+        ]
+
+    @property
+    def end(self) -> int:
+        """The index of the closing reply, which is past the end if the chat has none yet."""
+        return len(self.messages) - any(turn["role"] == "assistant" for turn in self.messages[-1:])
+
+    def texts(self, reply: int) -> tuple[str, ...]:
+        return tuple(turn["content"] for turn in self.messages[:reply])
+
+    def example(self, reply: int, row: Example, is_one_of_several: bool) -> Example:
+        """Make the example that asks for one reply.
+
+        Args:
+            reply: The reply's index.
+            row: Has the row's id, place and group, and no label if it is only to be predicted.
+            is_one_of_several: Whether the row makes other examples too.
+        """
+        answers = self._answers(self.messages[reply]) if row.label else ()
+        return replace(
+            row,
+            id=f"{row.id}.{reply}" if is_one_of_several else row.id,
+            texts=self.texts(reply),
+            roles=tuple(turn["role"] for turn in self.messages[:reply]),
+            label=answers[0] if answers else "",
+            answers=answers,
+            details=self._details(reply),
+        )
+
+    @staticmethod
+    def _answers(turn: Message) -> tuple[str, ...]:
+        if "tool_calls" not in turn:
+            return (turn["content"],)
+        made = calls_text([call["function"] for call in turn["tool_calls"]])
+        return (made, calls_text(turn["accepted"])) if "accepted" in turn else (made,)
+
+    def _details(self, reply: int) -> str:
+        """Return `Example.details` for the turns up to and including `reply`."""
+        details: dict[str, Any] = {"tools": self.tools} if self.tools else {}
+        for index, turn in enumerate(self.messages[: reply + 1]):
+            has_calls = index == reply and "tool_calls" in turn  # its label is then not its text
+            unused = ("role", "weight", "accepted", *([] if has_calls else ["content"]))
+            if fields := {key: value for key, value in turn.items() if key not in unused}:
+                details[str(index)] = fields
+        return json.dumps(details, ensure_ascii=False, default=str) if details else ""
+
+
+def read_chats(task: TaskConfig, table: Table, has_replies: bool) -> list[Chat]:
+    """Read each row's chat from the task's `messages`, with any system and tools columns.
+
+    Args:
+        task: Names the columns.
+        table: The rows.
+        has_replies: False for rows to predict, which may lack the last of several columns.
+    """
+    columns = task.message_columns
+    if task.reads_as_first_release:
+        return [Chat(turns, []) for turns in table.read(columns[0], "messages", _text_only)]
+    roles = ["system" if _is_system(name) else "user" for name in columns[:-1]]
+    parts = list(zip(columns, [*roles, "assistant" if roles else None], strict=True))
+    if not has_replies and roles and not table.matching(columns[-1]):
+        parts.pop()
+    for media in (name for known in _MEDIA for name in table.matching(known)):
+        table.read(media, "messages", _refuse_media)
+    cells = [table.read(name, "messages", partial(parse_turns, role=role)) for name, role in parts]
+    chats = [_joined(row) for row in zip(*cells, strict=True)]
+    if name := _first_column(table, SYSTEM_COLUMNS):
+        for turns, text in zip(chats, table.read(name, "messages", cell_text), strict=True):
+            if text.strip() and turns and turns[0]["role"] != "system":
+                turns.insert(0, {"role": "system", "content": text})
+    name = task.tools or _first_column(table, TOOL_COLUMNS)
+    tools = table.read(name, "tools", parse_tools) if name else [[]] * len(table)
+    return list(map(Chat, chats, tools))
+
+
+def parse_turns(cell: Any, role: str | None = None) -> list[Message]:
+    """Return the messages in a cell.
+
+    Args:
+        cell: Messages, (question, answer) pairs, tool calls or a text; or any of them as JSON.
+        role: The author of a bare text. Without one, a bare text is refused.
+    """
+    value = parse_structure(cell)
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) == 1 and isinstance(items[0], list) and all(map(is_message, items[0])):
+        items = items[0]
+    if all(map(is_message, items)):
+        return list(map(_message, items))
+    if role == "assistant" and (calling := _calling_turn(items)):
+        return [calling]
+    if role == "user" and all(map(_is_pair, items)):
+        turns = (turn for pair in items for turn in zip(("user", "assistant"), pair, strict=True))
+        return [{"role": author, "content": text} for author, text in turns]
+    if isinstance(cell, list | tuple | dict):
+        raise CellError(_NOT_A_CHAT)
+    if (text := cell_text(cell)).strip() and not role:
+        raise CellError(_NOT_A_CHAT)
+    return [{"role": role, "content": text}] if text.strip() else []
+
+
+def parse_tools(cell: Any) -> list[Any]:
+    """Return a cell's tools, each as {"type": "function", "function": schema}.
+
+    Args:
+        cell: A list of schemas, one schema, or either as JSON.
+    """
+    value = parse_structure(cell)
+    if not isinstance(value, list | tuple | dict) and not cell_text(value).strip():
+        return []
+    tools = []
+    for tool in map(parse_structure, value if isinstance(value, list | tuple) else [value]):
+        schema = tool.get("function") or tool if isinstance(tool, dict) else None
+        if not (isinstance(schema, dict) and schema.get("name")):
+            raise CellError('is not a list of tools. Write [{"name": ..., "parameters": ...}].')
+        tools.append({"type": "function", "function": _without_nulls(schema)})
+    return tools
+
+
+def is_message(value: Any) -> bool:
+    return _message_keys(value) is not None
+
+
+def _message_keys(value: Any) -> tuple[str, str] | None:
+    if not isinstance(value, dict):
+        return None
+    has_calls = value.get("tool_calls") or value.get("function_call")
+    fitting = (keys for keys in _MESSAGE_KEYS if isinstance(value.get(keys[0]), str))
+    return next((keys for keys in fitting if keys[1] in value or has_calls), None)
+
+
+def _message(given: Any) -> Message:
+    author, text = _message_keys(given) or _MESSAGE_KEYS[0]
+    role = given[author].strip().lower()
+    fields = {"role": _ROLES.get(role, role), **_content(given.get(text))}
+    calls = parse_structure(given.get("tool_calls") or given.get("function_call"))
+    if role in _CALLING_ROLES:
+        fields, calls = {"role": "assistant", "content": ""}, parse_structure(given[text])
+    if calls:
+        fields["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list) else [calls]))
+    if thought := next(filter(None, map(given.get, _REASONING_KEYS)), None):
+        fields["reasoning_content"] = cell_text(thought)
+    if fields["role"] == "tool":
+        fields |= {key: given[key] for key in ("name", "tool_call_id") if given.get(key)}
+    return fields | ({"weight": 0} if label_key(given.get("weight")) == "0" else {})
+
+
+def _content(content: Any) -> Message:
+    """Read a message's content, which is a text or a list of parts."""
+    if isinstance(content, dict) and "type" not in content:  # what a tool returned
+        return {"content": json.dumps(content, ensure_ascii=False, default=str)}
+    if not isinstance(content, list | tuple | dict):
+        return {"content": cell_text(content)}
+    texts: dict[str, list[str]] = {"content": []}
+    for part in [content] if isinstance(content, dict) else content:
+        part = _without_nulls(part) if isinstance(part, dict) else {"text": part}
+        kind = str(part.get("type") or next(iter(part), "text"))
+        if kind not in (*_TEXT_PARTS, *_REASONING_KEYS):
+            raise CellError(
+                f'has a part of the type "{kind}", and only text is read. Remove it, or the row.'
+            )
+        key = "content" if kind in _TEXT_PARTS else "reasoning_content"
+        texts.setdefault(key, []).append(cell_text(part.get("text", part.get(kind))))
+    return {key: "\n".join(parts) for key, parts in texts.items()}
+
+
+def _tool_call(given: Any) -> dict[str, Any]:
+    if not (call := as_call(given)):
+        raise CellError(
+            'has a tool call that cannot be read. Write {"name": ..., "arguments": {...}}, with '
+            "valid JSON as the arguments."
+        )
+    call["arguments"] = _without_nulls(call["arguments"])
+    return {"type": "function", "function": call} | ({"id": given["id"]} if given.get("id") else {})
+
+
+def _calling_turn(items: Sequence[Any]) -> Message | None:
+    """Read a reply that is a bare list of calls, as xLAM and BFCL give it."""
+    turn: Message = {"role": "assistant", "content": ""}
+    if all(map(as_call, items)):
+        return turn | {"tool_calls": list(map(_tool_call, items))}
+    if not all(map(_is_bfcl_call, items)):
+        return None
+    calls: list[Call] = [{"name": n, "arguments": a} for item in items for n, a in item.items()]
+    first = [call | {"arguments": _first_accepted(call["arguments"])} for call in calls]
+    accepted = [call | {"arguments": _any_accepted(call["arguments"])} for call in calls]
+    return turn | {"tool_calls": list(map(_tool_call, first)), "accepted": accepted}
+
+
+def _is_bfcl_call(item: Any) -> bool:
+    """Whether `item` is {name: {argument: [accepted values]}}, where "" allows leaving it out."""
+    arguments = next(iter(item.values())) if isinstance(item, dict) and len(item) == 1 else None
+    return isinstance(arguments, dict) and all(isinstance(v, list) for v in arguments.values())
+
+
+def _first_accepted(value: Any) -> Any:
+    if isinstance(value, dict):
+        first = {k: v[0] if v and isinstance(v, list) else v for k, v in value.items()}
+        return {key: _first_accepted(item) for key, item in first.items() if item != ""}
+    return list(map(_first_accepted, value)) if isinstance(value, list) else value
+
+
+def _any_accepted(value: Any) -> Any:
+    if isinstance(value, dict):
+        options = {k: v if v and isinstance(v, list) else [v] for k, v in value.items()}
+        return {key: {"$any": _any_accepted(items)} for key, items in options.items()}
+    return list(map(_any_accepted, value)) if isinstance(value, list) else value
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, list | tuple) and [type(text) for text in item] == [str, str]
+
+
+def _joined(parts: Sequence[list[Message]]) -> list[Message]:
+    """Join the columns' turns. An instruction and its input make one turn."""
+    turns: list[Message] = []
+    for part in parts:
+        asked = [turn for turn in turns if turn["role"] != "system"]
+        if asked and part[: len(asked)] == asked:  # `chosen` often repeats the prompt
+            part = part[len(asked) :]
+        if turns and len(part) == 1 and turns[-1]["role"] == part[0]["role"] == "user":
+            turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}\n\n{part[0]['content']}"}
+        else:
+            turns += part
+    return turns
+
+
+def _text_only(cell: Any) -> list[Message]:
+    try:
+        turns = parse_structure(cell) or ()
+        return [{"role": t["role"].strip().lower(), "content": t["content"][:]} for t in turns]
+    except (KeyError, TypeError, AttributeError):
+        raise CellError(_NOT_A_CHAT) from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drop the keys that Parquet and `datasets` add, as nulls, because another row has them."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _refuse_media(cell: Any) -> None:
+    if parse_structure(cell):
+        raise CellError("holds an image, a sound or a video, and only text is read. Remove it.")
+
+
+def _is_system(column: str) -> bool:
+    return name_key(column) in map(name_key, SYSTEM_COLUMNS)
+
+
+def _first_column(table: Table, names: Sequence[str]) -> str | None:
+    return next((column for name in names for column in table.matching(name)), None)

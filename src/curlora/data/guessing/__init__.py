@@ -1,0 +1,1 @@
+"""Guess tasks from data files, for `curlora init`: their splits, layouts and lengths."""

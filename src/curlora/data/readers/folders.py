@@ -1,0 +1,127 @@
+"""Read several files as one table: shards, or text files in a folder for each class."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from curlora.config import Source
+from curlora.data.readers.arrow import pick_split
+from curlora.data.readers.documents import (
+    is_plain_text,
+    read_documents,
+    read_paragraphs,
+    skipped_notices,
+    visible_files,
+)
+from curlora.data.readers.files import File, refuse_large_file, refuse_large_table
+from curlora.data.split_names import split_role, split_word, without_split
+from curlora.data.tables import Table
+from curlora.errors import InputError
+
+ReadFile = Callable[[Path], Table]
+
+_NOT_DATA = ("README", "LICENSE", "DATASET_INFO", "DATASET_INFOS")
+
+
+def read_folder(folder: Path, source: Source, role: str, read: ReadFile) -> Table:
+    """Read one split of a folder. Of several kinds of file, the kind with most data is read.
+
+    Args:
+        folder: Holds tables or text files, at any depth.
+        source: The options for reading each file, and the `split`.
+        role: If "train", a folder with several splits defaults to its training split.
+        read: Reads one table.
+    """
+    files, others = _main_kind(folder)
+    by_split = _by_split(folder, files)
+    others += by_split.pop("", [])
+    if by_split:
+        files = by_split[pick_split(str(folder), list(by_split), source.split, role)]
+    elif source.split:
+        raise InputError(f"{folder}: has no splits, so `split` has no effect. Remove it.")
+    else:
+        others = sorted(set(others) - set(files))
+    if not is_plain_text(files[0]):
+        table = read_shards(folder, files, read)
+    elif len(files) == 1:
+        table = read_paragraphs(files[0], source.encoding)
+    else:
+        table = _with_folder_names(folder, files, read_documents(folder, files, source.encoding))
+    notices = (*table.notices, *skipped_notices(folder, others, "what is not like the other files"))
+    return replace(table, notices=notices, splits=list(by_split))
+
+
+def read_shards(origin: Path, files: Sequence[Path], read: ReadFile) -> Table:
+    """Read files with the same columns, one after another."""
+    refuse_large_file(origin, sum(file.stat().st_size for file in files))
+    tables = list(map(read, files))
+    if len(tables) == 1:
+        return tables[0]
+    starts = list(accumulate(map(len, tables), initial=0))
+    refuse_large_table(origin, rows=starts[-1])
+    for table in tables:
+        if table.class_names != tables[0].class_names:
+            raise InputError(
+                f"{table.origin}: numbers its classes otherwise than {tables[0].origin}. Make a "
+                "task of each."
+            )
+
+    def locate(row: int) -> str:
+        index = bisect_right(starts, row) - 1
+        return tables[index].where(row - starts[index])
+
+    names = dict.fromkeys(name for table in tables for name in table.columns)
+    return Table(
+        str(origin),
+        {name: _joined(tables, name) for name in names},
+        class_names=tables[0].class_names,
+        repeated={name for table in tables for name in table.repeated},
+        notices=tuple(notice for table in tables for notice in table.notices),
+        locate=locate,
+    )
+
+
+def _joined(tables: list[Table], name: str) -> list[Any]:
+    parts = (table.cells.get(name, [None] * len(table)) for table in tables)
+    return [c for part in parts for c in (part if isinstance(part, list) else part.to_pylist())]
+
+
+def _main_kind(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Divide the files into those of the kind that holds the most bytes, and the rest."""
+    kinds = {f: "" if is_plain_text(f) else File(f).suffix for f in visible_files(folder)}
+    sizes: Counter[str] = Counter()
+    for file, kind in kinds.items():
+        sizes[kind] += 0 if file.stem.upper() in _NOT_DATA else file.stat().st_size
+    if not sizes.total():
+        raise InputError(f"{folder}: holds no data. Name a file, or another folder.")
+    [(main, _)] = sizes.most_common(1)
+    is_read = {f: k == main and f.stem.upper() not in _NOT_DATA for f, k in kinds.items()}
+    return [f for f in kinds if is_read[f]], [f for f in kinds if not is_read[f]]
+
+
+def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+    """Group files by the split that their path names, with "" for those that are in none."""
+    groups = defaultdict(list)
+    for file in files:
+        *folders, name = file.relative_to(folder).parts
+        marks = [part for part in folders if not without_split(part)]
+        marks += [] if folders and is_plain_text(file) else [name]  # there, a name is a title
+        groups[next(filter(None, map(split_word, marks)), "")].append(file)
+    if groups.keys() == {""} or "train" in map(split_role, groups):
+        return groups
+    if is_plain_text(files[0]):  # without a training split, "dev" and "test" are topics
+        return {"": files}
+    return {name or "train": members for name, members in groups.items()}
+
+
+def _with_folder_names(folder: Path, files: list[Path], table: Table) -> Table:
+    """Add the column `label`: the first folder on each file's path that is not its split's."""
+    paths = [file.relative_to(folder).parts[:-1] for file in files]
+    while all(paths) and len({path[0] for path in paths}) == 1 and any(p[1:] for p in paths):
+        paths = [path[1:] for path in paths]
+    labels = [path[0] if path else None for path in paths]
+    return replace(table, cells=table.cells | {"label": labels}) if any(labels) else table

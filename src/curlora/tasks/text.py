@@ -1,0 +1,56 @@
+"""The `text` format: train on every token of a corpus, and score its held-out log-likelihood."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from curlora.data.examples import Example, Split, TaskData
+from curlora.data.texts import start_tokens
+from curlora.data.tokenization import prompt_text
+from curlora.errors import InputError
+from curlora.model.learner import Learner
+from curlora.progress import Advance, ignore
+from curlora.store.types import Predictions
+from curlora.tasks.base import Row, score_answers
+from curlora.tasks.prompted import TokenTask
+
+
+class TextTask(TokenTask):
+    @classmethod
+    def identity(cls, data: TaskData) -> dict[str, Any]:
+        return {"format": data.task.format}
+
+    def encode(self, examples: Sequence[Example]) -> list[Row]:
+        return [window for example in examples for window in self._windows(example)]
+
+    def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
+        scores = []
+        for batch in self.eval_batches(len(split)):
+            texts = list(map(self._windows, split.examples[batch]))
+            rows = [window for windows in texts for window in windows]
+            parts = (self.log_likelihoods(learner, rows[p]) for p in self.eval_batches(len(rows)))
+            sums = (value for part in parts for value in part.tolist())
+            for windows in texts:
+                scores.append(sum(next(sums) for _ in windows) / sum(w.answer for w in windows))
+            advance(len(texts))
+        return replace(score_answers(split.examples, [""] * len(split)), scores=np.array(scores))
+
+    def _windows(self, example: Example) -> list[Row]:
+        """Cut a text into rows that overlap by one token, so that each token is predicted once."""
+        raw, eos, training = (
+            self.tokenizer.raw,
+            self.tokenizer.pretrained.eos_token_id,
+            self.training,
+        )
+        text = prompt_text(self.data.task, [*example.texts], training)
+        end = [] if eos is None else [eos]
+        own = raw.encode(text.strip() if training.strip_text else text, add_special_tokens=False)
+        # A model without a start token saw each text after the end of another.
+        tokens = (start_tokens(raw) or end) + own.ids + end
+        if min(len(tokens), training.max_length) < 2:
+            raise InputError(f"{example.where}: the text, or `max_length`, is under two tokens.")
+        starts = range(0, len(tokens) - 1, training.max_length - 1)
+        windows = (tokens[start : start + training.max_length] for start in starts)
+        return [Row(window, answer=len(window) - 1) for window in windows]
