@@ -22,10 +22,12 @@ _NAME_THEN_JSON = re.compile(
     rf"(?:to=functions\.|{_TAG}|<function=)({_NAME})"
     rf"(?:{_TAG}|>|\s|```|commentary|json|(?<=\[CALL_ID\])\w+){{1,12}}(?=\{{)"
 )
-_XML_CALL = re.compile(rf'<(?:function=|(?:\S*invoke|function) name="|tool_call>)({_NAME})["\s><]')
+_XML_CALL = re.compile(
+    rf'<(?:function=|(?:[^<>]*invoke|function) name="|tool_call>)({_NAME})["\s><]'
+)
 _XML_ARGUMENT = re.compile(
-    r'(?:<parameter=([^>]+)>|<\S*param\w* name="([^"]+)"[^>]*>|<arg_key>(.+?)</arg_key>\s*'
-    r"<arg_value>)\n?(.*?)\n?</(?:\S*param\w*|arg_value)>",
+    r'(?:<parameter=([^>]+)>|<[^<>]*?param\w* name="([^"]+)"[^>]*>|<arg_key>(.+?)</arg_key>\s*'
+    r"<arg_value>)\n?(.*?)\n?</(?:[^<>]*param\w*|arg_value)>",
     re.DOTALL,
 )
 _GEMMA_CALL = re.compile(rf"call:({_NAME})(?=\{{)")
