@@ -83,7 +83,10 @@ class Table:
         return values
 
     def column(self, name: str, setting: str) -> list[Any]:
-        cells = self.cells[self.find(name, setting)]
+        return self.values(self.find(name, setting))
+
+    def values(self, exact_name: str) -> list[Any]:
+        cells = self.cells[exact_name]
         return cells if isinstance(cells, list) else list(cells.to_pylist())
 
     def find(self, name: str, setting: str) -> str:
@@ -127,12 +130,8 @@ class Table:
 
     def select(self, rows: Sequence[int | None]) -> "Table":
         """Return a table of these rows, with a blank one for each None."""
-        cells = {
-            name: [None if row is None else column[row] for row in rows]
-            if isinstance(column, list)
-            else column.take(rows)
-            for name, column in self.cells.items()
-        }
+        columns = ((name, self.values(name)) for name in self.cells)
+        cells = {name: [None if n is None else column[n] for n in rows] for name, column in columns}
         return replace(self, cells=cells, locate=lambda row: self.where(rows[row] or 0))
 
     def with_blank_rows(self) -> "Table":

@@ -62,7 +62,7 @@ def guess_lengths(data: TaskData, tokenizer: ModelTokenizer | None) -> dict[str,
     whole, answer = map(max, zip(*map(lengths, [*hardest(rows), *longest[-50:]]), strict=True))
     mean = fmean(min(limit, lengths(row)[0]) for row in spread(rows, _SAMPLED_ROWS))
     training = {"max_length": min(limit, max(default, _rounded_up(whole)))}
-    if 16 * mean > _BATCH_TOKENS:
+    if 16 * mean > _BATCH_TOKENS and not data.task.watch:
         training["batch_size"] = 2 ** max(0, int(_BATCH_TOKENS / mean).bit_length() - 1)
     settings: dict[str, Any] = {}
     if data.task.spec.generates:

@@ -25,7 +25,7 @@ _TEXTS = (
 _CHATS = ("messages", "conversations", "conversation", "chosen")
 _REPLIES = (
     *("chosen", "answer", "answers", "completion", "response", "output", "ground truth"),
-    *("solution", "reply", "assistant", "targets"),
+    *("correct answer", "solution", "reply", "assistant", "targets"),
 )
 _MAYBE_REPLIES = ("summary", "highlights", "target", "translation")  # or else an input, or a label
 _OPTIONS = ("choices", "options", "endings", "candidates")
@@ -88,12 +88,19 @@ def _multiple_choice(columns: Columns) -> Layout | None:
         if found := _ONE_OPTION.fullmatch(column.name):
             lettered[found[1]].append(column)
     options = listed[:1] or next((group for group in lettered.values() if group[1:]), [])
+    if wrong := [column for column in columns.all if column.key.startswith("distractor")]:
+        options = [*wrong, *columns.named(["correct answer"])]  # last, so that a tie is no hit
     fields = [c for c in columns.all if c.name.split(".")[0] in _OPTIONS]
     rest = columns.without(*options, *fields)
-    right = [column for column in rest.named(_RIGHT_OPTIONS) if column.values]
+    right = [
+        column for column in (columns if wrong else rest).named(_RIGHT_OPTIONS) if column.values
+    ]
     if not (options and right):
         return None
-    settings = {"format": "label_words", "choices": _one_or_more(options), "label": right[0].name}
+    settings: dict[str, Any] = {"format": "label_words", "choices": _one_or_more(options)}
+    settings["label"], keys = right[0].name, set(right[0].values)
+    if {"A", "1"} <= keys and "0" not in keys:  # ARC numbers a few of its questions' options
+        settings["labels"] = dict(enumerate("ABCDE", start=1))
     return _with_inputs(Layout(settings), rest.without(*right), right[0])
 
 
@@ -173,7 +180,7 @@ def _with_inputs(layout: Layout, columns: Columns, target: Column) -> Layout | N
     if not safe:
         return None
     if unused := [c.name for c in usable if c in (*prose, *inputs) and c not in safe]:
-        layout.remarks["text"] = f"{format_names(unused)} is left out, lest it give the answer away"
+        layout.remarks["text"] = f"without {format_names(unused)}, which may give the answer away"
     if not has_classes:  # an instruction comes first, and a question after what it asks about
         safe.sort(key=lambda column: (column.key != "instruction", column.key == "question"))
     layout.settings = {"text": _one_or_more(safe), **layout.settings}

@@ -69,7 +69,7 @@ def guess_task(name: str, parts: Sequence[Part], has_template: bool) -> TaskGues
     is_watched = first.role in ("dev", "test")
     guess.settings["eval" if is_watched else "train"] = {"path": first.path, **first.options}
     if is_watched:
-        guess.settings["watch"] = True
+        guess.settings |= {"watch": True, "format": "label_words"}  # a head would need training
         guess.notices.append(
             f"{first}: is named as rows to evaluate on, so it is only scored. To train on it, "
             "change `eval` to `train`, and remove `watch`."
@@ -134,8 +134,6 @@ def _fill_in(guess: TaskGuess, parts: Sequence[Part], has_template: bool) -> Non
             guess.remarks[role] = f"a sample of its {part.rows:,} rows"
     settings |= layout.settings
     guess.remarks |= layout.remarks
-    if "watch" in settings:
-        settings.setdefault("format", "label_words")  # a head must be trained to be scored
 
 
 def _has_labels(part: Part, column: str) -> bool:

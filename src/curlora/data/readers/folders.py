@@ -86,8 +86,8 @@ def read_shards(origin: Path, files: Sequence[Path], read: ReadFile) -> Table:
 
 
 def _joined(tables: list[Table], name: str) -> list[Any]:
-    parts = (table.cells.get(name, [None] * len(table)) for table in tables)
-    return [c for part in parts for c in (part if isinstance(part, list) else part.to_pylist())]
+    parts = (t.values(name) if name in t.cells else [None] * len(t) for t in tables)
+    return [cell for part in parts for cell in part]
 
 
 def _main_kind(folder: Path) -> tuple[list[Path], list[Path]]:
