@@ -120,3 +120,37 @@ def test_the_published_procedure(preset, padding):
     assert {finding.code for finding in found} == always | padding
     steps = [re.search(r"step (\d+)", f.message)[1] for f in found if f.code == "warmup-never-ends"]
     assert steps == (["345", "471"] if padding else ["375", "375", "189"])
+
+
+def with_extra(extra, name):
+    return [row | {"answer": f"it {n}", "extra": extra(n)} for n, row in enumerate(rows(name))]
+
+
+@pytest.mark.parametrize(
+    ("extra", "settings", "evidence"),
+    [
+        (lambda n: "xy"[n % 2], {}, "has one label for each of its values"),
+        (lambda n: f"{n} is {['no', 'yes'][n % 2]}", {}, "holds the answer in 120 of 120 rows"),
+        (lambda n: f"so it {n}.", {"tasks.a.format": "generation"}, "holds the answer in 120"),
+        (lambda n: "xyz"[n % 3], {}, None),
+        (lambda n: f"{n}: say yes or no", {}, None),
+    ],
+)
+def test_a_column_that_gives_the_answer_away(check, extra, settings, evidence):
+    files = {name: with_extra(extra, name) for name in ("a_train", "a_eval")}
+    found = check(files, **settings, **{"tasks.a.text": ["text", "extra"]})
+    assert [f.code for f in found] == ["answer-in-input"] * bool(evidence)
+    assert all(f'"extra" {evidence}' in f.message for f in found)
+
+
+def test_answers_that_cannot_be_written_are_counted_and_many_rows_are_sampled(check):
+    def answers(name, count):
+        return [
+            {"text": f"{name} {n}", "answer": "a " * (33 if n % 2 else 32)} for n in range(count)
+        ]
+
+    files = {"a_train": answers("a", 4000), "a_eval": answers("b", 120)}
+    long, cut = check(files, **{"tasks.a.format": "generation", "tasks.a.training.max_length": 35})
+    assert "60 of 120 evaluation answers are longer than 32 tokens" in long.message
+    estimate = re.search(r"about ([\d,]+) of 4,000 training rows and 60 of 120", cut.message)
+    assert 1850 < int(estimate[1].replace(",", "")) < 2150

@@ -171,3 +171,43 @@ def test_octobers_rows_are_scored_by_novembers_head(experiment, tmp_path):
     (before, _), (after, latest) = scores("shared")
     assert before > 0.7 > 0.3 > after
     assert latest == pytest.approx(16 / 17)
+
+
+def test_a_list_of_one_label_is_that_label_and_a_path_may_have_indexes():
+    cells = [["b"], "['a']", ["a", "a"], "b"]
+    rows = [{"text": str(n), "by": [{"said": [0, cell]}]} for n, cell in enumerate(cells)]
+    for path in ("by.0.said.1", "by.-1.said.-1"):
+        assert [row.label for row in read_task(rows, label=path).train.examples] == [*"baab"]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["a", "b", ["a", "b"]],
+        ["a", "b", '["a", "b"]'],
+        ["a", "b", "a|b"],
+        ["a", "b", "B; a"],
+        ["0", "2", "2,0"],
+        ["c", "c", "a#b", "b#a"],
+    ],
+)
+def test_several_labels_in_a_cell_are_refused(labels):
+    with pytest.raises(InputError, match=r"row 3: .* holds several labels"):
+        read_task(rows_with(labels))
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings"),
+    [
+        (["Austin, TX", "Dallas, TX", "C#"], {}),
+        (["4", "4,5", "5"], {}),
+        (["a", "a|b", "b"], {"classes": ["a", "a|b", "b"]}),
+    ],
+)
+def test_a_class_may_have_a_separator_in_its_name(labels, settings):
+    assert sorted(read_task(rows_with(labels), **settings).classes) == sorted(labels)
+
+
+def test_fasttext_lines_are_refused_by_name(tmp_path):
+    with pytest.raises(InputError, match="is in fastText's format"):
+        read_task(write(tmp_path / "a.train", "__label__a fine\n__label__b dull, bad\n"))

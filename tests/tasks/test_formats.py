@@ -219,3 +219,29 @@ def test_zero_shot_log_likelihoods_equal_lm_evaluation_harnesss(tmp_path):
         gold = theirs[range(3), [found.classes.index(label) for label in found.gold]]
         np.testing.assert_allclose(found.measures["log_likelihood"], gold, atol=1e-3)
         np.testing.assert_allclose(found.probabilities, theirs.softmax(1), atol=1e-3)
+
+
+def test_a_text_is_scored_and_trained_on_every_token_once(loaded):
+    rows = [{"text": "the cat was very happy and we saw the dog"}, {"text": "soup"}]
+    task, learner = loaded(rows, format="text")
+    expected = []
+    for row in rows:
+        tokens = torch.tensor([[*task.tokenizer.pretrained.encode(row["text"]), 0]])
+        expected.append(-learner.model.network(tokens, labels=tokens).loss.item())
+    np.testing.assert_allclose(task.predict(learner, task.data.eval).scores, expected, atol=1e-5)
+    divided, _ = loaded(rows, {"max_length": 4}, format="text")
+    assert "".join(answer for _, answer in encoded(divided)) == "<eos>".join(
+        [*(row["text"] for row in rows), ""]
+    )
+
+
+def test_a_corpus_is_learned_and_replies_at_the_cap_are_counted(mixed, tmp_path):
+    corpus = write_rows(tmp_path / "c.jsonl", task_rows("mood", 30))
+    mixed["tasks"] = [{"name": "corpus", "format": "text", "train": corpus}, mixed["tasks"][2]]
+    results = run(
+        mixed | {"methods": [{"adapter": "lora", "strategy": "replay"}]}, tmp_path / "out"
+    )
+    [result] = results.runs
+    assert result.scores[0][0] > result.initial_scores[0] + 0.1
+    [cut] = [finding for finding in results.findings if finding.code == "replies-cut-short"]
+    assert "6 of 6 replies reached `max_new_tokens`" in cut.message
