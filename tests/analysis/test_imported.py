@@ -137,3 +137,21 @@ def test_the_manuals_tables(tmp_path):
     changes = [each.estimate for each in results.comparisons if each.question == "retention"]
     changes.append(results.methods[0].metrics["forgetting"])
     assert {(change.low, change.high) for change in changes} == {(-1, 1)}
+
+
+@pytest.mark.parametrize(("high", "low", "mean"), [("0,75", "0,25", 0.7), ("True", "FALSE", 0.9)])
+def test_scores_may_have_decimal_commas_or_be_true_and_false(tmp_path, high, low, mean):
+    lines = [f"1;a;{n};{high if n < 9 else low}" for n in range(10)]
+    (tmp_path / "table.csv").write_text("\n".join(["stage;task;example;score", *lines]))
+    assert curlora.score(tmp_path / "table.csv").runs[0].scores == [[pytest.approx(mean)]]
+
+
+@pytest.mark.parametrize("field", ["unused", "log_prob"])
+@pytest.mark.parametrize("levels", [900, 100_000])
+def test_deeply_nested_json_is_bad_input(cli, tmp_path, field, levels):
+    file = write_rows(tmp_path / "table.jsonl", sequence())
+    row = json.dumps(tokens(0, 0, -1) | {field: "deep"})
+    file.write_text(file.read_text() + row.replace('"deep"', "[" * levels + "]" * levels))
+    done = cli("score", file)
+    assert done.code == 2
+    assert "line 31" in done.err and "nested" in done.err

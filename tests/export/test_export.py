@@ -70,6 +70,26 @@ def test_predict_prints_csv(folder, cli, tmp_path):
     assert [row["prediction"] for row in rows] == expected
 
 
+def test_predictions_line_up_with_blank_rows(folder, tmp_path):
+    (tmp_path / "new.csv").write_text(f"id,text\n1,{TEXTS[0]}\n2,\n,\n4,{TEXTS[1]}\n")
+    with pytest.warns(UserWarning, match="line 3: .*no text.*1 more"):
+        found = curlora.predict(folder, tmp_path / "new.csv", task="mood", method="full")
+    first, second, *_ = records(folder)["full"].stages[2].predictions["mood"].predictions
+    assert [row.prediction for row in found] == [first, "", "", second]
+
+
+def test_predict_reads_a_file_as_a_source_does(folder, cli, tmp_path):
+    text, file = f"{TEXTS[0]} caf\xe9", tmp_path / "new.csv"
+    [expected] = curlora.predict(folder, [text], task="mood", method="full")
+    command = ("predict", folder, file, "--task", "mood", "--method", "full")
+    file.write_bytes(f"1~{text}\n".encode("cp850"))
+    done = cli(*command, "--encoding", "cp850", "--separator", "~", "--columns", "id,text")
+    [row] = csv.DictReader(io.StringIO(done.out))
+    assert float(row["p(good)"]) == pytest.approx(expected.probabilities["good"], abs=1e-4)
+    file.write_bytes(f"text\n{text}\n".encode("cp1252"))
+    assert "Windows-1252" in cli(*command).err
+
+
 @pytest.mark.parametrize(
     ("choice", "message"),
     [

@@ -74,6 +74,31 @@ def test_its_folders_resume_with_the_same_keys_and_no_work(out, trained_stages):
             assert {key: now[key] for key in kept} == {key: then[key] for key in kept}
 
 
+def test_its_text_scores_are_called_outdated_until_they_are_redone(out):
+    def outdated():
+        findings = curlora.load_results(out / "formats").findings
+        return [finding.task for finding in findings if finding.code == "scores-outdated"]
+
+    assert outdated() == ["chat"]
+    run_all()
+    assert outdated() == []
+
+
+def test_its_stored_answers_are_scored_again_where_the_weights_are_gone(out, trained_stages):
+    stage = out / "formats/runs/lora-2-seed0/stage-3"
+    (stage / "weights.safetensors").unlink()
+    table = pq.read_table(file := stage / "predictions-chat.parquet")
+    gold = table["gold"].to_pylist()
+    answers = [f"\u201c{gold[0]}\u201d", *(f"-{answer}" for answer in gold[1:])]
+    then = {"prediction": answers, "score": [0.0] + [1.0] * len(gold[1:])}  # by the release's rules
+    for name, values in then.items():
+        table = table.set_column(table.column_names.index(name), name, [values])
+    pq.write_table(table, file)
+    run_all()
+    assert pq.read_table(file)["score"].to_pylist() == [1.0] + [0.0] * len(gold[1:])
+    assert len(gold) > 1 and trained_stages == []
+
+
 @pytest.mark.parametrize("folder", ["adapters", "strategies"])
 def test_its_weights_give_the_predictions_that_it_stored(out, folder):
     for result in curlora.load_results(out / folder).runs:
