@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	"Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12")'
 
-.PHONY: demo test test-fast test-cuda lint setup
+.PHONY: demo test test-fast test-floors test-cuda lint setup
 
 demo: setup
 	$(BIN)/curlora run demo
@@ -12,6 +14,9 @@ test: .venv/.dev
 
 test-fast: .venv/.dev
 	$(PYTEST) -m "not real_data"
+
+test-floors: .venv-floors/.dev
+	$(subst .venv,.venv-floors,$(PYTEST)) -m "not real_data"
 
 test-cuda: .venv/.dev
 	$(BIN)/python -m pytest --cuda tests/cuda
@@ -25,10 +30,17 @@ lint: .venv/.dev
 setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	@$(CHECK_PYTHON)
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 
 .venv/.dev: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv-floors/.dev: pyproject.toml constraints-floors.txt
+	@$(CHECK_PYTHON)
+	$(PYTHON) -m venv --clear .venv-floors
+	.venv-floors/bin/pip install --quiet -c constraints-floors.txt -e ".[test]"
 	touch $@

@@ -100,7 +100,7 @@ def experiment_file(tmp_path):
 
     def write(values):
         path = tmp_path / "experiment-file.yaml"
-        path.write_text(json.dumps(values, indent=1), encoding="utf-8")
+        path.write_text(json.dumps(values, indent=1, default=str), encoding="utf-8")
         return path
 
     return write

@@ -124,3 +124,57 @@ def observations(folder):
     files = (*folder.glob("runs/*/*/*.parquet"), *folder.glob("runs/*/*/weights.safetensors"))
     assert files
     return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 2}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+MULTIMODAL = {
+    "gemma3": (_LLAMA | _WINDOWED, _TOWER | {"image_size": 32, "patch_size": 2}),
+    "gemma4": (
+        _LLAMA
+        | _WINDOWED
+        | {
+            "vocab_size_per_layer_input": 512,
+            "hidden_size_per_layer_input": 8,
+            "global_head_dim": 8,
+        },
+        _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+    ),
+    "qwen3_5": (
+        _LLAMA | _HYBRID,
+        {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 32,
+        },
+    ),
+    "mistral3": (
+        _LLAMA | {"model_type": "mistral"},
+        _TOWER | {"model_type": "pixtral", "head_dim": 8},
+    ),
+}
+
+
+def save_multimodal_model(folder, family):
+    """Save a tiny model with a vision tower, as its publisher does, and return it."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text, vision = MULTIMODAL[family]
+    text = text | {"vocab_size": 512, "max_position_embeddings": 256, "initializer_range": 0.2}
+    text |= {"eos_token_id": 0, "bos_token_id": 1, "pad_token_id": 0}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=dict(vision))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = AutoModelForImageTextToText.from_config(config).eval()
+    network.save_pretrained(folder)
+    tiny_tokenizer(bos=True).save_pretrained(folder)
+    return network

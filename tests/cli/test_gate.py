@@ -40,7 +40,9 @@ def write_folder(path, right=RIGHT, statuses=("done",), perplexity=22.0, rows="r
     for seed, status in enumerate(statuses):
         first, *later = (
             PlannedStage(
-                tasks=list(name), scores=dict.fromkeys(scores, "k"), perplexity={"prose": "k"}
+                tasks=list(name),
+                scores=dict.fromkeys(scores, "k"),
+                perplexity={"prose": "k"} if perplexity and name in ("", "c") else {},
             )
             for name, scores in zip(["", *"abc"], right, strict=True)
         )

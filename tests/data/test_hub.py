@@ -17,6 +17,7 @@ from datasets import config
 from huggingface_hub import constants
 
 from curlora.config import load_experiment
+from curlora.data.hub import HubError, fetch_file
 from curlora.data.inputs import load_inputs
 from curlora.errors import InputError
 from tests.data.helpers import pairs, read_task
@@ -35,8 +36,8 @@ TABLES = {
     f"{TWEETS}/train/0000.parquet": {"text": ["v", "w"], "sentiment": [0, 4]},
     f"{WIKI}/test-00000-of-00001.parquet": {"text": ["one\n", "", "two\n"]},
 }
-OLD, NEW = "a" * 40, "b" * 40
-COMMITS = {"main": NEW, "v1": OLD, OLD: OLD, NEW: NEW}
+OLD, NEW, CONVERTED = "a" * 40, "b" * 40, "c" * 40
+COMMITS = {"main": NEW, "v1": OLD, OLD: OLD, NEW: NEW, "converted": CONVERTED, CONVERTED: CONVERTED}
 LANGUAGES, SPLITS = ("en", "fr"), ("train", "test")
 
 
@@ -105,7 +106,7 @@ def files_at(commit):
         "configs": [{"config_name": it, "data_dir": it} for it in LANGUAGES],
         "dataset_info": [{"config_name": it, "features": features} for it in LANGUAGES],
     }
-    files = {"README.md": f"---\n{json.dumps(card)}\n---\n".encode()}
+    files = {"README.md": f"---\n{json.dumps(card)}\n---\n".encode()} if commit != CONVERTED else {}
     for language in LANGUAGES:
         for split in SPLITS:
             texts, body = [f"{language} {split} {commit[0]}", "other"], io.BytesIO()
@@ -131,15 +132,23 @@ def hub_response(path, asked):
     listing = {
         "tree": [it for it in entries if it["path"].rpartition("/")[0] == name or "=true" in asked],
         "paths-info": [it for it in entries if f"paths={it['path']}&" in f"{asked}&"],
-    }.get(kind, {"id": "us/reviews", "sha": commit})
+    }.get(
+        kind, {"id": "us/reviews", "sha": commit, "siblings": [{"rfilename": it} for it in files]}
+    )
     if kind == "tree":
         listing = [it for it in listing if it["path"].startswith(f"{name}/" if name else "")]
     return json.dumps(listing).encode(), commit
 
 
 class DatasetServer(BaseHTTPRequestHandler):
+    refusals, downloads = [], []
+
     def do_HEAD(self):
-        url = urlsplit(self.path)
+        if self.refusals:
+            self.send_error(self.refusals.pop())
+            return b""
+        self.downloads.extend(re.findall(r"\w+/\w+\.parquet", self.path) * (self.command == "GET"))
+        url = urlsplit(self.path.replace("refs%2Fconvert%2Fparquet", "converted"))
         posted = self.rfile.read(int(self.headers["Content-Length"] or 0)).decode()
         body, commit = hub_response(unquote(url.path), unquote(posted or url.query))
         self.send_response(404 if isinstance(body, str) else 200)
@@ -227,3 +236,32 @@ def test_what_the_hub_does_not_have_is_named(hub):
         for message, source in mistakes.items():
             with pytest.raises(InputError, match=message):
                 reviews(**source)
+
+
+def test_only_the_split_that_is_asked_for_is_downloaded(hub, monkeypatch):
+    monkeypatch.setattr(DatasetServer, "downloads", [])
+    with hub():
+        reviews()
+    assert set(DatasetServer.downloads) == {"fr/test.parquet"}
+
+
+def test_the_hub_s_own_conversion_keeps_its_configurations_apart(hub):
+    with hub():
+        french = reviews(revision="refs/convert/parquet").eval
+        assert [row.texts[0] for row in french.examples] == ["fr test c", "other"]
+        with pytest.raises(InputError, match=r"has the configurations .*en.*fr.*Name one"):
+            reviews(revision="refs/convert/parquet", config=None)
+
+
+def test_a_busy_hub_is_asked_again(hub, monkeypatch):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    with hub():
+        monkeypatch.setattr(DatasetServer, "refusals", [503, 429])
+        assert pairs(reviews().eval)[0] == ("fr test b", "good")
+        monkeypatch.setattr(DatasetServer, "refusals", [429] * 5)
+        with pytest.raises(HubError, match="answered 429"):
+            fetch_file("us/reviews", "en/test.parquet", repo_type="dataset")
+        DatasetServer.refusals.append(429)
+        assert fetch_file("us/reviews", "en/test.parquet", repo_type="dataset").is_file()
+    assert [wait for wait in waits if wait >= 1] == [1, 2, 1, 2, 4, 8, 1]

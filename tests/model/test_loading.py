@@ -1,4 +1,9 @@
 import json
+import sys
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,6 +13,7 @@ from transformers.activations import NewGELUActivation
 from curlora.config import ModelSettings
 from curlora.data.model_files import find_model
 from curlora.errors import InputError
+from curlora.model import loading
 from curlora.model.loading import choose_device, choose_dtype, fuse_activations, load_model
 from tests.support import save_tiny_model, tiny_network, tiny_tokenizer
 
@@ -20,7 +26,8 @@ def load(folder):
 
 
 def test_no_kernel_is_fetched_from_the_hub(tiny_model):
-    assert AutoModelForCausalLM.from_pretrained(tiny_model).use_kernels
+    if not AutoModelForCausalLM.from_pretrained(tiny_model).use_kernels:
+        pytest.skip("this version of Transformers fetches none by default")
     assert not load(tiny_model).network.use_kernels
 
 
@@ -89,3 +96,53 @@ def test_remote_code_needs_permission(tmp_path):
 def test_a_device_that_is_not_there_is_refused(name):
     with pytest.raises(InputError, match=f"--device {name}"):
         choose_device(name)
+
+
+def test_bitsandbytes_is_imported_where_it_cannot_fetch_a_kernel(tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text(
+        "try:\n    import kernels\nexcept ImportError:\n    kernels = None\n"
+    )
+    (tmp_path / "kernels.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with patch.dict(sys.modules):
+        sys.modules.pop("bitsandbytes", None)
+        loading._import_bitsandbytes()
+        assert sys.modules["bitsandbytes"].kernels is None
+        assert import_module("kernels")
+
+
+def test_weights_in_a_bin_file_are_refused_with_a_way_to_convert_them(tmp_path):
+    save_tiny_model(tmp_path / "old")
+    torch.save(tiny_network().state_dict(), tmp_path / "old/pytorch_model.bin")
+    (tmp_path / "old/model.safetensors").unlink()
+    with pytest.raises(InputError, match="convert that with") as refusal:
+        load(tmp_path / "old")
+    names = {"AutoModelForCausalLM": AutoModelForCausalLM, "FOLDER": tmp_path / "new"}
+    exec(str(refusal.value).split("`")[1], names)
+    tiny_tokenizer().save_pretrained(tmp_path / "new")
+    assert load(tmp_path / "new").vocabulary == 512
+
+
+@pytest.mark.skipif(bool(find_spec("sentencepiece")), reason="it is installed")
+def test_a_sentencepiece_tokenizer_names_what_it_needs(tmp_path):
+    tiny_network("llama").save_pretrained(tmp_path)
+    (tmp_path / "tokenizer.model").write_bytes(b"pieces")
+    with pytest.raises(InputError, match="pip install sentencepiece protobuf"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tekken.json", "tokenizer.model", "vocab.json", "merges.txt"])
+def test_every_tokenizer_file_counts_in_the_revision_unless_a_folder_knew_it_without(
+    tmp_path, name
+):
+    def files():
+        return find_model(ModelSettings(name=str(tmp_path)), tmp_path)
+
+    save_tiny_model(tmp_path)
+    as_first_released = files().revision()
+    (tmp_path / name).write_text("one")
+    first = files().revision()
+    (tmp_path / name).write_text("two")
+    assert len({as_first_released, first, files().revision()}) == 3
+    assert replace(files(), known_as=as_first_released).revision() == as_first_released
+    assert replace(files(), known_as=first).revision() != first

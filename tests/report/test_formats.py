@@ -30,7 +30,7 @@ def test_names_stay_text():
 
     terminal = as_text(report, force_terminal=True)
     assert "[red]" in terminal and "\x1b" not in terminal
-    assert r"=1+1 \<b\>x\</b\> \[red\]\$a\_b\$ 5% \| \\input{x}" in as_markdown(report)
+    assert r"=1+1 &lt;b&gt;x&lt;/b&gt; \[red\]\$a\_b\$ 5% \| \\input{x}" in as_markdown(report)
     assert "<b>" not in as_markdown(report)
     latex = re.sub(r"(?m)^%.*", "", as_latex(report))
     assert r"{[}red{]}\$a\_b\$ 5\% \textbar{} \textbackslash{}input\{x\}" in latex

@@ -82,3 +82,26 @@ def test_a_report_of_two_folders_heads_each_by_its_own_checkpoints(
         curlora.evaluate(mixed, [tmp_path / name], tmp_path / f"of-{name}", progress=False)
     printed = cli("report", tmp_path / "of-early", tmp_path / "of-late").out
     assert "seen after early" in printed and "seen after late" in printed
+
+
+def test_a_wrong_order_and_a_wrong_base_stay_in_the_report(
+    cli, mixed, experiment_file, tmp_path, tiny_model
+):
+    mixed["tasks"] = mixed["tasks"][-1:]
+    for step in (500, 1000):
+        model = AutoModelForCausalLM.from_pretrained(tiny_model)
+        model.name_or_path = "us/merged" if step == 1000 else model.name_or_path
+        get_peft_model(model, LoraConfig()).save_pretrained(tmp_path / f"trainer/checkpoint-{step}")
+
+    def findings(out, *checkpoints):
+        done = cli("evaluate", experiment_file(mixed), *checkpoints, "--out", tmp_path / out)
+        assert f"Loading {tiny_model} on cpu, in float32" in done.err
+        return {f.code: f.message for f in curlora.load_results(tmp_path / out).findings}
+
+    assert "out-of-order" in findings("by-hand", *sorted((tmp_path / "trainer").iterdir()))
+    found = findings("whole", tmp_path / "trainer")
+    assert "out-of-order" not in found
+    assert (
+        f"checkpoint-1000: was trained on us/merged, and is put on {tiny_model}"
+        in found["other-base"]
+    )

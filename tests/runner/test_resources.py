@@ -34,7 +34,8 @@ def test_starting_from_saved_weights(experiment, tmp_path, alive_at_each_load, a
     start = {"adapter": adapter, "start_from": tmp_path / "first/runs" / first.id / "stage-1"}
     results = run(experiment | {"methods": [start, "curlora"]}, tmp_path / "out", seeds=[0, 1])
     assert {result.status for result in results.runs} == {"done"}
-    assert len(alive_at_each_load) > 3
+    # A plain LoRA comes off the model again, so each command loads it once.
+    assert len(alive_at_each_load) == 2 if adapter == "lora" else len(alive_at_each_load) > 3
     assert alive_at_each_load == [0] * len(alive_at_each_load)
 
 

@@ -1,6 +1,7 @@
 """A CURLoRA adapter's settings, as saved in `adapter_config.json`, and its default targets."""
 
 import math
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, get_args
@@ -22,6 +23,7 @@ _QKV_NAMES = {
     *("c_attn", "q_attn"),  # GPT-2: fused, and the query of its cross-attention
     "query_key_value",  # GPT-NeoX, Falcon, BLOOM
     "qkv_proj",  # Phi-3
+    *("in_proj_qkv", "in_proj_qkvz"),  # the linear attention of Qwen3.5 and Qwen3-Next
     "Wqkv",  # ModernBERT, MPT
     "qkv",  # many vision encoders
 }
@@ -36,7 +38,7 @@ class CURLoRAConfig(PeftConfig):
             R (r, in_features) holds r rows. U has shape (r, r) and starts at zero.
         alpha: Multiplies the update. Unlike LoRA's `lora_alpha`, it is not divided by `r`.
         target_modules: A list of module names, a regular expression, or "all-linear". Defaults
-            to the query, key and value projections.
+            to the query, key and value projections; of a multimodal model, to its text decoder's.
         seed: Seeds the sampling. A layer's sample also depends on its name and its weight.
         sampling: Let p be a column's or row's share of the squared norm of W. Sample in
             proportion to 1 / p ("inverted"), to p ("norm", as in classical CUR), or uniformly
@@ -118,7 +120,8 @@ def default_targets(model: nn.Module) -> list[str]:
     Returns:
         Distinct module names for `target_modules`, such as ["q_proj", "k_proj", "v_proj"].
     """
-    paths = [path for path, module in model.named_modules() if _is_linear(module)]
+    other = outside_text_decoder(model) or ""
+    paths = [p for p, m in model.named_modules() if _is_linear(m) and not re.fullmatch(other, p)]
     linear_names = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
     targets = [name for name in linear_names if name in _QKV_NAMES]
     if not targets:
@@ -127,6 +130,16 @@ def default_targets(model: nn.Module) -> list[str]:
             f"Set `target_modules` to some of its linear layers: {linear_names}."
         )
     return targets
+
+
+def outside_text_decoder(model: nn.Module) -> str | None:
+    """Return `exclude_modules` for a multimodal model's other parts, or None for a text model.
+
+    Args:
+        model: The model to adapt.
+    """
+    is_multimodal = any(path.endswith("language_model") for path, _ in model.named_modules())
+    return "(?!.*(language_model|lm_head)).*" if is_multimodal else None
 
 
 def _is_linear(module: nn.Module) -> bool:

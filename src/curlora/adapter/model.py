@@ -10,7 +10,7 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 
 from curlora.adapter import diagnostics
-from curlora.adapter.config import CURLoRAConfig, MethodType, default_targets
+from curlora.adapter.config import CURLoRAConfig, MethodType, default_targets, outside_text_decoder
 from curlora.adapter.layer import CURLoRALinear, curlora_layers
 from curlora.adapter.sampling import prevent_repacking
 
@@ -69,6 +69,7 @@ class CURLoRAModel(BaseTuner):
         config = cast(CURLoRAConfig, peft_config)
         if config.target_modules is None:
             config.target_modules = set(default_targets(self.model))
+            config.exclude_modules = config.exclude_modules or outside_text_decoder(self.model)
         return config
 
     def _create_and_replace(

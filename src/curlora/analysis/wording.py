@@ -9,6 +9,10 @@ REMEDIES = {
     "diverged": "Lower the learning rate, or set `max_grad_norm`.",
     "runs-missing": "Run the same command again to finish them.",
     "scores-outdated": "Run the same command again: it scores anew, and trains nothing.",
+    "other-base": "Unless these are one model, the scores are not the adapter's own. Set `model` "
+    "to the one that it was trained on.",
+    "out-of-order": "What was learned would count as forgotten. Give the Trainer's folder, or the "
+    "pattern in quotes, to take them in step order.",
     "answer-in-input": "The score would measure copying. Take the column out of the input.",
     "single-class-eval": "Use `sample: balanced`, or evaluation rows of every class.",
     "train-eval-overlap": "Their scores may show memory, not skill. Remove them from one side.",

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 from curlora.analysis.results import Results
@@ -12,6 +13,7 @@ from curlora.config import Experiment, ExperimentSource
 from curlora.config.document import open_document
 from curlora.config.experiment import resolve_for_scoring
 from curlora.config.overrides import Overrides
+from curlora.data.checkpoints import expand_checkpoints, has_weights, saved_steps
 from curlora.data.inputs import DataDir, Inputs
 from curlora.errors import InputError
 from curlora.progress import Progress
@@ -35,8 +37,9 @@ def evaluate(
 
     Args:
         experiment: An experiment file, a preset's name, or a mapping with the file's keys.
-        checkpoints: Whole models or PEFT adapters, as folders or Hub ids. With one for each
-            trained task, they count as the model after those tasks, in order.
+        checkpoints: Whole models or PEFT adapters, as folders or Hub ids. A Trainer's folder, or
+            a pattern, gives its checkpoints in step order. With one for each trained task, they
+            count as the model after those tasks.
         out: The run folder. By default one under `runs/`.
         model: A Hub id or a folder, in place of the experiment's model.
         data_dir: A folder to read the built-in data sets from, in place of the Hub.
@@ -76,6 +79,13 @@ def evaluate_series(
     """Read the data, score the checkpoints, and write the report."""
     if not checkpoints:
         raise InputError("There is no checkpoint to evaluate. Give at least one.")
+    for given in map(Path, checkpoints):
+        if has_weights(given) and saved_steps(given):
+            progress.say(
+                f"{given}: stands for its final weights. For its checkpoints, give "
+                f'"{given / "checkpoint-*"}", in quotes.'
+            )
+    checkpoints = list(expand_checkpoints(checkpoints))
     session = prepare(experiment, folder, data_dir, progress)
     trained = [task.name for task in experiment.tasks if not task.watch]
     if trained and len(trained) != len(checkpoints):

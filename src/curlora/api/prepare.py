@@ -1,5 +1,6 @@
 """The first steps that commands share, which read and check input before torch is imported."""
 
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,7 +27,7 @@ def output_folder(out: str | PathLike[str] | None, name: str) -> RunFolder:
     folder = RunFolder(Path("runs", name) if out is None else Path(out).expanduser())
     if folder.path.is_file():
         raise InputError(f"--out {folder.path}: is a file. Give a folder.")
-    if not folder.manifest_file.exists():
+    if not (folder.manifest_file.exists() or folder.run_ids()):
         for file in ("experiment.yaml", "results.json", "report.html", "inputs"):
             if (folder.path / file).exists():
                 raise InputError(
@@ -45,12 +46,12 @@ def prepare(
         experiment, data_dir, StoredTaskLoader(folder, earlier, experiment, data_dir)
     )
     files = find_model(_pinned(experiment.model, earlier), experiment.document.folder)
+    files = replace(files, known_as=earlier.model.revision if earlier and earlier.model else None)
     refuse_long_inputs(experiment, inputs, files.max_length)
     findings = run_checks(experiment, inputs, ModelTokenizer.from_files(files))
     findings += _remembered_findings(inputs, earlier, findings)
     for message in (*inputs.notices, *(finding.message for finding in findings)):
         progress.say(message)
-    progress.say(f"Loading {experiment.model.name}")
 
     from curlora.runner.session import Session
 

@@ -113,7 +113,8 @@ def run_experiment(
     if how.track:
         from curlora.runner.tracking import Tracked
 
-        session = replace(session, progress=Tracked(progress, how.track, folder.path))
+        tracked = Tracked(progress, how.track, experiment.name, folder.path)
+        session = replace(session, progress=tracked)
     with how.executor() as executor, session.train(executor, how.overwrite) as runs:
         results = LiveResults(folder)
         results.update(None)

@@ -13,6 +13,7 @@ from typer import Exit, Option, Typer
 from curlora.cli.experiments import check, evaluate, init, run, schema
 from curlora.cli.results import export, gate, predict, report, score
 from curlora.errors import InputError, StorageError
+from curlora.report.escaping import spelled_out
 
 app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (run, check, init, schema, report, score, evaluate, predict, export, gate):
@@ -60,5 +61,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _leave(message: str, code: int) -> NoReturn:
-    print(message, file=sys.stderr)
+    print(spelled_out(message), file=sys.stderr)
     raise SystemExit(code)

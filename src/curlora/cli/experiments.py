@@ -62,7 +62,9 @@ def evaluate(
     experiment: options.ExperimentName,
     checkpoints: Annotated[
         list[str],
-        Argument(metavar="CHECKPOINT...", help="Models or PEFT adapters, in training order."),
+        Argument(
+            metavar="CHECKPOINT...", help="Models or adapters in order, or a Trainer's folder."
+        ),
     ],
     out: options.Out = None,
     model: options.Model = None,

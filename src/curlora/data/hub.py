@@ -1,21 +1,30 @@
 """Download files and data sets from the Hugging Face Hub, failing fast if it is unreachable."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from curlora.config import Source
+from curlora.config import Source, file_name
 from curlora.data.readers.arrow import dataset_table, pick_split
-from curlora.data.tables import Table
+from curlora.data.tables import Table, format_names
 from curlora.errors import InputError
 
 TIMEOUT_SECONDS = 10
 
+_RETRY_SECONDS = (1, 2, 4, 8)
+_CONVERTED = "refs/convert/parquet"
+_Found = TypeVar("_Found")
+
 
 class HubError(Exception):
     """A download failed. The message is only the reason; the caller adds the context."""
+
+
+class HubBusyError(HubError):
+    """The Hub asks to wait, or has a passing fault."""
 
 
 class HubNotFoundError(HubError):
@@ -39,18 +48,16 @@ def fetch_file(
     """
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-    try:
+    def download() -> Path:
         with _as_hub_errors(revision, name):
             # The download retries a dead connection for half a minute; this asks only once.
             url = hf_hub_url(repo, name, revision=revision, repo_type=repo_type)
             get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
             return Path(hf_hub_download(repo, name, revision=revision, repo_type=repo_type))
-    except HubNotFoundError:
-        raise
-    except HubError:
-        if found := cached_file(repo, name, revision=revision, repo_type=repo_type):
-            return found
-        raise
+
+    return _online_or_cached(
+        download, lambda _: cached_file(repo, name, revision=revision, repo_type=repo_type)
+    )
 
 
 def cached_file(
@@ -68,40 +75,81 @@ def cached_file(
 
 def read_hub_dataset(repo: str, source: Source, role: str) -> Table:
     """Read one split of a data set. Use the cached copy if the Hub does not answer."""
+    from datasets import config
     from huggingface_hub import HfApi
 
     origin = " ".join(filter(None, (repo, source.config)))
-    notices: tuple[str, ...] = ()
-    try:
+    # A cache of its own, since `datasets` would take this split for the whole data set.
+    cache = Path(config.HF_DATASETS_CACHE, f"split-{file_name(source.split or role)}")
+
+    def download() -> Table:
         # `datasets` retries a dead connection for a long time and hides the cause, so ask first.
         with _as_hub_errors(source.revision):
-            HfApi().dataset_info(repo, revision=source.revision, timeout=TIMEOUT_SECONDS)
-        splits = _load_dataset(repo, source)
-    except HubNotFoundError:
-        raise
-    except HubError as reason:
-        if not (splits := _load_cached_dataset(repo, source)):
+            info = HfApi().dataset_info(repo, revision=source.revision, timeout=TIMEOUT_SECONDS)
+        files = [file.rfilename for file in info.siblings or ()]
+        builder = _builder(repo, source, cache, _converted_folder(repo, source, files))
+        split = pick_split(origin, list(map(str, builder.config.data_files)), source.split, role)
+        builder.config.data_files = {split: builder.config.data_files[split]}
+        with _as_input_errors(repo):
+            builder.download_and_prepare(verification_mode="no_checks")
+        return dataset_table(f"{origin}, split {split}", builder.as_dataset(split))
+
+    def cached(reason: HubError) -> Table | None:
+        if not (splits := _cached_splits(repo, source, cache) or _cached_splits(repo, source)):
+            return None
+        split = pick_split(origin, list(splits), source.split, role)
+        notice = f"{origin}: the latest cached copy is used, since {reason}."
+        return replace(dataset_table(f"{origin}, split {split}", splits[split]), notices=(notice,))
+
+    return _online_or_cached(download, cached)
+
+
+def _online_or_cached(
+    download: Callable[[], _Found], cached: Callable[[HubError], _Found | None]
+) -> _Found:
+    """Download, or else use the cache. Without a cached copy, wait for a Hub that is busy."""
+    waits = iter(_RETRY_SECONDS)
+    while True:
+        try:
+            return download()
+        except HubNotFoundError:
             raise
-        notices = (f"{origin}: the latest cached copy is used, since {reason}.",)
-    split = pick_split(origin, list(splits), source.split, role)
-    return replace(dataset_table(f"{origin}, split {split}", splits[split]), notices=notices)
+        except HubError as reason:
+            if (found := cached(reason)) is not None:
+                return found
+            if not (isinstance(reason, HubBusyError) and (seconds := next(waits, 0))):
+                raise
+            time.sleep(seconds)
 
 
-def _load_dataset(repo: str, source: Source) -> Any:
-    from datasets import load_dataset
+def _converted_folder(repo: str, source: Source, files: list[str]) -> str | None:
+    """Return the configuration's folder in the Hub's conversion, where `datasets` joins them."""
+    folders = sorted({file.partition("/")[0] for file in files if "/" in file})
+    if source.revision != _CONVERTED or not folders:
+        return None
+    if source.config in folders:
+        return source.config
+    if source.config in (None, "default") and len(folders) == 1:
+        return folders[0]
+    raise InputError(
+        f"{repo}: has the configurations {format_names(folders)}. Name one as `config`."
+    )
 
-    try:
-        # With the prefix, a local folder of the same name is not taken for the data set.
-        return load_dataset(f"hf://datasets/{repo}", source.config, revision=source.revision)
-    except Exception as error:  # it raises a dozen unrelated types
-        reason = " ".join(str(error.__cause__ or error).split("Example of usage")[0].split())
-        remedy = "Check `config` and `revision`."
-        if "scripts are no longer supported" in reason:
-            remedy = "Try `revision: refs/convert/parquet`, the Hub's own conversion."
-        raise InputError(f"{repo}: cannot be loaded ({reason}). {remedy}") from None
+
+def _builder(repo: str, source: Source, cache: Path | None, folder: str | None = None) -> Any:
+    from datasets import load_dataset_builder
+
+    with _as_input_errors(repo):
+        return load_dataset_builder(
+            f"hf://datasets/{repo}",  # so that a local folder of that name is not taken for it
+            None if folder else source.config,
+            data_dir=folder,
+            revision=source.revision,
+            cache_dir=str(cache) if cache else None,
+        )
 
 
-def _load_cached_dataset(repo: str, source: Source) -> Any:
+def _cached_splits(repo: str, source: Source, cache: Path | None = None) -> Any:
     """Return the cached splits of the requested revision, or None. Makes no request."""
     from datasets import config
     from huggingface_hub import constants
@@ -109,7 +157,8 @@ def _load_cached_dataset(repo: str, source: Source) -> Any:
     before = config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE
     config.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE = True
     try:
-        splits = _load_dataset(repo, source)
+        with _as_input_errors(repo):
+            splits = _builder(repo, source, cache).as_dataset()
     except InputError:
         return None
     finally:
@@ -119,10 +168,22 @@ def _load_cached_dataset(repo: str, source: Source) -> Any:
 
 
 @contextmanager
+def _as_input_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # `datasets` raises a dozen unrelated types
+        reason = " ".join(str(error.__cause__ or error).split("Example of usage")[0].split())
+        remedy = "Check `config` and `revision`."
+        if "scripts are no longer supported" in reason:
+            remedy = f"Try `revision: {_CONVERTED}`, the Hub's own conversion."
+        raise InputError(f"{repo}: cannot be loaded ({reason}). {remedy}") from None
+
+
+@contextmanager
 def _as_hub_errors(revision: str | None, name: str = "such file") -> Iterator[None]:
     """Convert the exceptions of a request to the Hub into `HubError`."""
-    from httpx2 import HTTPError
     from huggingface_hub import errors
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
     try:
         yield
@@ -138,8 +199,10 @@ def _as_hub_errors(revision: str | None, name: str = "such file") -> Iterator[No
     except errors.RepositoryNotFoundError:
         raise HubError("the Hub has no such repository, or it is private") from None
     except errors.HfHubHTTPError as error:
-        raise HubError(f"the Hub answered {error.response.status_code}") from None
+        status = error.response.status_code
+        kind = HubBusyError if status == 429 or status >= 500 else HubError
+        raise kind(f"the Hub answered {status}") from None
     except errors.OfflineModeIsEnabled:
         raise HubError("HF_HUB_OFFLINE is set and it is not in the cache") from None
-    except (HTTPError, OSError) as error:
+    except (httpx.HTTPError, OSError) as error:
         raise HubError(f"the Hub cannot be reached: {str(error) or type(error).__name__}") from None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from curlora.errors import InputError
 from curlora.hashing import digest
 
 _LENGTH_KEYS = ("n_positions", "max_position_embeddings", "max_seq_len")
+_HASHED = ("*.safetensors", "config.json", "*token*.json", "chat_template.*", "*.py")
+_ALSO_HASHED = ("tekken.json", "*.model", "vocab.*", "merges.txt")
 _DOWNLOAD_PATTERNS = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
@@ -25,6 +28,7 @@ class ModelFiles:
     config: dict[str, Any]
     folder: Path | None = None  # set for a local model
     commit: str | None = None  # set for a model on the Hub
+    known_as: str | None = None  # the revision that a run folder recorded
 
     @property
     def location(self) -> str:
@@ -35,13 +39,32 @@ class ModelFiles:
         """The model's context length in tokens, or None if its configuration has none."""
         return position_limit(self.config)
 
+    @property
+    def title(self) -> str:
+        return self.settings.name + (f" at revision {self.commit[:12]}" if self.commit else "")
+
     def revision(self) -> str:
         """Return the Hub commit, or a digest of a local model's weights, config and tokenizer."""
+        return str(self.known_as) if self.is_revision(self.known_as) else self._revisions[0]
+
+    def is_revision(self, recorded: str | None) -> bool:
+        return recorded in self._revisions
+
+    @property
+    def stored_digest(self) -> str:
+        """Identifies a checkpoint, whose own tokenizer is never used."""
+        return self._revisions[-1]
+
+    @cached_property
+    def _revisions(self) -> list[str]:
+        """The revision, and the one that the first release gave, which hashed fewer files."""
         if self.folder is None:
-            return str(self.commit)
-        patterns = ("*.safetensors", "config.json", "*token*.json", "chat_template.*", "*.py")
-        files = sorted(file for pattern in patterns for file in self.folder.glob(pattern))
-        return digest([(file.name, file_digest(file)) for file in files])
+            return [str(self.commit)]
+        first, later = (
+            [(f.name, file_digest(f)) for f in sorted(f for p in ps for f in self.folder.glob(p))]
+            for ps in (_HASHED, _ALSO_HASHED)
+        )
+        return [digest(first + later), digest(first)]
 
     def tokenizer(self) -> Tokenizer | None:
         """Return the tokenizer, or None if the model has no readable tokenizer.json."""
@@ -110,8 +133,8 @@ def download_model(files: ModelFiles) -> None:
     """
     if files.folder:
         return
-    from httpx2 import HTTPError
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
     settings = files.settings
     patterns = _DOWNLOAD_PATTERNS + ["*.py"] * settings.trust_remote_code
@@ -119,7 +142,7 @@ def download_model(files: ModelFiles) -> None:
         snapshot_download(
             settings.name, revision=files.commit, allow_patterns=patterns, ignore_patterns="*/*"
         )
-    except (HTTPError, OSError) as error:
+    except (httpx.HTTPError, OSError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"model {settings.name}: could not download it ({reason}).") from None
 

@@ -9,26 +9,36 @@ import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, get_peft_model_state_dict
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from torch import nn
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModelForSequenceClassification
 
 from curlora.adapter import CURLoRAConfig, export_lora
 from curlora.errors import InputError
+from curlora.export.serving import add_older_rope_settings
 from curlora.methods.adapters.peft_adapter import PeftAdapter
+from curlora.methods.adapters.saved import renamed_for
 from curlora.model.learner import Head, Learner
 from curlora.model.tensors import copied
 from curlora.store.types import ModelInfo
 
 
 def write_adapter(
-    learner: Learner, head: Head | None, base: ModelInfo, folder: Path, *, as_lora: bool
+    learner: Learner,
+    head: Head | None,
+    base: ModelInfo,
+    base_config: Any,
+    folder: Path,
+    *,
+    as_lora: bool,
 ) -> None:
     """Write a PEFT adapter folder, with the head if one is given. `as_lora` converts CURLoRA."""
     adapter = learner.adapter
     if not isinstance(adapter, PeftAdapter):
         raise InputError("this method has no PEFT adapter. Use --format merged.")
-    head_layer = empty_classifier(learner.model.network, head)[1] if head else None
+    if adapter.replaces_embeddings:
+        raise InputError("this adapter also replaces the embeddings. Use --format merged.")
+    classifier, head_layer = empty_classifier(base_config, head) if head else (None, None)
     name = _as_one(adapter)
     config = adapter.peft.peft_config[name]
     is_plain = type(config) is LoraConfig and not config.use_dora and adapter.can_be_disabled
@@ -48,9 +58,10 @@ def write_adapter(
         "inference_mode": True,
         "task_type": "SEQ_CLS" if head else "CAUSAL_LM",
     }
-    if head:
+    if head and classifier:
         settings["modules_to_save"] = [*(settings.get("modules_to_save") or ()), head_layer]
-        weights = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+        # From bytes, since Windows cannot replace a file that is mapped into memory.
+        weights = renamed_for(classifier, load((folder / SAFETENSORS_WEIGHTS_NAME).read_bytes()))
         weights[f"base_model.model.{head_layer}.weight"] = head.weight
         save_file(copied(weights), folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
     (folder / CONFIG_NAME).write_text(json.dumps(settings, indent=2), encoding="utf-8")
@@ -74,7 +85,7 @@ def write_merged(learner: Learner, head: Head | None, base: ModelInfo, folder: P
             "lora."
         )
     network: Any = learner.model.network
-    classifier, head_layer = empty_classifier(network, head) if head else (None, "")
+    classifier, head_layer = empty_classifier(network.config, head) if head else (None, "")
     if isinstance(learner.adapter, PeftAdapter):
         _untie_if_adapted(network)
         try:
@@ -86,9 +97,10 @@ def write_merged(learner: Learner, head: Head | None, base: ModelInfo, folder: P
     if head and classifier:
         setattr(classifier, classifier.base_model_prefix, network.base_model)
         getattr(classifier, head_layer).weight = head.weight
-        classifier.config.pad_token_id = learner.model.tokenizer.pad_token_id
+        classifier.config.get_text_config().pad_token_id = learner.model.tokenizer.pad_token_id
         network = classifier
     network.save_pretrained(folder)
+    add_older_rope_settings(folder / "config.json")
 
 
 def _untie_if_adapted(network: Any) -> None:
@@ -101,14 +113,14 @@ def _untie_if_adapted(network: Any) -> None:
         network.config.tie_word_embeddings = False
 
 
-def empty_classifier(network: PreTrainedModel, head: Head) -> tuple[Any, str]:
+def empty_classifier(config: Any, head: Head) -> tuple[Any, str]:
     """Return Transformers' classifier for this model, without weights, and its head's name."""
     if head.bias is not None:
         raise InputError(
             "this head has a bias, and Transformers' classifiers have none, so they would predict "
             "differently. Use `curlora predict`, or export with --no-head."
         )
-    config = deepcopy(network.config)
+    config = deepcopy(config)
     config._attn_implementation = None
     config.id2label = dict(enumerate(head.classes))
     config.label2id = {name: index for index, name in enumerate(head.classes)}

@@ -1,10 +1,9 @@
 """Run a causal language model: hidden states, logits, log-probabilities and generation."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from itertools import takewhile
 from typing import Any, cast
 
 import torch
@@ -12,7 +11,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from curlora.data.tokenization import plain_text_tokenizer
 from curlora.model.packing import pack
@@ -20,8 +19,6 @@ from curlora.model.packing import pack
 GraphForward = Callable[[Sequence[list[int]], Sequence[int]], Tensor | None]
 
 _LOGITS_AT_ONCE = 1 << 23
-
-
 _PROBABILITY = re.compile("dropout|pdrop|layerdrop|jitter")
 
 
@@ -191,7 +188,7 @@ class LanguageModel:
                 torch.func.functional_call(self.network, weights, (), arguments)
             else:
                 self.network(**arguments)
-        return taken[0]
+        return taken[0][:, -arguments["input_ids"].shape[1] :]  # after any soft prompt
 
     def _own_logits(self, hidden: Tensor) -> Tensor:
         """Compute logits by the network's own forward, which may cap or scale them."""
@@ -217,47 +214,6 @@ class LanguageModel:
         finally:
             self._is_training = before
             self.network.train(before)
-
-
-def generate(
-    model: LanguageModel,
-    prompts: Sequence[list[int]],
-    max_new_tokens: int,
-    end_tokens: Collection[int],
-    **decoding: Any,
-) -> list[list[int]]:
-    """Continue prompts, ignoring the model's own generation_config.json.
-
-    Args:
-        model: The model that writes.
-        prompts: Unpadded token ids.
-        max_new_tokens: The most tokens to add to each.
-        end_tokens: The tokens that end an answer.
-        **decoding: Arguments for `GenerationConfig`. By default decoding is greedy.
-    Returns:
-        Each prompt's new tokens, up to but not including the first end token.
-    """
-    width = max(map(len, prompts))
-    config = GenerationConfig(
-        **{"do_sample": False, "use_cache": True} | decoding,
-        max_new_tokens=max_new_tokens,
-        eos_token_id=sorted(end_tokens) or None,
-        pad_token_id=model.pad_token,
-    )
-    network: Any = model.network
-    # Whatever `config` leaves unset would be taken from generation_config.json.
-    own, network.generation_config = network.generation_config, GenerationConfig()
-    try:
-        with model.eval_mode():
-            output = network.generate(
-                **model.padded(prompts, width, "left"),
-                generation_config=config,
-                tokenizer=model.tokenizer,
-            )
-    finally:
-        network.generation_config = own
-    rows = output[:, width:].tolist()
-    return [list(takewhile(lambda token: token not in end_tokens, row)) for row in rows]
 
 
 def _log_probs_by_slices(layer: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class Adapter:
         seed: The run's seed, from which any random initialisation derives.
     """
 
-    alters_base_weights: ClassVar[bool] = False
+    alters_base_weights = False
     """Whether the model must be loaded again before another run uses it."""
     can_be_disabled = True
     """Whether `disabled()` gives exactly the base model."""

@@ -5,9 +5,11 @@ import logging
 import math
 import platform
 import random
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -17,9 +19,19 @@ import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn.functional import gelu
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+)
 from transformers.activations import NewGELUActivation
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from curlora.adapter.sampling import prevent_repacking
 from curlora.data.model_files import ModelFiles, not_causal_error, position_limit
@@ -76,7 +88,8 @@ def load_model(
     if _reads_ahead(model):
         raise not_causal_error(files.settings.name, type(network).__name__)
     if files.settings.gradient_checkpointing:
-        network.activation_checkpointing_enable()
+        # Transformers renamed it after 5.17.
+        getattr(network, "activation_checkpointing_enable", network.gradient_checkpointing_enable)()
         # It adds a hook that makes even a frozen model's activations need gradients.
         network.disable_input_require_grads()
     return model
@@ -122,21 +135,17 @@ def borrow(network: Any, tokenizer: Any) -> Iterator[LanguageModel]:
 
 
 def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrainedModel:
-    name, kind = files.settings.name, files.config.get("model_type")
-    if "auto_map" in files.config and kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        if not files.settings.trust_remote_code:
-            raise InputError(
-                f"model {name}: it comes with its own Python code. If you trust that code, set "
-                "`model.trust_remote_code: true`."
-            )
-    elif kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise not_causal_error(name, f"a model of type {kind}")
-    quantization = _quantization(files.settings.quantize, dtype)
-    with _loading(name, "weights"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+    name = files.settings.name
+    _import_bitsandbytes()
+    loader, quantization = auto_class(files), _quantization(files.settings.quantize, dtype)
+    text = files.config.get("text_config") or files.config
+    with _loading(files, "weights"):
+        loaded: Any = loader.from_pretrained(
             files.location,
             dtype=getattr(torch, dtype),
             device_map=device if device.type == "cpu" else files.settings.device_map or device,
+            # Transformers 5.17 would choose an attention that leaves out Gemma 2's soft-capping.
+            attn_implementation="eager" if text.get("attn_logit_softcapping") else None,
             use_safetensors=True,
             use_kernels=False,  # or else, on a GPU, code is fetched from the Hub and run
             output_loading_info=True,
@@ -152,11 +161,52 @@ def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrai
     return network
 
 
+def _import_bitsandbytes() -> None:
+    """Import it before PEFT does, without `kernels`: on some CPUs it would run fetched code."""
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
+        return
+    hidden: Any = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": hidden} if hidden else {})
+
+
+def auto_class(files: ModelFiles) -> Any:
+    """Return the class that loads a model to write text, or raise `InputError` if none does."""
+    name, kind = files.settings.name, files.config.get("model_type")
+    if kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return AutoModelForCausalLM
+    decoder = (files.config.get("text_config") or {}).get("model_type")
+    if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and (
+        decoder in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    ):
+        return AutoModelForImageTextToText  # Mistral 3 has no class for text alone
+    if "auto_map" not in files.config:
+        raise not_causal_error(name, f"a model of type {kind}")
+    if not files.settings.trust_remote_code:
+        raise InputError(
+            f"model {name}: it comes with its own Python code. If you trust that code, set "
+            "`model.trust_remote_code: true`."
+        )
+    return AutoModelForCausalLM
+
+
+def load_config(files: ModelFiles) -> Any:
+    with _loading(files, "configuration"):
+        return AutoConfig.from_pretrained(files.location, **_source(files))
+
+
 def load_tokenizer(files: ModelFiles) -> Any:
-    with _loading(files.settings.name, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(files.location, **_source(files))
+    with _loading(files, "tokenizer"):
+        # Where mistral-common is installed, tekken.json would otherwise give another backend.
+        tokenizer = AutoTokenizer.from_pretrained(
+            files.location, mistral_format=False, **_source(files)
+        )
     # Given no files, Transformers builds a tokenizer that knows only its special tokens.
-    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
+    if not getattr(tokenizer, "is_fast", False) or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(
             f"model {files.settings.name}: it has no tokenizer.json. Save the tokenizer beside "
             "the model, with `save_pretrained`."
@@ -183,12 +233,21 @@ def _source(files: ModelFiles) -> dict[str, Any]:
 
 
 @contextmanager
-def _loading(name: str, part: str) -> Iterator[None]:
+def _loading(files: ModelFiles, part: str) -> Iterator[None]:
     """Turn a library's error inside the context into a message about the model."""
     try:
         yield
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
+        if part == "weights" and "file named model.safetensors" in reason:
+            reason = (
+                "It has no model.safetensors. If it has a .bin file, convert that with "
+                f"`AutoModelForCausalLM.from_pretrained({files.location!r})"
+                ".save_pretrained(FOLDER)`, and save the tokenizer there too."
+            )
+        if part == "tokenizer" and files.find("tokenizer.model") and not find_spec("sentencepiece"):
+            reason = "It is a SentencePiece model. Run `pip install sentencepiece protobuf`."
+        name = files.settings.name
         raise InputError(f"model {name}: its {part} cannot be loaded. {reason}") from None
 
 

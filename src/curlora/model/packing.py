@@ -19,6 +19,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from curlora.data.tokenization import common_prefix_length
+from curlora.model.key_values import KeyValues
 
 # The families whose packed outputs are tested against their own forward, sliding windows included.
 PACKED_FAMILIES = frozenset(
@@ -100,16 +101,15 @@ def pack(
     wanted = slots[is_real & (positions >= (lengths - last)[:, None])]
     unique_wanted = np.unique(wanted)
 
+    is_cuda = device.type == "cuda"  # on Apple's GPUs, a non-blocking copy may read freed memory
+
     def tensor(values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
+        return torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=is_cuda)
 
     packed_tokens = [t for row, skip in zip(sequences, prefixes, strict=True) for t in row[skip:]]
     is_sparse = 2 * len(unique_wanted) < len(packed_tokens)
     arguments = {
-        "input_ids": tensor([packed_tokens]),
-        "position_ids": tensor(np.nonzero(is_packed)[1])[None],
-        # Transformers passes a 4D mask through as it is, so this dummy avoids an (n, n) mask.
-        "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device),
+        **packed_arguments(tensor(packed_tokens), tensor(np.nonzero(is_packed)[1])),
         "packing": Packing(
             slots=tensor(slots),
             real=tensor(np.flatnonzero(is_packed)),
@@ -119,6 +119,13 @@ def pack(
         ),
     }
     return arguments, tensor(wanted)
+
+
+def packed_arguments(tokens: Tensor, positions: Tensor) -> dict[str, Any]:
+    """Return the network's arguments for one packed row, from two tensors of shape (n,)."""
+    # Transformers passes a 4D mask through as it is, so this dummy avoids an (n, n) mask.
+    mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device)
+    return {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": mask}
 
 
 def enable_packing(network: PreTrainedModel) -> bool:
@@ -148,12 +155,17 @@ def _packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     packing: Packing | VarlenLayout | None = None,
+    key_values: KeyValues | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Attend causally within each sequence: (1, heads, n, head_dim) to (1, n, heads, head_dim)."""
+    scale, window, dropout = map(options.get, ("scaling", "sliding_window", "dropout"))
+    if packing is None and key_values:
+        return key_values.attend(module, query, key, value, scale, window), None
     if packing is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    scale, window, dropout = map(options.get, ("scaling", "sliding_window", "dropout"))
+    if key_values:
+        key_values.keep_prompts(module, key, value)
     if isinstance(packing, VarlenLayout):
         return varlen_attention(query, key, value, packing, scale, window), None
     rows, width = packing.slots.shape
@@ -200,9 +212,9 @@ def varlen_attention(
     bounds, width = rows
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
     span = (-1 if window is None else window - 1, 0)
-    output: Any = varlen_attn(
-        q, k, v, bounds, bounds, width, width, scale=scale, window_size=span, enable_gqa=True
-    )
+    options: Any = {"scale": scale, "window_size": span}
+    options |= {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
+    output: Any = varlen_attn(q, k, v, bounds, bounds, width, width, **options)
     result: Tensor = output[None]
     return result
 
@@ -247,7 +259,7 @@ def varlen_matches_sdpa(
         )
         try:
             actual = varlen_attention(query, key, value, VarlenLayout(bounds, 7), None, window)
-        except (RuntimeError, ValueError, NotImplementedError):
+        except (RuntimeError, ValueError, TypeError, NotImplementedError):
             return False
         if not torch.allclose(actual, expected.transpose(1, 2), atol=0.05):
             return False

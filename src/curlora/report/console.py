@@ -8,18 +8,17 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich import progress as bars
 from rich.console import Console
+from rich.text import Text
 
 from curlora.progress import Advance, Progress, duration
+from curlora.report.escaping import escape_formula, printable, spelled_out
 
 _PIPED_WIDTH = 120
 _SECONDS_BETWEEN_LINES = 20
-
-
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def stdout() -> Console:
@@ -37,7 +36,13 @@ def _console_for(stream: TextIO) -> Console:
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")
     width = None if stream.isatty() or "COLUMNS" in os.environ else _PIPED_WIDTH
-    return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
+    return _PlainConsole(file=stream, markup=False, emoji=False, highlight=False, width=width)
+
+
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string that is printed passes here, those in tables too."""
+        return super().render_str(spelled_out(text), **options)
 
 
 class LineProgress(Progress):
@@ -86,7 +91,7 @@ class BarProgress(LineProgress):
             refresh_per_second=2,
             speed_estimate_period=300,
         ) as display:
-            bar = display.add_task(title, total=total, completed=done)
+            bar = display.add_task(printable(title), total=total, completed=done)
             yield lambda amount: display.advance(bar, amount)
 
 
@@ -107,15 +112,10 @@ def print_predictions(rows: list[tuple[str, dict[str, float]]], form: str) -> No
     classes = list(first) if len(first) > 1 else []
     chosen = ["probability"] if first else []
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["row", "prediction", *chosen, *(f"p({name})" for name in classes)])
+    writer.writerow(
+        ["row", "prediction", *chosen, *(f"p({spelled_out(name)})" for name in classes)]
+    )
     for number, (prediction, by_class) in enumerate(rows, start=1):
         names = [prediction] * len(chosen) + classes
         shown = [f"{by_class[name]:.6f}" if by_class else "" for name in names]
-        # Generated text could be a formula. A class name is the user's own, so it stays as it is.
-        answer = prediction if by_class else escape_formula(prediction)
-        writer.writerow([number, answer, *shown])
-
-
-def escape_formula(text: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+        writer.writerow([number, escape_formula(spelled_out(prediction)), *shown])

@@ -2,15 +2,15 @@
 
 import csv
 import io
-import re
 import sys
 
 from curlora.analysis.wording import group_findings
 from curlora.report import summary
-from curlora.report.console import escape_formula, stdout
+from curlora.report.console import stdout
+from curlora.report.escaping import escape_formula, escape_markdown, printable
 from curlora.report.report import Report
 from curlora.report.score_tables import main_tables
-from curlora.report.tables import PLUS_MINUS, Cell, Table, printable
+from curlora.report.tables import PLUS_MINUS, Cell, Table
 from curlora.report.terminal import show
 
 _CSV_HEADER = "method,order,stage,after,task,measure,value,low,high,seeds,runs_done,runs"
@@ -53,19 +53,26 @@ def as_markdown(report: Report) -> str:
     """Return the summary, the tables of every task order, and the findings."""
     summaries = summary.describe_methods(report)
     blocks = [
-        f"# {_escape_md(report.manifest.name)}",
-        *map(_escape_md, summary.describe_picks(report)),
-        *(f"**{_escape_md(each.method)}**: {_escape_md(each.text)}" for each in summaries),
-        _escape_md(" ".join(summary.list_caveats(report))),
-        _escape_md(report.manifest.note or ""),
+        f"# {escape_markdown(report.manifest.name)}",
+        *map(escape_markdown, summary.describe_picks(report)),
+        *(
+            f"**{escape_markdown(each.method)}**: {escape_markdown(each.text)}"
+            for each in summaries
+        ),
+        escape_markdown(" ".join(summary.list_caveats(report))),
+        escape_markdown(report.manifest.note or ""),
     ]
     for table in main_tables(report):
-        blocks += [f"## {_escape_md(table.title)}", markdown_table(table), _escape_md(table.note)]
+        blocks += [
+            f"## {escape_markdown(table.title)}",
+            markdown_table(table),
+            escape_markdown(table.note),
+        ]
     if groups := group_findings(report.results.findings):
         blocks.append("## Findings")
     for group in groups:
-        blocks.append(f"`{group.code}`: {_escape_md(group.remedy)}")
-        blocks.append("\n".join(f"- {_escape_md(line)}" for line in group.evidence))
+        blocks.append(f"`{group.code}`: {escape_markdown(group.remedy)}")
+        blocks.append("\n".join(f"- {escape_markdown(line)}" for line in group.evidence))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -107,15 +114,11 @@ def markdown_table(table: Table) -> str:
     """Return one table, with each cell's detail in brackets."""
 
     def shown(cell: Cell) -> str:
-        return _escape_md(f"{cell.text} ({cell.detail})" if cell.detail else cell.text)
+        return escape_markdown(f"{cell.text} ({cell.detail})" if cell.detail else cell.text)
 
     rule = ["---" if column < table.labels else "---:" for column in range(len(table.header))]
-    lines = [map(_escape_md, table.header), rule, *(map(shown, row) for row in table.rows)]
+    lines = [map(escape_markdown, table.header), rule, *(map(shown, row) for row in table.rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _escape_md(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", printable(text).strip())
 
 
 def _latex_table(table: Table) -> str:

@@ -1,13 +1,11 @@
 """Define tables of plain-text cells, which each output format draws in its own way."""
 
-import re
 from dataclasses import dataclass
 
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.wording import format_magnitude, format_signed
 
 PLUS_MINUS = "\N{PLUS-MINUS SIGN}"
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 @dataclass(frozen=True)
@@ -59,11 +57,6 @@ def metric_cell(name: str, found: Estimate | None) -> Cell:
     if name == "perplexity_ratio":
         return magnitude_cell(found)
     return score_cell(found, is_change=name.endswith("_transfer"))
-
-
-def printable(text: str) -> str:
-    """Replace line breaks and control characters, which a terminal or TeX would obey."""
-    return _CONTROL_CHARACTERS.sub(" ", text)
 
 
 def display_name(name: str) -> str:

@@ -12,9 +12,10 @@ from rich.text import Text
 from curlora.analysis.gate import Check, Verdict
 from curlora.analysis.wording import group_findings
 from curlora.report import summary
+from curlora.report.escaping import printable
 from curlora.report.report import Report
 from curlora.report.score_tables import main_tables
-from curlora.report.tables import PLUS_MINUS, Cell, Table, printable
+from curlora.report.tables import PLUS_MINUS, Cell, Table
 from curlora.store.types import Records
 
 _GAP = 2

@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
+from peft.utils import CONFIG_NAME
 
 from curlora.config import Method
-from curlora.data.hub import HubError, fetch_file
+from curlora.data.checkpoints import ADAPTER_WEIGHTS, added_tokens
+from curlora.data.hub import HubError, HubFileNotFoundError, fetch_file
 from curlora.data.model_files import ModelFiles, find_model
 from curlora.errors import InputError
 from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError
 from curlora.runner.protocol import WeightSource, plan_evaluations
 from curlora.runner.resources import RunResources
-from curlora.runner.snapshots import Snapshot, read_starting_point
-from curlora.store.types import RunInfo
+from curlora.runner.snapshots import Snapshot
+from curlora.runner.starting import read_starting_point
+from curlora.store.types import Finding, RunInfo
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Checkpoint:
     title: str
     digest: str
     weights: Snapshot | ModelFiles
+    notices: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
 
 
 class External(WeightSource):
@@ -41,16 +45,16 @@ class External(WeightSource):
         super().__init__()
         self._resources = resources
         found = map(partial(_find, resources), names, _titles(names))
-        self._checkpoints = [Checkpoint("the base model", "", Snapshot.empty()), *found]
+        self.checkpoints = [Checkpoint("the base model", "", Snapshot.empty()), *found]
 
     def plan(self, method: Method) -> RunInfo:
         """Plan to measure everything on each checkpoint, pairing them with the tasks in order."""
         resources, stages = self._resources, []
-        for checkpoint in self._checkpoints:
+        for checkpoint in self.checkpoints:
             key = resources.keys.start(checkpoint.digest)
             stages.append(plan_evaluations(resources, method, key, trained=[], every_text=True))
         tasks = [name for name, data in resources.inputs.tasks.items() if not data.task.watch]
-        for number, checkpoint in enumerate(self._checkpoints[1:], start=1):
+        for number, checkpoint in enumerate(self.checkpoints[1:], start=1):
             stage = stages[number]
             stage.title, stage.tasks = checkpoint.title, tasks[number - 1 : number]
             stage.identity = {f"checkpoint {number}": f"{stage.title} ({checkpoint.digest[:12]})"}
@@ -66,7 +70,7 @@ class External(WeightSource):
 
     @contextmanager
     def load(self, stage: int, task: str | None) -> Iterator[Learner]:
-        checkpoint = self._checkpoints[stage]
+        checkpoint = self.checkpoints[stage]
         try:
             learner = self._keep_open(stage, partial(self._open_checkpoint, checkpoint.weights))
             learner.title = checkpoint.title
@@ -102,10 +106,15 @@ def _find(resources: RunResources, name: str, title: str) -> Checkpoint:
     if not folder.is_dir() and name.count("/") == 1 and not name.startswith((".", "/", "~")):
         with suppress(HubError):  # then it is no adapter, and `find_model` says what else is wrong
             commit = fetch_file(name, CONFIG_NAME).parent.name
-            folder = fetch_file(name, SAFETENSORS_WEIGHTS_NAME, revision=commit).parent
+            try:
+                folder = fetch_file(name, ADAPTER_WEIGHTS[0], revision=commit).parent
+            except HubFileNotFoundError:
+                folder = fetch_file(name, ADAPTER_WEIGHTS[1], revision=commit).parent
     if (folder / CONFIG_NAME).is_file():
-        adapter = read_starting_point(folder, resources.identity.revision)
-        return Checkpoint(title, adapter.digest, adapter.snapshot)
+        adapter = read_starting_point(folder, resources.files)
+        return Checkpoint(
+            title, adapter.digest, adapter.snapshot, adapter.notices, adapter.findings
+        )
     base = resources.files.settings
     files = find_model(base.model_copy(update={"name": name, "revision": None}), Path())
     own, vocabulary = files.tokenizer(), resources.tokenizer.raw.get_vocab()
@@ -114,4 +123,5 @@ def _find(resources: RunResources, name: str, title: str) -> Checkpoint:
             f"checkpoint {name}: its vocabulary is not that of {base.name}, so the two cannot be "
             "compared. Set `model` to the one that it was trained from."
         )
-    return Checkpoint(title, files.revision(), files)
+    added = files.folder and added_tokens(files.folder, resources.files)
+    return Checkpoint(title, files.stored_digest, files, [f"{name}: {added}"] if added else [])

@@ -1,15 +1,16 @@
 """What an experiment's runs share: the loaded model, the tokenized data, finished evaluations."""
 
 import gc
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from curlora.config import Method
-from curlora.config.specs import ADAPTERS, EXTERNAL
+from curlora.config.specs import ADAPTERS, EXTERNAL, AdapterSpec
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
 from curlora.data.model_tokenizer import ModelTokenizer
@@ -18,16 +19,12 @@ from curlora.evaluation.evaluator import Evaluator
 from curlora.methods.strategies import build_strategy
 from curlora.methods.strategies.base import Combined
 from curlora.model.language_model import LanguageModel
-from curlora.model.learner import Learner
+from curlora.model.learner import Adapter, Learner
 from curlora.model.loading import choose_device, choose_dtype, load_model
 from curlora.progress import Progress
 from curlora.runner.keys import Keys
-from curlora.runner.snapshots import (
-    Snapshot,
-    StartingPoint,
-    read_starting_point,
-    refuse_other_settings,
-)
+from curlora.runner.snapshots import Snapshot
+from curlora.runner.starting import StartingPoint, read_starting_point, refuse_other_settings
 from curlora.store.identity import ModelIdentity
 from curlora.tasks.base import EncodingCache, Task
 
@@ -97,29 +94,32 @@ class RunResources:
 
     def starting_point(self, method: Method) -> StartingPoint | None:
         if (folder := method.start_from) and folder not in self._starts:
-            self._starts[folder] = read_starting_point(folder, self.identity.revision)
+            self._starts[folder] = read_starting_point(folder, self.files)
         return self._starts[folder] if folder else None
 
     def learner(self, method: Method, seed: int) -> AbstractContextManager[Learner]:
         """Attach the method's adapter inside a context, untrained or from its `start_from`."""
         if start := self.starting_point(method):
             return self.restored(start.snapshot, seed)
-        return self.adapted(method.adapter, method.options, seed)
+        kind = method.spec.load()
+        return self._adapted(lambda model: kind(model, method.options, seed), method.spec)
 
     @contextmanager
     def restored(self, snapshot: Snapshot, seed: int = 0) -> Iterator[Learner]:
         """Attach a snapshot's adapter and heads to the base model inside the context."""
-        with self.adapted(*snapshot.adapter(), seed) as learner:
+        attach = partial(snapshot.attach, seed=seed)
+        with self._adapted(attach, ADAPTERS[snapshot.kind]) as learner:
             snapshot.restore(learner, Combined({}))
             yield learner
 
     @contextmanager
-    def adapted(self, name: str, options: dict[str, Any], seed: int) -> Iterator[Learner]:
-        """Attach a new adapter to the base model inside the context."""
-        spec, model, adapter = ADAPTERS[name], self.model, None
+    def _adapted(
+        self, attach: Callable[[LanguageModel], Adapter], spec: AdapterSpec
+    ) -> Iterator[Learner]:
+        model, adapter = self.model, None
         try:
-            adapter = spec.load()(model, options, seed)
-            yield Learner(model, adapter, seed, changes_model=spec.changes_model)
+            adapter = attach(model)
+            yield Learner(adapter.model, adapter, adapter.seed, changes_model=spec.changes_model)
         finally:
             if adapter is None or adapter.alters_base_weights:
                 del self.model  # the next run loads it again
@@ -147,5 +147,18 @@ class RunResources:
             self.learner(method, seed=0) as learner,
         ):
             self.strategy(method).begin(learner)
+            gaps = list(_unadapted_blocks(method, learner))
         about_base = [str(w.message) for w in caught if "base model" in str(w.message)]
-        return [*about_base, *filter(None, [start.notice])] if start else []
+        return [*about_base, *start.notices] if start else gaps
+
+
+def _unadapted_blocks(method: Method, learner: Learner) -> Iterator[str]:
+    """Say if the default targets miss blocks, as they do those that have no attention."""
+    config: Any = learner.model.network.config.get_text_config()
+    blocks = {found[0] for n in learner.adapter.parameters() if (found := re.search(r"\d+", n))}
+    total = getattr(config, "num_hidden_layers", 0)
+    if method.options.get("target_modules", ...) is None and len(blocks) < total:
+        yield (
+            f"{method.name}: adapts {len(blocks)} of the model's {total} blocks, since the others "
+            "have no query, key or value projection. Set `target_modules` to reach them."
+        )

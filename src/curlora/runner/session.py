@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -11,8 +11,10 @@ from pathlib import Path
 
 import torch
 
+from curlora.analysis.wording import make_finding
 from curlora.config import Experiment, Run
 from curlora.config.saving import as_yaml, task_settings, training_rows_key
+from curlora.data.checkpoints import falling_steps
 from curlora.data.examples import AbsentSplit, Example, Split, TaskData
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
@@ -71,6 +73,8 @@ class Session:
             runs = [(run, plan_run(run, resources)) for run in self.experiment.runs]
             plans = [info for _, info in runs]
             self._refuse_absent_rows(plans)
+            starts = filter(None, map(resources.starting_point, self.experiment.methods))
+            self._add_findings(finding for start in starts for finding in start.findings)
             with self._open_folder(resources, executor, plans, overwrite):
                 left = [(run, info) for run, info in runs if info.status == "unfinished"]
                 if ended := len(runs) - len(left):
@@ -93,6 +97,11 @@ class Session:
         with quiet_libraries():
             resources = self._resources(executor)
             weights = External(resources, checkpoints)
+            for checkpoint in weights.checkpoints:
+                for notice in checkpoint.notices:
+                    self.progress.say(notice)
+                self._add_findings(checkpoint.findings)
+            self._add_findings(make_finding("out-of-order", s) for s in falling_steps(checkpoints))
             plan, evaluator = weights.plan(method), resources.evaluator(method, self.progress)
             with self._open_folder(resources, executor, [plan], overwrite):
                 store_text = self.experiment.file.store_text
@@ -106,12 +115,21 @@ class Session:
                 self.folder.write_run_info(plan)
                 yield
 
+    def _add_findings(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            if finding not in self.findings:
+                self.findings.append(finding)
+                self.progress.say(finding.message)
+
     def _resources(self, executor: Executor) -> RunResources:
         """Load the model, and check the tasks and methods against it."""
         settings = self.files.settings
         settings = settings.model_copy(update={"dtype": executor.dtype(settings.dtype)})
         files = replace(self.files, settings=settings)
         resources = RunResources(files, self.inputs, executor.device)
+        precision = " and ".join(filter(None, [resources.dtype, settings.quantize]))
+        where = (_environment(resources) | executor.environment())["device"]
+        self.progress.say(f"Loading {settings.name} on {where}, in {precision}")
         for notice in resources.validate(self.experiment.methods):
             self.progress.say(notice)
         if not resources.model.packs:
@@ -157,7 +175,8 @@ class Session:
         if not absent:
             return
         stored = self.folder.run_infos(self.folder.require_manifest())
-        trained = {s.plan.key for info in stored for s in self.folder.stages(info) if s.info()}
+        stages = (stage for info in stored for stage in self.folder.stages(info))
+        trained = {s.plan.key for s in stages if s.info() and s.steps_file.exists()}
         for info in plans:
             for stage in info.stages:
                 for name in absent.intersection(stage.tasks):

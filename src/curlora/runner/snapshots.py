@@ -1,4 +1,4 @@
-"""Saved weights: a run's own snapshots, and the PEFT adapters or stages that it starts from."""
+"""A run's weights, as they are saved after a stage or in the middle of one."""
 
 import json
 import zlib
@@ -7,23 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 
-from curlora.config import Method
-from curlora.data.model_files import file_digest
-from curlora.errors import InputError
-from curlora.hashing import digest
-from curlora.methods.adapters.peft_adapter import portable_config
+from curlora.config.specs import ADAPTERS
+from curlora.methods.adapters.saved import SavedAdapter
 from curlora.methods.strategies.base import Combined
-from curlora.model.learner import Head, Learner
+from curlora.model.language_model import LanguageModel
+from curlora.model.learner import Adapter, Head, Learner
 from curlora.model.tensors import Tensors, add_prefix, copied, strip_prefix
 from curlora.store.files import damaged, write_atomically
-from curlora.store.folder import RunFolder
-
-_CLASSIFIERS = ("score", "classifier")
-_PEFT_NAMES = {"rank": "r"}
 
 
 @dataclass(frozen=True)
@@ -65,11 +58,20 @@ class Snapshot:
         for name, head in self.heads().items():
             learner.heads[name] = head.to(learner.model.device).requires_grad_(name in training)
 
-    def adapter(self) -> tuple[str, dict[str, Any]]:
-        """Return the name and options of an adapter that can hold these weights."""
+    def attach(self, model: LanguageModel, seed: int) -> Adapter:
+        """Attach an adapter that can hold these weights. `restore` then loads them."""
+        state = strip_prefix("adapter", self.tensors)
         if config := self.notes["peft_config"]:
-            return "peft", {"config": config}
-        return "full" if strip_prefix("adapter", self.tensors) else "frozen", {}
+            return SavedAdapter(model, {"config": config, "state": state}, seed)
+        adapter: Adapter = ADAPTERS[self.kind].load()(model, {}, seed)
+        return adapter
+
+    @property
+    def kind(self) -> str:
+        """The name of an adapter that can hold these weights."""
+        if self.notes["peft_config"]:
+            return "peft"
+        return "full" if strip_prefix("adapter", self.tensors) else "frozen"
 
     def heads(self) -> dict[str, Head]:
         heads = {}
@@ -100,82 +102,3 @@ def _checksum(tensors: Tensors) -> str:
     for key in sorted(tensors):
         value = zlib.crc32(tensors[key].flatten().view(torch.uint8).numpy().data, value)
     return f"{value:08x}"
-
-
-@dataclass(frozen=True)
-class StartingPoint:
-    """Weights that were trained before, their digest, and anything to tell the user about them."""
-
-    snapshot: Snapshot
-    digest: str
-    notice: str | None = None
-
-
-def read_starting_point(folder: Path, model_revision: str) -> StartingPoint:
-    """Read a saved PEFT adapter, or a stage of a run on the model with this revision."""
-    if (folder / CONFIG_NAME).is_file():
-        return _from_peft(folder)
-    if (folder / "weights.safetensors").is_file():
-        return _from_stage(folder, model_revision)
-    raise InputError(
-        f"{folder}: holds no saved weights. Give a folder with an {CONFIG_NAME}, or a stage of a "
-        "run, such as DIR/runs/lora-16-seed0/stage-2."
-    )
-
-
-def _from_stage(folder: Path, model_revision: str) -> StartingPoint:
-    manifest = RunFolder(folder.absolute().parent.parent.parent).manifest()
-    if manifest and manifest.model and manifest.model.revision != model_revision:
-        raise InputError(
-            f"{folder}: was trained on another model ({manifest.model.name}, revision "
-            f"{manifest.model.revision}). Use that model."
-        )
-    stored = Snapshot.read(folder / "weights.safetensors")
-    if strip_prefix("strategy/isolated", stored.tensors):
-        raise InputError(f"{folder}: holds an adapter for each task. Export one, and give that.")
-    tensors = {k: v for k, v in stored.tensors.items() if not k.startswith("strategy/")}
-    return StartingPoint(
-        Snapshot(tensors, stored.notes), file_digest(folder / "weights.safetensors")
-    )
-
-
-def _from_peft(folder: Path) -> StartingPoint:
-    try:
-        config = portable_config(json.loads((folder / CONFIG_NAME).read_bytes()))
-        weights = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
-    except (OSError, ValueError, AttributeError, SafetensorError) as error:
-        raise InputError(
-            f"{folder}: cannot be read ({error}). Save the adapter with `save_pretrained`, as "
-            "safetensors."
-        ) from None
-    # A classifier's head has no class names to match a task's by.
-    kept = {
-        k: v for k, v in weights.items() if k.split(".")[2:3] not in [[c] for c in _CLASSIFIERS]
-    }
-    if saved := config.get("modules_to_save"):
-        config["modules_to_save"] = [name for name in saved if name not in _CLASSIFIERS] or None
-    notice = f"{folder}: its classification head is not used." if len(kept) < len(weights) else None
-    snapshot = Snapshot(add_prefix("adapter/default", kept), {"heads": {}, "peft_config": config})
-    identity = digest(_sorted_lists(config), file_digest(folder / SAFETENSORS_WEIGHTS_NAME))
-    return StartingPoint(snapshot, identity, notice)
-
-
-def _sorted_lists(settings: dict[str, Any]) -> dict[str, Any]:
-    """Sort each list, since PEFT writes its sets in any order."""
-    return {k: sorted(v, key=str) if isinstance(v, list) else v for k, v in settings.items()}
-
-
-def refuse_other_settings(method: Method, start: StartingPoint) -> None:
-    """Raise `InputError` if the method's adapter settings differ from the saved adapter's."""
-    kind, options = start.snapshot.adapter()
-    saved = _sorted_lists(options.get("config", {}))
-    found = str(saved.get("peft_type", kind)).lower()
-    if method.adapter not in (found, kind):
-        raise InputError(f"`start_from` holds a {found} adapter, not {method.adapter}.")
-    if found == "lora":
-        saved["alpha"] = saved["lora_alpha"] / saved["r"]
-    for key, value in _sorted_lists(method.options.get("config", method.options)).items():
-        if (actual := saved.get(_PEFT_NAMES.get(key, key))) != value:
-            raise InputError(
-                f"`{key}` is {value}, but the adapter in `start_from` has {actual}. Remove it."
-            )

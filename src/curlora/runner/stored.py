@@ -113,7 +113,7 @@ class Stored(WeightSource):
     @cached_property
     def _resources(self) -> RunResources:
         resources = RunResources(self.model_files, Inputs({}, {}), self._device)
-        if resources.identity.revision != self.base.revision:
+        if not self.model_files.is_revision(self.base.revision):
             raise InputError(
                 f"model {resources.files.location}: is not the one that this run was trained on "
                 f"({self.base.name}). Give that one with --model."

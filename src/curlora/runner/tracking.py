@@ -11,11 +11,20 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from curlora.errors import InputError, suggest
 from curlora.progress import Advance, Progress
 
+# These take a project as their first argument, and the run's name by a keyword.
+_RUN_NAME_KEYWORDS = {
+    "wandb": "name",
+    "trackio": "name",
+    "swanlab": "experiment_name",
+    "mlflow": "run_name",
+    "clearml": "task_name",
+}
+
 
 class Tracked(Progress):
     """Shows progress as `display` does, and opens a tracker's run for each of ours."""
 
-    def __init__(self, display: Progress, names: Sequence[str], folder: Path) -> None:
+    def __init__(self, display: Progress, names: Sequence[str], project: str, folder: Path) -> None:
         for name in names:
             if name not in LOGGER_TYPE_TO_CLASS:
                 raise InputError(
@@ -24,6 +33,7 @@ class Tracked(Progress):
             if name not in map(str, get_available_trackers()):
                 raise InputError(f"--track {name}: it is not installed. Run `pip install {name}`.")
         self._display, self._names, self._folder = display, dict.fromkeys(names), folder
+        self._project = project
         self._trackers: list[Any] = []
 
     def say(self, message: str) -> None:
@@ -40,13 +50,21 @@ class Tracked(Progress):
         self._trackers = []
         with ExitStack() as stack:
             for kind in (LOGGER_TYPE_TO_CLASS[tracker] for tracker in self._names):
-                needs_folder = kind.requires_logging_directory
-                tracker = kind(name, *[self._folder / "tracking"] * needs_folder)
+                tracker = self._tracker(kind, name)
                 tracker.start()
                 stack.callback(tracker.finish)
                 tracker.store_init_configuration(dict(_flattened(settings)))
                 self._trackers.append(tracker)
             yield
+
+    def _tracker(self, kind: Any, run: str) -> Any:
+        if kind.name == "comet_ml":
+            from comet_ml import ExperimentConfig
+
+            return kind(self._project, experiment_config=ExperimentConfig(name=run))
+        if keyword := _RUN_NAME_KEYWORDS.get(kind.name):
+            return kind(self._project, **{keyword: run})
+        return kind(run, *[self._folder / "tracking"] * kind.requires_logging_directory)
 
     def measured(self, step: int, values: Mapping[str, float]) -> None:
         for tracker in self._trackers:

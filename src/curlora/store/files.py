@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from curlora.errors import InputError, StorageError
+from curlora.hashing import digest
 from curlora.store.types import FORMAT, Manifest, Predictions, Windows
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -102,9 +103,10 @@ def damaged(path: Path, reason: object) -> InputError:
 
 def write_columns(path: Path, columns: dict[str, Any], key: str, **notes: Any) -> None:
     """Write a Parquet table, with `key` and `notes` in its metadata."""
-    metadata = {"curlora": json.dumps({"key": key, **notes})}
-    buffer = pa.BufferOutputStream()
-    pq.write_table(pa.table(columns, metadata=metadata), buffer, compression="zstd")
+    table, buffer = pa.table(columns), pa.BufferOutputStream()
+    table = table.replace_schema_metadata({"curlora": json.dumps({"key": key, **notes})})
+    table = table.replace_schema_metadata(table.schema.metadata | {b"footer": _footer(table)})
+    pq.write_table(table, buffer, compression="zstd", write_page_checksum=True)
     write_atomically(path, buffer.getvalue().to_pybytes())
 
 
@@ -113,10 +115,17 @@ def read_table(path: Path, key: str | None) -> pa.Table | None:
     if not path.exists():
         return None
     try:
-        table = pq.ParquetFile(path).read(use_threads=False)
+        table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
+        if (table.schema.metadata or {}).get(b"footer") not in (None, _footer(table)):
+            raise ValueError("its checksum does not match")
         return table if key in (None, stored_key(table)) else None
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
         raise damaged(path, error) from None
+
+
+def _footer(table: pa.Table) -> bytes:
+    """Hash what Parquet's page checksums leave out: the names, the notes and the size."""
+    return digest(table.column_names, _notes(table), len(table)).encode()
 
 
 def stored_key(table: pa.Table) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from curlora.config import file_name
 from curlora.config.naming import matching_methods
+from curlora.data.tables import format_names
 from curlora.errors import InputError, suggest
 from curlora.store import files
 from curlora.store.files import read_json, write_json
@@ -108,13 +109,19 @@ class RunFolder:
     def manifest(self) -> Manifest | None:
         return read_json(self.manifest_file, Manifest)
 
+    def run_ids(self) -> list[str]:
+        """Return the runs that have a record, whether or not a manifest lists them."""
+        return sorted(file.parent.name for file in self.path.glob("runs/*/run.json"))
+
     def run_info(self, run_id: str) -> RunInfo | None:
         return read_json(self.run_path(run_id) / "run.json", RunInfo)
 
     def run_infos(self, manifest: Manifest) -> list[RunInfo]:
         infos = {run_id: self.run_info(run_id) for run_id in manifest.runs}
         for run_id in (run_id for run_id, info in infos.items() if info is None):
-            raise files.damaged(self.run_path(run_id), "its run.json is missing")
+            raise InputError(
+                f"{self.run_path(run_id) / 'run.json'}: is missing. Run the experiment again."
+            )
         return [info for info in infos.values() if info]
 
     def write_run_info(self, info: RunInfo) -> None:
@@ -128,12 +135,22 @@ class RunFolder:
         ]
 
     def read_run(self, info: RunInfo) -> RunRecord:
-        initial, *trained = self.stages(info)
-        return RunRecord(info, initial.evaluation(), [stage.read() for stage in trained])
+        """Read a run. One that has lost a file counts as unfinished, so no figure lacks it."""
+        initial, *trained = stages = self.stages(info)
+        record = RunRecord(info, initial.evaluation(), [stage.read() for stage in trained])
+        read = zip(stages, [record.initial, *record.stages], strict=True)
+        lost = [s.evaluation_file(i) for s, found in read for i in s.plan.items if i not in found]
+        if lost and info.status == "done":
+            names = format_names([file.relative_to(self.path).as_posix() for file in lost])
+            problem = f"the folder has lost {names}"
+            record.info = info.model_copy(update={"status": "unfinished", "problem": problem})
+        return record
 
     def require_manifest(self) -> Manifest:
         if manifest := self.manifest():
             return manifest
+        if self.run_ids():
+            raise InputError(f"{self.manifest_file}: is missing. Run the experiment again.")
         raise InputError(
             f"{self.path}: is not a run folder (it has no manifest.json). Give the folder that "
             "`curlora run` wrote."

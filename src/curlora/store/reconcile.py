@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from curlora.errors import InputError
@@ -40,7 +41,7 @@ def reconcile_folder(
         overwrite: Delete work that was done differently, instead of raising `InputError`.
         progress: Is told what is discarded or scored again.
     """
-    before = folder.manifest() or manifest
+    before = folder.manifest() or manifest.model_copy(update={"runs": folder.run_ids()})
     stored = {info.id: info for info in map(folder.run_info, before.runs) if info}
     plans = {plan.id: plan for plan in asked}
     plans |= {i: plan for i in stored if i not in plans and (plan := replan(stored[i]))}
@@ -97,6 +98,14 @@ def _reuse_stored_work(
     keys = {stage.plan.key for stage in stages}
     old = folder.stages(stored.model_copy(update={"id": plan.id}))
     _remove([stage for stage in old if stage.plan.key not in keys])
+
+    for before, stage in pairwise(stages):
+        if stage.info() and not stage.steps_file.exists():
+            can_redo = before is stages[0] or before.weights_file.exists()
+            outcome = "is trained again" if can_redo else "has no loss curve"
+            progress.say(f"{stage.steps_file} is lost, so that stage {outcome}.")
+            if can_redo:
+                stage.info_file.unlink()
 
     # Stages after the last saved weights are trained again. Earlier stages without weights
     # cannot be scored, so their pending evaluations are dropped.
@@ -168,7 +177,7 @@ class ConflictFinder:
             )
             if reason:
                 return Conflict(number, reason)
-        return None
+        return _lost_without_weights(stages, plan) if plan and has_begun else None
 
     def changed_evaluations(self) -> list[str]:
         """List the tasks and texts that are now scored on other rows, or in another way."""
@@ -211,6 +220,17 @@ def _changed_plan(stored: RunInfo, plan: RunInfo, number: int) -> str | None:
             return None
         changes = RunIdentity(None, was.identity).differences(RunIdentity(None, now.identity))
     return f"for {stored.method}, {', '.join(changes) or 'its stages changed'}"
+
+
+def _lost_without_weights(stored: list[StageFolder], plan: RunInfo) -> Conflict | None:
+    """Find a record that was lost, and that only training the run again can bring back."""
+    for stage, now, later in zip(stored, plan.stages, stored[1:], strict=False):
+        if later.info() and not stage.weights_file.exists():
+            for item in stage.plan.items:
+                if item in now.items and not stage.holds(item):
+                    file = stage.evaluation_file(item)
+                    return Conflict(1, f"{file} is lost, and the weights behind it were not kept")
+    return None
 
 
 def _holds_work(stage: StageFolder) -> bool:

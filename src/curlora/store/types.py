@@ -94,6 +94,10 @@ class Evaluation:
     windows: dict[str, Windows] = field(default_factory=dict)
     dev: dict[str, Predictions] = field(default_factory=dict)
 
+    def __contains__(self, item: EvalItem) -> bool:
+        kinds = {"scores": self.predictions, "dev": self.dev, "perplexity": self.windows}
+        return item.name in kinds[item.kind]  # type: ignore[operator]
+
     def summary(self) -> dict[str, float]:
         """Return each task's mean score as `score/TASK`, and each text's `perplexity/TEXT`."""
         scores = {f"score/{k}": float(rows.scores.mean()) for k, rows in self.predictions.items()}

@@ -10,7 +10,8 @@ from curlora.data.examples import Example, Split, TaskData
 from curlora.data.tool_calls import calls_text, find_calls
 from curlora.errors import InputError, suggest
 from curlora.hashing import stream_seed
-from curlora.model.language_model import LanguageModel, generate
+from curlora.model.generation import generate
+from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
 from curlora.model.tensors import retry_on_oom, seeded
 from curlora.progress import Advance, ignore

@@ -64,7 +64,8 @@ class HeadTask(Task):
     def losses(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Tensor:
         logits, outputs = self.logits(learner, hidden), learner.heads[self.head_name].classes
         targets = torch.tensor([outputs.index(self.classes[row.label]) for row in rows])
-        return cross_entropy(logits, targets.to(logits.device, non_blocking=True), reduction="none")
+        targets = targets.to(logits.device, non_blocking=logits.is_cuda)  # unsafe on Apple's GPUs
+        return cross_entropy(logits, targets, reduction="none")
 
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
         head = learner.heads[self.head_name]

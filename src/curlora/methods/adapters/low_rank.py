@@ -1,6 +1,8 @@
 """LoRA and CURLoRA, on the same layers and with the same meaning of alpha."""
 
 import math
+import re
+from abc import ABC
 from typing import Any
 
 import torch
@@ -10,30 +12,35 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from curlora.adapter import CURLoRAConfig
-from curlora.adapter.config import default_targets
+from curlora.adapter.config import default_targets, outside_text_decoder
 from curlora.errors import InputError, suggest
 from curlora.methods.adapters.peft_adapter import PeftAdapter
-from curlora.model.language_model import LanguageModel
+from curlora.model.tensors import Tensors
 
 
-class LoRA(PeftAdapter):
+class LowRank(PeftAdapter, ABC):
     supports_cuda_graphs = True
 
-    def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
-        self._targets = _checked_targets(model.network, options)
-        super().__init__(model, options, seed)
+    def load(self, state: Tensors) -> None:
+        # The first release chose other layers of multimodal and hybrid models. Its runs keep them.
+        if (saved := _layers_in(state)) != _layers_in(self.state()):
+            self.remove()
+            config: Any = self.config()
+            config.target_modules, config.exclude_modules = saved, None
+            self._inject(config)
+        super().load(state)
 
+
+class LoRA(LowRank):
     def config(self) -> PeftConfig:
-        rank = self.options["rank"]
+        rank, network = self.options["rank"], self.model.network
         return LoraConfig(
             r=rank,
             lora_alpha=self.options["alpha"] * rank,
-            target_modules=self._targets,
-            fan_in_fan_out=any(isinstance(m, Conv1D) for m in self.model.network.modules()),
+            target_modules=_checked_targets(network, self.options),
+            exclude_modules=outside_text_decoder(network),
+            fan_in_fan_out=any(isinstance(m, Conv1D) for m in network.modules()),
         )
-
-    def _delta(self, layer: Any, name: str) -> Any:
-        return layer.get_delta_weight(name)  # which its quantised layers have too
 
     @torch.no_grad()
     def _initialise(self, name: str) -> None:
@@ -42,20 +49,23 @@ class LoRA(PeftAdapter):
                 layer.lora_A[name].weight.mul_(math.sqrt(layer.in_features / self.options["rank"]))
 
 
-class CURLoRA(PeftAdapter):
-    supports_cuda_graphs = True
-
+class CURLoRA(LowRank):
     def config(self) -> PeftConfig:
         options = self.options
         return CURLoRAConfig(
             r=options["rank"],
             alpha=options["alpha"],
             target_modules=_checked_targets(self.model.network, options),
+            exclude_modules=outside_text_decoder(self.model.network),
             seed=self.seed,
             sampling=options["sampling"],
             smoothing=options["smoothing"],
             replacement=options["replacement"],
         )
+
+
+def _layers_in(state: Tensors) -> set[str]:
+    return {re.sub(r".*?/base_model\.model\.|\.(cur)?lora_.*", "", key) for key in state}
 
 
 def _checked_targets(network: nn.Module, options: dict[str, Any]) -> list[str] | str:
@@ -68,7 +78,8 @@ def _checked_targets(network: nn.Module, options: dict[str, Any]) -> list[str] |
     linear = {name: m for name, m in modules.items() if isinstance(m, nn.Linear | Conv1D)}
     endings = dict.fromkeys(name.rpartition(".")[2] for name in linear)
     for target in [[name] for name in targets] if isinstance(targets, list) else [targets]:
-        config = _maybe_include_all_linear_layers(LoraConfig(target_modules=target), network)
+        alone = LoraConfig(target_modules=target, exclude_modules=outside_text_decoder(network))
+        config = _maybe_include_all_linear_layers(alone, network)
         matches = [name for name in modules if check_target_module_exists(config, name)]
         if not matches or not linear.keys() >= set(matches):
             word = target if isinstance(target, str) else target[0]

@@ -2,19 +2,24 @@
 
 import json
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import fields
+from itertools import chain
 from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.mapping import PEFT_TYPE_TO_CONFIG_MAPPING
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.integrations import dequantize_bnb_weight
 
-from curlora.adapter.config import default_targets
+from curlora.adapter.config import default_targets, outside_text_decoder
+from curlora.adapter.layer import CURLoRALinear
 from curlora.errors import InputError, suggest
 from curlora.hashing import stream_seed
 from curlora.model.language_model import LanguageModel
@@ -32,9 +37,9 @@ _NOT_PORTABLE = (
 )
 
 
+PEFT_CONFIGS: dict[str, Any] = {kind.value: c for kind, c in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
 _NEED_THEIR_OWN_LOOP = ("ADALORA", "XLORA", "POLY")
 _INITIALISED_FROM_DATA = ("eva", "corda", "lora_ga")
-_PROBE = [[5, 6, 7]]
 
 
 def portable_config(settings: dict[str, Any]) -> dict[str, Any]:
@@ -42,13 +47,31 @@ def portable_config(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in _NOT_PORTABLE}
 
 
+def refuse_untrainable(kind: str) -> None:
+    """Raise `InputError` if this `peft_type` cannot be trained here."""
+    if kind == "ADAPTION_PROMPT" or "target_modules" not in known_settings(kind):
+        raise InputError(f"{kind} does not adapt weights. Choose one that does, such as VERA.")
+    if kind in _NEED_THEIR_OWN_LOOP:
+        raise InputError(f"this {kind} needs a training loop of its own. Choose another.")
+
+
+def known_settings(kind: str) -> list[str]:
+    return [field.name for field in fields(PEFT_CONFIGS[kind])]
+
+
 class PeftAdapter(Adapter, ABC):
     """An adapter that PEFT injects into the network. A subclass supplies `config`."""
 
+    replaces_embeddings = False
+    """Whether the model's embeddings are part of what is saved."""
+
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
         super().__init__(model, options, seed)
-        with seeded(stream_seed(seed, "adapter"), model.device):
-            self.peft = PeftModel(model.network, self.config())
+        self._inject(self.config())
+
+    def _inject(self, config: PeftConfig) -> None:
+        with seeded(stream_seed(self.seed, "adapter"), self.model.device):
+            self.peft = PeftModel(self.model.network, config)
         self._initialise("default")
 
     @abstractmethod
@@ -64,7 +87,7 @@ class PeftAdapter(Adapter, ABC):
         older = list(self.peft.peft_config)
         name = f"added{len(older)}"
         with seeded(stream_seed(self.seed, "adapter", name), self.model.device):
-            self.peft.add_adapter(name, self.config())
+            self.peft.add_adapter(name, deepcopy(self.peft.peft_config["default"]))
         self._initialise(name)
         tuner.set_adapter([*older, name])
         tuner.set_requires_grad(older, requires_grad=False)
@@ -83,35 +106,38 @@ class PeftAdapter(Adapter, ABC):
             f"{name}/{key}": tensor
             for name in self.peft.peft_config
             for key, tensor in get_peft_model_state_dict(
-                self.peft, adapter_name=name, save_embedding_layers=False
+                self.peft, adapter_name=name, save_embedding_layers=self.replaces_embeddings
             ).items()
         }
 
     def load(self, state: Tensors) -> None:
         while len(self.peft.peft_config) < len({key.partition("/")[0] for key in state}):
             self.add_adapter()
-        shapes = {key: tensor.shape for key, tensor in self.state().items()}
-        state = {k: v for k, v in state.items() if k in shapes or not self._is_base_weight(k, v)}
-        for key in shapes.keys() | state.keys():
-            if key not in state or state[key].shape != shapes.get(key):
-                raise InputError(
-                    f"the saved adapter does not fit this model, at {key.partition('/')[2]}. Use "
-                    "the model that it was trained on."
-                )
         for name in self.peft.peft_config:
-            set_peft_model_state_dict(self.peft, strip_prefix(name, state), adapter_name=name)
+            if misfit := self._load_one(name, strip_prefix(name, state)):
+                raise InputError(
+                    f"the saved adapter does not fit this model, at {misfit}. Use the model that "
+                    "it was trained on."
+                )
 
-    def _is_base_weight(self, key: str, tensor: torch.Tensor) -> bool:
-        """Whether a saved tensor is a copy of a base weight, as PEFT saves for embeddings."""
-        own = self.peft.state_dict().get(key.partition("/")[2])
-        if own is None:
-            return False
-        if own.shape != tensor.shape or not torch.allclose(own, tensor.to(own), rtol=0.01):
-            raise InputError(
-                f"the saved adapter also replaces {key.partition('/')[2]}. Merge it into its "
-                "model, and give that."
-            )
-        return True
+    def _load_one(self, name: str, weights: Tensors) -> str | None:
+        """Load one adapter, and name a weight that has no place or no value: PEFT only warns."""
+        try:
+            result: Any = set_peft_model_state_dict(self.peft, weights, adapter_name=name)
+        except (RuntimeError, KeyError) as error:
+            return re.sub(r"(?s).*?size mismatch for ([^:]+):.*", r"\1", str(error))
+        if self.peft.peft_config[name].is_prompt_learning:
+            return None
+        own, missing = self.peft.state_dict(keep_vars=True), set(result.missing_keys)
+        loaded = {
+            id(tensor) for key, tensor in own.items() if key not in missing
+        }  # some are shared
+        needed = (k for k, v in own.items() if name in k.split(".") and v.requires_grad)
+        unset = (key for key in needed if id(own[key]) not in loaded)
+        # With resized embeddings, PEFT saves spare copies of a module that is trained in full.
+        spare = ("modules_to_save.weight", "original_module.weight")
+        unused = (key for key in result.unexpected_keys if not key.endswith(spare))
+        return next(chain(unused, unset), None)
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
@@ -139,6 +165,11 @@ class PeftAdapter(Adapter, ABC):
         return math.sqrt(update / weight) if math.isfinite(update) and weight else None
 
     def _delta(self, layer: Any, name: str) -> Any:
+        is_lora = isinstance(layer, LoraLayer) and name not in layer.lora_variant
+        if is_lora or isinstance(layer, CURLoRALinear):
+            return layer.get_delta_weight(name)  # which their quantised layers have too
+        if not hasattr(layer, "get_additive_delta"):  # before PEFT 0.22
+            raise NotImplementedError
         return layer.get_additive_delta(name)
 
     def merge(self) -> None:
@@ -158,14 +189,11 @@ class GenericPeftAdapter(PeftAdapter):
     alters_base_weights = True  # some do, as PiSSA does, and no setting says which
 
     def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
-        with model.eval_mode():
-            base = model.hidden(_PROBE)
+        self._base_output = self._probe(model)
         try:
             super().__init__(model, options, seed)
-            with model.eval_mode():
-                model.hidden(_PROBE)
-                with super().disabled():
-                    keeps_base = torch.equal(model.hidden(_PROBE), base)
+            self._probe(self.model)
+            self._check_disabling()
         except InputError:
             raise
         except Exception as error:  # each PEFT method raises its own kind of error
@@ -174,32 +202,39 @@ class GenericPeftAdapter(PeftAdapter):
                 f"this {options['config'].get('peft_type')} adapter does not fit "
                 f"{type(model.network).__name__}. PEFT says: {reason}"
             ) from None
-        trains_biases = options["config"].get("bias", "none") != "none"
-        self.can_be_disabled = keeps_base and not trains_biases
+
+    def _check_disabling(self) -> None:
+        with self.disabled():
+            keeps_base = torch.equal(self._probe(self.model), self._base_output)
+        self.can_be_disabled = keeps_base and self.options["config"].get("bias", "none") == "none"
+
+    @staticmethod
+    def _probe(model: LanguageModel) -> torch.Tensor:
+        with model.eval_mode():
+            return model.hidden([[5, 6, 7]])
 
     def config(self) -> PeftConfig:
-        settings = dict(self.options["config"])
-        kinds = {str(kind.value): config for kind, config in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
+        settings, network = dict(self.options["config"]), self.model.network
         kind = str(settings.pop("peft_type", "")).upper()
-        if kind not in kinds:
-            raise InputError(f'`config.peft_type`: PEFT has no "{kind}". {suggest(kind, kinds)}')
-        known = [field.name for field in fields(kinds[kind])]
+        if kind not in PEFT_CONFIGS:
+            remedy = suggest(kind, PEFT_CONFIGS)
+            raise InputError(f'`config.peft_type`: PEFT has no "{kind}". {remedy}')
+        known = known_settings(kind)
         for key in settings.keys() - set(known):
             raise InputError(f"`config.{key}`: {kind} has no such setting. {suggest(key, known)}")
-        if "target_modules" not in known or kind == "ADAPTION_PROMPT":
-            raise InputError(f"{kind} does not adapt weights. Choose one that does, such as VERA.")
-        if kind in _NEED_THEIR_OWN_LOOP or settings.get("init_lora_weights") in (
-            _INITIALISED_FROM_DATA
-        ):
+        refuse_untrainable(kind)
+        if settings.get("init_lora_weights") in _INITIALISED_FROM_DATA:
             raise InputError(f"this {kind} needs a training loop of its own. Choose another.")
         if settings.get("task_type") not in (None, "CAUSAL_LM") or settings.get("inference_mode"):
             raise InputError("`config`: leave out `task_type` and `inference_mode`.")
         # IA3's own default includes the feed-forward layer, which is part of that method.
         has_targets = settings.get("target_modules") or settings.get("target_parameters")
         if not has_targets and kind not in ("IA3", "LN_TUNING", "TRAINABLE_TOKENS"):
-            settings["target_modules"] = default_targets(self.model.network)
-        settings["task_type"] = None
-        return kinds[kind](**settings)
+            settings["target_modules"] = default_targets(network)
+        if "exclude_modules" in known and not settings.get("exclude_modules"):
+            settings["exclude_modules"] = outside_text_decoder(network)
+        config: PeftConfig = PEFT_CONFIGS[kind](**settings | {"task_type": None})
+        return config
 
 
 def _dense_weight(layer: Any) -> torch.Tensor:

@@ -11,7 +11,7 @@ from curlora.data.texts import start_tokens, token_stream
 from curlora.errors import InputError
 from curlora.evaluation.drift import drift, kl_divergence
 from curlora.methods.strategies.base import BuiltIn
-from curlora.model.language_model import generate
+from curlora.model.generation import generate
 from curlora.model.learner import Learner
 from curlora.tasks.base import Row, Task
 from curlora.tasks.head import HeadTask

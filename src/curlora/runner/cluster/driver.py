@@ -29,7 +29,8 @@ class RayExecutor(Executor):
             "num_cpus": cpus,
             "num_gpus": gpus,
             "max_retries": 0,
-            "max_calls": 0,
+            # A reused worker would keep its model, and its first GPU, which Ray counts as free.
+            "max_calls": 1 if gpus else 0,
         }
         offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if not any(has.get("CPU", 0) >= cpus and has.get("GPU", 0) >= gpus for has in offers):

@@ -14,6 +14,7 @@ import ray
 import torch
 from ray.cloudpickle import CloudPickler
 
+from curlora.data.checkpoints import ADAPTER_WEIGHTS
 from curlora.model.loading import choose_device, choose_dtype, quiet_libraries
 from curlora.progress import Progress
 from curlora.runner.execution import PendingRuns, advance_run
@@ -42,7 +43,8 @@ class Shipment:
         files = {}
         for path, place in places.items():
             for file in path.iterdir() if path.is_dir() else [path]:
-                if file.is_file() and file.suffix not in _UNSAFE_WEIGHTS:
+                is_read = file.suffix not in _UNSAFE_WEIGHTS or file.name in ADAPTER_WEIGHTS
+                if file.is_file() and is_read:
                     name = f"{place}/{file.name}" if path.is_dir() else place
                     files[name] = ray.put(file.read_bytes())
 
@@ -100,7 +102,7 @@ class Watcher:
         return Changes(written, [name for name in before if name not in self._seen])
 
 
-# Ray gives a worker run after run, and these keep the model loaded between them.
+# Ray gives a CPU worker run after run, and these keep the model loaded between them.
 _unpacked: dict[str, tuple[TemporaryDirectory[str], PendingRuns]] = {}
 
 

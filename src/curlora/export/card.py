@@ -1,0 +1,103 @@
+"""An export's model card: what it is, how to load it, and what was measured."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from curlora.config import TrainingConfig
+from curlora.model.loading import auto_class
+from curlora.report.escaping import escape_markdown
+from curlora.runner.stored import Stored
+from curlora.store.types import TaskInfo
+
+
+def model_card(
+    weights: Stored, stage: int, task: TaskInfo, form: str, classes: list[str] | None
+) -> str:
+    """Say what an export is, how to load it, and what was measured."""
+    base, run = weights.base, weights.run
+    header = {"library_name": "transformers" if form == "merged" else "peft"}
+    header["pipeline_tag"] = "text-classification" if classes else "text-generation"
+    header |= {} if base.folder else {"base_model": base.name}
+    trained = [name for planned in run.stages[:stage] for name in planned.tasks]
+    quantised = f", in {bits}" if (bits := base.settings.get("quantize")) else ""
+    peft_type = (weights.snapshot(stage).notes["peft_config"] or {}).get("peft_type")
+    loader = auto_class(weights.model_files).__name__
+    sections = [
+        "\n".join(["---", *(f"{k}: {json.dumps(v)}" for k, v in header.items()), "---"]),
+        f"# {escape_markdown(run.method)} for {escape_markdown(task.name)}",
+        f"{escape_markdown(base.name)} (revision {base.revision}{quantised}), fine-tuned with seed "
+        f"{run.seed} on: {escape_markdown(', '.join(trained)) or 'nothing yet'}.",
+        "## Use",
+        "\n".join(["```python", *_loading_code(form, classes, peft_type, loader), "```"]),
+        _input_steps(task.settings, weights.task(task).training, base.settings),
+        "## Measured results",
+        "From this one run, so they say nothing of the variance between seeds.",
+        "\n".join(_results_table(weights, stage, task)),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _loading_code(
+    form: str, classes: list[str] | None, peft_type: str | None, writer: str
+) -> Iterator[str]:
+    """Yield lines of Python that load the export from `folder`. `writer` loads its base model."""
+    loader = "AutoModelForSequenceClassification" if classes else writer
+    if form == "merged":
+        yield f"from transformers import {loader}, AutoTokenizer\n"
+        yield "tokenizer = AutoTokenizer.from_pretrained(folder)"
+        yield f"model = {loader}.from_pretrained(folder)"
+        return
+    if form == "peft" and peft_type == "CURLORA":
+        yield "import curlora.adapter  # registers CURLoRA with PEFT"
+    yield "from peft import PeftConfig, PeftModel"
+    also = "" if classes else ", GenerationConfig"
+    yield f"from transformers import {loader}, AutoTokenizer{also}\n"
+    yield "tokenizer = AutoTokenizer.from_pretrained(folder)"
+    yield "saved = PeftConfig.from_pretrained(folder)"
+    arguments = "saved.base_model_name_or_path, revision=saved.revision"
+    if classes:
+        names = repr(dict(enumerate(classes))).replace("`", r"\x60").replace("<", r"\x3c")
+        yield f"base = {loader}.from_pretrained(\n    {arguments}, id2label={names}\n)"
+        yield "base.config.get_text_config().pad_token_id = tokenizer.pad_token_id"
+    else:
+        yield f"base = {loader}.from_pretrained({arguments})"
+        yield "base.generation_config = GenerationConfig.from_pretrained(folder)"
+    yield "model = PeftModel.from_pretrained(base, folder)"
+
+
+def _input_steps(settings: dict[str, Any], training: TrainingConfig, model: dict[str, Any]) -> str:
+    steps = ["Strip the space around each text."] * training.strip_text
+    if prompt := settings.get("prompt"):
+        steps.append(f"Put the texts into the prompt {escape_markdown(repr(prompt))}.")
+    elif len(settings.get("text", ())) > 1:
+        how = f"joined by {escape_markdown(repr(training.pair_separator))}"
+        how = "to the tokenizer as a pair" if training.pair_separator is None else how
+        steps.append(f"Give {escape_markdown(' and '.join(settings['text']))} {how}.")
+    if settings.get("chat") or settings.get("messages"):
+        arguments = model.get("chat_template_kwargs")
+        given = f", with {escape_markdown(repr(arguments))}" if arguments else ""
+        steps.append(f"Apply the chat template{given}.")
+    if training.readout == "last_position":
+        steps.append("The head was trained at padded positions; Transformers reads the last token.")
+    steps.append(f"Inputs were cut to {training.max_length} tokens, the longest text first.")
+    return " ".join(steps)
+
+
+def _results_table(weights: Stored, stage: int, exported: TaskInfo) -> Iterator[str]:
+    folders = weights.folder.stages(weights.run)
+    before, after = (folders[number].evaluation().summary() for number in (0, stage))
+    # Under `isolated`, the other figures come from weights that this export does not have.
+    is_isolated = weights.run.traits.is_isolated
+    titles = {
+        f"score/{task.name}": f"{task.name}, {task.metric} on {task.eval.rows:,} rows"
+        for task in ([exported] if is_isolated else weights.manifest.tasks)
+        if f"score/{task.name}" in after
+    }
+    for text in [] if is_isolated else weights.manifest.texts:
+        title = f"{text.name}, perplexity on {text.scored_tokens:,} tokens"
+        titles[f"perplexity/{text.name}"] = title
+    yield "| | before training | this export |\n|---|---:|---:|"
+    for key, title in titles.items():
+        cells = (f"{values[key]:.3f}" if key in values else "" for values in (before, after))
+        yield f"| {escape_markdown(title)} | {' | '.join(cells)} |"

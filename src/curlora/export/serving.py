@@ -1,0 +1,98 @@
+"""Write the files by which a server reads and ends text as the run did, in Transformers 4 or 5."""
+
+import json
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from curlora.data.model_files import ModelFiles
+
+_TOKENIZER_FILES = (
+    *("tokenizer*", "*token*.json", "tekken.json", "vocab.*", "merges.txt", "*.model"),
+    *("chat_template.*", "additional_chat_templates/*", "tokenization_*.py"),
+)
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+_OLDER_NAMES = {
+    "gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+}
+
+
+def copy_tokenizer(base: ModelFiles, tokenizer: Any, folder: Path) -> None:
+    """Copy the base model's own tokenizer and processor files, and set the padding.
+
+    Args:
+        base: The base model.
+        tokenizer: Its tokenizer, with the padding that the export needs.
+        folder: The export.
+    """
+    source = (base.find("config.json") or Path()).parent
+    files = {file for pattern in _TOKENIZER_FILES for file in source.glob(pattern)}
+    files |= set(
+        filter(None, map(base.find, _PROCESSOR_FILES if "text_config" in base.config else ()))
+    )
+    for file in filter(Path.is_file, files):
+        (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+    if not (folder / "tokenizer.json").exists():
+        tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    with _edited(folder / "tokenizer_config.json") as settings:
+        # An adapter's folder has no config.json to tell the class by.
+        kind = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
+        settings |= {"tokenizer_class": kind, "padding_side": tokenizer.padding_side}
+        settings["pad_token"] = settings.get("pad_token") or tokenizer.pad_token
+        if isinstance(settings.get("extra_special_tokens"), list):  # Transformers 4 wants a mapping
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+
+
+def write_end_tokens(own: Any, trained: Collection[int], folder: Path) -> None:
+    """Write the model's generation settings, so that they also stop where training taught it to.
+
+    Args:
+        own: The base model's `GenerationConfig`.
+        trained: The tokens that end a reply in the run's tasks.
+        folder: The export.
+    """
+    first = own.eos_token_id
+    ends = [first] if isinstance(first, int) else list(first or ())
+    with _edited(folder / "generation_config.json") as settings:
+        settings |= json.loads(own.to_json_string())
+        if added := sorted(set(trained) - set(ends)):
+            settings["eos_token_id"] = ends + added
+            settings.pop("_from_model_config", None)  # which would let config.json overrule it
+
+
+def add_older_rope_settings(path: Path) -> None:
+    """Also write `rope_parameters` under the names that Transformers 4 reads.
+
+    It would otherwise take its own defaults, without a warning.
+
+    Args:
+        path: A config.json.
+    """
+    with _edited(path) as whole:
+        config = whole.get("text_config") or whole
+        rope = dict(config.get("rope_parameters") or {})
+        if config.get("model_type") == "gemma3_text":
+            config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+            rope = dict(rope["full_attention"])
+        if "rope_theta" not in rope:
+            return
+        for key in {"rope_theta", "partial_rotary_factor"} & rope.keys():
+            config[_OLDER_NAMES.get(config["model_type"], {}).get(key, key)] = rope.pop(key)
+        if config["model_type"] == "phi3" and "long_factor" in rope:  # it allows no other key
+            rope = {"type": "longrope"} | {k: rope[k] for k in ("short_factor", "long_factor")}
+        if rope.get("rope_type") != "default":
+            config["rope_scaling"] = rope
+
+
+@contextmanager
+def _edited(path: Path) -> Iterator[dict[str, Any]]:
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    yield settings
+    path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

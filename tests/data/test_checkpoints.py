@@ -1,0 +1,57 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from curlora.config import ModelSettings
+from curlora.data.checkpoints import expand_checkpoints, falling_steps, other_base
+from curlora.data.model_files import ModelFiles, find_model
+
+COMMIT = "abc123" + "0" * 34
+GPT2 = ModelFiles(ModelSettings(name="openai-community/gpt2"), {}, commit=COMMIT)
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "is_same"),
+    [
+        ("openai-community/gpt2", None, True),
+        ("gpt2", "main", True),
+        ("openai-community/gpt2", "abc123", True),
+        (f"/cache/hub/models--openai-community--gpt2/snapshots/{COMMIT}", None, True),
+        ("openai-community/gpt2", "def456", False),
+        ("someone-else/gpt2", None, False),
+        ("openai-community/gpt2-large", None, False),
+        ("/content/gpt2", None, False),
+        (None, None, False),
+    ],
+)
+def test_a_base_on_the_hub(tmp_path, name, revision, is_same):
+    said = other_base({"base_model_name_or_path": name, "revision": revision}, tmp_path, GPT2)
+    assert (said is None) == is_same
+    assert is_same or ("put on openai-community/gpt2" in said and (name or "not name") in said)
+
+
+def test_a_local_base_is_known_by_its_weights(tmp_path, tiny_model):
+    base, recorded = (
+        find_model(ModelSettings(name=str(tiny_model)), Path()),
+        {"base_model_name_or_path": "copy"},
+    )
+    shutil.copytree(tiny_model, tmp_path / "copy")
+    assert other_base(recorded, tmp_path / "out/checkpoint-5", base) is None
+    (tmp_path / "copy/model.safetensors").write_bytes(b"merged")
+    assert "was trained on copy" in other_base(recorded, tmp_path / "out/checkpoint-5", base)
+
+
+def test_a_trainer_s_folder_gives_its_checkpoints_in_step_order(tmp_path):
+    steps = [tmp_path / f"checkpoint-{step}" for step in (50, 500, 1000)]
+    for folder in steps:
+        folder.mkdir()
+        (folder / "adapter_config.json").touch()
+    names = list(map(str, steps))
+    assert list(expand_checkpoints([str(tmp_path), "us/model"])) == [*names, "us/model"]
+    (tmp_path / "adapter_config.json").touch()
+    assert list(expand_checkpoints([str(tmp_path)])) == [str(tmp_path)]
+    assert list(expand_checkpoints([f"{tmp_path}/checkpoint-*"])) == names
+    assert not list(falling_steps([*names, "second-task/checkpoint-10"]))
+    [said] = falling_steps(sorted(names))
+    assert said.startswith("checkpoint-1000 is given before checkpoint-50,")

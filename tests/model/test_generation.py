@@ -1,0 +1,41 @@
+import random
+
+import pytest
+import torch
+
+from curlora.model.generation import generate
+from curlora.model.loading import prepare_model
+from curlora.model.packing import PACKED_FAMILIES
+from tests.support import tiny_network, tiny_tokenizer
+
+ENDS = list(range(0, 512, 25))  # so that rows end at different times
+
+
+def prompts():
+    draw = random.Random(0)
+    own = [draw.choices(range(2, 512), k=draw.randint(1, 12)) for _ in range(9)]
+    return [*([7, 8, 9, *tokens] for tokens in own), [7, 8], [7, 8], [300]]
+
+
+@pytest.mark.parametrize("family", sorted(PACKED_FAMILIES))
+def test_a_batch_writes_what_transformers_does_for_each_row_alone(family):
+    stock, expected = tiny_network(family), []
+    for prompt in prompts():
+        whole = stock.generate(torch.tensor([prompt]), max_new_tokens=45, eos_token_id=ENDS)
+        expected.append([t for t in whole[0, len(prompt) :].tolist() if t not in ENDS])
+    assert len(set(map(len, expected))) > 1 and max(map(len, expected)) > 32
+    model = prepare_model(tiny_network(family), tiny_tokenizer())
+    assert generate(model, prompts(), 45, ENDS) == expected
+
+
+def test_a_stop_string_may_span_tokens():
+    model = prepare_model(tiny_network("llama"), tiny_tokenizer())
+    whole = generate(model, prompts(), 30, ())
+    decode = model.tokenizer.decode
+    pairs = (decode(row[n : n + 2]) for row in whole for n in range(5, 25))
+    stop = next(pair for pair in pairs if pair.isascii() and len(pair) > 3)
+    ends = [next((n for n in range(31) if stop in decode(row[:n])), 30) for row in whole]
+    assert min(ends) < 30
+    assert generate(model, prompts(), 30, (), [stop]) == [
+        r[:n] for r, n in zip(whole, ends, strict=True)
+    ]
