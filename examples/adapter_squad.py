@@ -49,7 +49,7 @@ trainer = trl.SFTTrainer(
         per_device_train_batch_size=4,
         learning_rate=5e-3,
         bf16=False,  # very slow on most CPUs
-        activation_checkpointing=False,
+        gradient_checkpointing=False,
         save_strategy="no",
     ),
     train_dataset=data["train"],

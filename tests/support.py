@@ -64,6 +64,8 @@ def tiny_network(family="gpt2", *, seed=0, attention=None, **changes):
     common = {"vocab_size": 512, "max_position_embeddings": 256, "initializer_range": 0.2}
     tokens = {"eos_token_id": 0, "bos_token_id": 1, "pad_token_id": None}
     config = AutoConfig.for_model(family, **common | tokens | SHAPES.get(family, _SMALL) | changes)
+    if family == "gemma2":  # as `load_network` does, for its soft-capping
+        attention = attention or "eager"
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()

@@ -83,9 +83,7 @@ def test_gradient_checkpointing_gives_the_same_gradients(family, reentrant):
         return u_gradients(model.train())
 
     base = tiny(family)
-    base.activation_checkpointing_enable(
-        activation_checkpointing_kwargs={"use_reentrant": reentrant}
-    )
+    base.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
     assert_close(gradients(adapt(base)), gradients(adapt(tiny(family))))
 
 

@@ -129,3 +129,33 @@ def test_gradient_checkpointing_changes_no_result(experiment, tmp_path):
         assert second.perplexity.after_task[-1] == pytest.approx(
             first.perplexity.after_task[-1], rel=1e-4
         )
+
+
+def test_a_run_keeps_the_layers_that_it_began_with(experiment, tmp_path, monkeypatch):
+    experiment["model"] = str(save_tiny_model(tmp_path / "llama", "llama"))
+    experiment["methods"] = experiment["methods"][1:]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("curlora.adapter.config._QKV_NAMES", {"q_proj"})
+        run(experiment, tmp_path / "whole")
+        run(experiment | {"tasks": experiment["tasks"][:1]}, tmp_path / "resumed")
+    pairs = zip(
+        *(run(experiment, tmp_path / out).runs for out in ("whole", "resumed")), strict=True
+    )
+    for whole, resumed in pairs:
+        assert (resumed.status, resumed.perplexity.after_task[-1]) == (
+            "done",
+            whole.perplexity.after_task[-1],
+        )
+
+
+def test_blocks_that_the_default_targets_miss_are_counted(
+    cli, experiment, experiment_file, tmp_path
+):
+    shape = {
+        "layer_types": ["conv", "full_attention"],
+        "num_key_value_heads": 2,
+        "intermediate_size": 48,
+    }
+    experiment["model"] = save_tiny_model(tmp_path / "hybrid", "lfm2", **shape)
+    done = cli("run", experiment_file(experiment), "--method", "lora-4", "--out", tmp_path / "out")
+    assert "lora-4: adapts 1 of the model's 2 blocks" in done.err

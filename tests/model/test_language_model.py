@@ -142,7 +142,7 @@ def test_gradient_checkpointing_replays_each_batch_with_its_own_layout(tokenizer
         model = prepare_model(tiny_network("gpt2"), tokenizer)
         model.network.requires_grad_()
         if checkpointing:
-            model.network.activation_checkpointing_enable()
+            model.network.gradient_checkpointing_enable()
         calls = []
         model.network.base_model.h[0].ln_1.register_forward_hook(lambda *_, c=calls: c.append(1))
         with model.training(dropout=False):

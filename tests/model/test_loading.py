@@ -146,3 +146,9 @@ def test_every_tokenizer_file_counts_in_the_revision_unless_a_folder_knew_it_wit
     assert len({as_first_released, first, files().revision()}) == 3
     assert replace(files(), known_as=as_first_released).revision() == as_first_released
     assert replace(files(), known_as=first).revision() != first
+
+
+def test_gemma_2_keeps_its_soft_capping(tmp_path):
+    model, tokens = load(save_tiny_model(tmp_path, "gemma2")), list(range(5, 25))
+    expected = tiny_network("gemma2", attention="eager")(torch.tensor([tokens])).logits[0]
+    torch.testing.assert_close(model.logits(model.hidden([tokens], [20])), expected)

@@ -1,7 +1,11 @@
 """A real two-node Ray cluster on 127.0.0.1, with usage statistics and the dashboard off."""
 
+import os
+import re
 import socket
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,8 +40,7 @@ def address():
         from ray.cluster_utils import Cluster
 
         node = {"num_cpus": 1, "node_ip_address": "127.0.0.1"}
-        head = node | {"include_dashboard": False}
-        cluster = Cluster(True, head_node_args=head, enable_token_auth=False)
+        cluster = Cluster(True, head_node_args=node | {"include_dashboard": False})
         try:
             cluster.add_node(**node)
             yield cluster.address
@@ -91,8 +94,50 @@ def test_results_equal_the_local_ones_through_a_lost_worker_and_a_restarted_driv
         run(experiment, tmp_path / "other", ray=address, gpus_per_run=2)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray's clusters are for Linux")
+def test_the_manual_s_commands_start_a_head_with_ray_s_own_authentication(
+    experiment, experiment_file, tmp_path, monkeypatch
+):
+    manual = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    lines = re.findall(r"(?m)^    (ray [^#]*)", manual.replace("6379", port))
+    token, head, _ = map(str.split, lines)  # Ray refuses to join a node while held to loopback
+    head += ["--include-dashboard=false", "--node-ip-address=127.0.0.1", "--block"]
+    train = [
+        "curlora",
+        "run",
+        experiment_file(experiment),
+        "--method",
+        "frozen",
+        "--out",
+        tmp_path / "out",
+    ]
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    monkeypatch.delenv("RAY_AUTH_MODE", raising=False)
+    with loopback_only():
+        Path.home().joinpath(".ray/auth_token").unlink()
+        subprocess.run(token, check=True, capture_output=True)
+        with subprocess.Popen(head, stdout=subprocess.PIPE, text=True) as node:
+            try:
+                assert any("Ray runtime started" in line for line in node.stdout)
+                subprocess.run([*train, "--ray", f"127.0.0.1:{port}"], check=True)
+            finally:
+                node.terminate()
+    assert curlora.load_results(tmp_path / "out").runs[0].status == "done"
+
+
 def test_a_dead_address_is_refused(experiment, tmp_path):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(curlora.InputError, match="nothing answers there"):
             run(experiment, tmp_path / "out", ray=f"127.0.0.1:{reserved.getsockname()[1]}")
+
+
+@pytest.mark.parametrize(("gpus", "calls"), [(0, 0), (1, 1)])
+def test_a_worker_with_a_gpu_takes_one_run(monkeypatch, gpus, calls):
+    from curlora.runner.cluster.driver import RayExecutor
+
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": 1, "GPU": 1}}])
+    assert RayExecutor("auto", 1, gpus)._remote(lambda: None)._max_calls == calls

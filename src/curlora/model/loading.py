@@ -88,7 +88,7 @@ def load_model(
     if _reads_ahead(model):
         raise not_causal_error(files.settings.name, type(network).__name__)
     if files.settings.gradient_checkpointing:
-        # Transformers renamed it after 5.17.
+        # Transformers renamed it in 5.23.
         getattr(network, "activation_checkpointing_enable", network.gradient_checkpointing_enable)()
         # It adds a hook that makes even a frozen model's activations need gradients.
         network.disable_input_require_grads()

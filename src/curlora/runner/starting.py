@@ -123,13 +123,13 @@ def _from_peft(folder: Path, base: ModelFiles) -> StartingPoint:
     }
     if saved := config.get("modules_to_save"):
         config["modules_to_save"] = [name for name in saved if name not in _CLASSIFIERS] or None
-    known = {key: value for key, value in config.items() if key in known_settings(kind)}
+    unknown = [key for key in config if key not in known_settings(kind)]
     notices = ["its classification head is not used."] * (len(kept) < len(weights))
-    notices += _unused_parts([key for key in config if key not in known], list(kept))
+    notices += _unused_parts(unknown, list(kept))
     notices += filter(None, [added_tokens(folder, base)])
     problem = other_base(recorded, folder, base)
     return StartingPoint(
-        Snapshot(add_prefix("adapter/default", kept), {"heads": {}, "peft_config": known}),
+        Snapshot(add_prefix("adapter/default", kept), {"heads": {}, "peft_config": config}),
         digest(_sorted_lists(config), file_digest(files[0])),
         [f"{folder}: {notice}" for notice in notices],
         [make_finding("other-base", f"{folder}: {problem}")] if problem else [],

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import GenerationConfig
 
 from curlora.errors import InputError
-from curlora.methods.adapters.peft_adapter import PEFT_CONFIGS, GenericPeftAdapter
+from curlora.methods.adapters.peft_adapter import PEFT_CONFIGS, GenericPeftAdapter, known_settings
 from curlora.model.language_model import LanguageModel
 from curlora.model.tensors import Tensors
 
@@ -30,7 +30,9 @@ class SavedAdapter(GenericPeftAdapter):
         super().__init__(model, options, seed)
 
     def config(self) -> PeftConfig:
-        settings, network = dict(self.options["config"]), self.model.network
+        saved, network = self.options["config"], self.model.network
+        known = known_settings(saved["peft_type"])  # another version of PEFT may have saved it
+        settings = {key: value for key, value in saved.items() if key in known}
         state = renamed_for(network, self.options["state"])
         if state.keys() != self.options["state"].keys():
             layers = {re.sub(r".*?/base_model\.model\.|\.weight$", "", key) for key in state}
