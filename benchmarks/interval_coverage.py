@@ -1,11 +1,11 @@
-"""The table of coverage and false alarms in docs/metrics.md.
+"""The tables of coverage, false alarms and power in docs/metrics.md.
 
 python -m benchmarks.interval_coverage [TRIALS]
 """
 
 import sys
 
-from tests.analysis.simulation import World
+from tests.analysis.simulation import World, detections
 
 WORLDS = {
     "1 seed, no seed noise": World(seeds=1, seed_spread=0),
@@ -25,3 +25,8 @@ if __name__ == "__main__":
     for name, world in WORLDS.items():
         shares = [*world.coverage(trials), world.false_alarms(trials)]
         print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
+    print("\n| rows that do the same in every seed | a 3-point fall is found | false alarms |")
+    print("|---|---|---|")
+    for shared in (0, 0.5, 0.8, 1):
+        power, alarms = (detections(fall, 4 * trials, shared) for fall in (0.03, 0))
+        print(f"| {shared:.0%} | {power:.1%} | {alarms:.1%} |", flush=True)

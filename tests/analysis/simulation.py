@@ -12,7 +12,7 @@ from curlora.analysis.intervals import estimate
 from curlora.analysis.paired import trajectories
 from curlora.analysis.study import Study
 from curlora.store.types import Windows
-from tests.analysis.synthetic import answers, make_records, make_run, score
+from tests.analysis.synthetic import answers, make_records, make_run, score, two_tasks
 
 
 @dataclass(frozen=True)
@@ -85,3 +85,23 @@ class World:
             run.stages[-1].windows["prose"] = Windows(-final * tokens, tokens)
             runs.append(run)
         return runs
+
+
+def detections(fall, trials, shared=0.0, seeds=3, rows=1000, changing=0.1):
+    """How often `these_runs` finds a change, when a share of the rows changes in each seed.
+
+    Args:
+        fall: How much more likely a row is to be lost than gained.
+        shared: The chance that a row does the same in every seed.
+    """
+    random, found = np.random.default_rng(0), 0
+    lost, gained = (changing + fall) / 2, (changing - fall) / 2
+    for _ in range(trials):
+        common, is_shared, runs = random.random(rows), random.random(rows) < shared, []
+        for seed in range(seeds):
+            draw = np.where(is_shared, common, random.random(rows))
+            before, after = draw < 1 - gained, draw >= lost
+            runs.append(two_tasks("m", answers(before), answers(after), seed=seed))
+        [test] = [c for c in compare(Study(make_records(runs))) if c.measure == "backward_transfer"]
+        found += test.these_runs.verdict in (["lower"] if fall else ["lower", "higher"])
+    return found / trials

@@ -7,7 +7,7 @@ import numpy as np
 from curlora.analysis.results import summarise
 from curlora.analysis.study import Study
 from curlora.hashing import digest
-from curlora.store.files import write_columns, write_predictions
+from curlora.store.files import write_columns, write_predictions, write_windows
 from curlora.store.folder import RunFolder, write_json
 from curlora.store.types import (
     EvalItem,
@@ -149,7 +149,7 @@ def write_folder(path, records):
             for task, rows in stage.predictions.items():
                 write_predictions(files.evaluation_file(EvalItem("scores", task)), rows, "k")
             for text, found in stage.windows.items():
-                write_columns(files.evaluation_file(EvalItem("perplexity", text)), vars(found), "k")
+                write_windows(files.evaluation_file(EvalItem("perplexity", text)), found, "k")
             if getattr(stage, "info", None):
                 write_json(files.info_file, stage.info)
                 write_columns(files.steps_file, stage.steps, "k")

@@ -8,7 +8,7 @@ from curlora.analysis import intervals
 from curlora.analysis.intervals import by_seed, estimate_difference, holm
 from curlora.analysis.paired import trajectories
 from curlora.store.types import Predictions, Windows
-from tests.analysis.simulation import World
+from tests.analysis.simulation import World, detections
 from tests.analysis.synthetic import answers, make_records, make_run, score, two_tasks, windows
 
 RANDOM = np.random.default_rng
@@ -149,3 +149,8 @@ def test_intervals_cover_a_known_truth(world):
 
 def test_equal_methods_rarely_raise_an_alarm_with_three_seeds():
     assert World(seed_spread=0.25).false_alarms(trials=800) <= 0.07
+
+
+def test_these_runs_find_three_points_and_raise_few_false_alarms():
+    assert detections(0.03, trials=200, shared=0.5) >= 0.9
+    assert detections(0.0, trials=200, shared=0.5) <= 0.05 + 0.03  # two standard errors

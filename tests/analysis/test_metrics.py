@@ -22,6 +22,7 @@ def test_every_metric_by_hand():
             "backward_transfer": (-0.2 - 0.05) / 2,
             "forgetting": (0.3 + 0.05) / 2,
             "perplexity_ratio": 1.25,
+            "short_perplexity_ratio": None,
             "forward_transfer": (0.1 + 0.3) / 2,
             "intransigence": 0.1,
         }

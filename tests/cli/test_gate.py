@@ -68,8 +68,8 @@ def write_folder(path, right=RIGHT, statuses=("done",), perplexity=22.0, rows="r
                 files.write_predictions(stage.evaluation_file(EvalItem("scores", task)), found, "k")
             if level:
                 windows = Windows(np.full(2, -10 * np.log(level)), np.full(2, 10))
-                files.write_columns(
-                    stage.evaluation_file(EvalItem("perplexity", "prose")), vars(windows), "k"
+                files.write_windows(
+                    stage.evaluation_file(EvalItem("perplexity", "prose")), windows, "k"
                 )
     return path
 

@@ -1,5 +1,7 @@
 from itertools import combinations
 
+import pytest
+
 from curlora.report.html.charts import Chart, Point, Series, Style, place_labels
 
 
@@ -20,3 +22,18 @@ def test_a_label_at_the_left_edge_turns_inward():
     [label] = place_labels(chart)
     assert label.text == "a long settin\N{HORIZONTAL ELLIPSIS}"
     assert label.x > chart.x(0)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"checkpoint-{step}" for step in (500, 1000, 1500, 2000, 2500)],
+        [f"support-tickets-{month}-relabelled" for month in ("january", "february", "march")],
+        [f"customer-{n}-support-tickets-2026" for n in range(30)],
+    ],
+)
+def test_long_stage_names_stay_distinct(names):
+    labels = [label for _, label in Chart("", "x", "y", [], names).x.ticks]
+    assert len(set(labels)) == len(labels) >= min(len(names), 10)
+    assert labels[0] in ("500", "january", "0") or labels[0].endswith("-500")
+    assert max(map(len, labels)) * len(labels) <= 75

@@ -6,8 +6,9 @@ from html.parser import HTMLParser
 
 import pytest
 
-from curlora.report.formats import as_csv, as_latex, as_markdown
+from curlora.report.formats import as_csv, as_markdown
 from curlora.report.html import as_html
+from curlora.report.latex import as_latex
 from curlora.report.report import Report
 from curlora.store.types import Stage
 from tests.analysis.synthetic import answers, make_records, make_run, two_tasks
@@ -94,7 +95,7 @@ def generation():
         (unfinished, ["new: 1 of 1 runs failed (seed 0): out of memory", "old: Of 1 run, 1 unfin"]),
         (not_started, ["none is done"]),
         (no_runs, ["There are no runs"]),
-        (checkpoints, ["w after step-200", "it fell from the untrained model (-40.0 points"]),
+        (checkpoints, ["w after step-200", "It fell on w, which is never trained (-40.0 points"]),
         (generation, ["a (log likelihood) after b", "earlier tasks (-1.000,", "[mixed-scales]"]),
     ],
 )

@@ -10,9 +10,11 @@ import pytest
 
 import curlora
 from curlora.config import load_experiment
-from curlora.report.formats import as_csv, as_latex, as_markdown
+from curlora.report.formats import as_csv, as_markdown
 from curlora.report.html import as_html
-from curlora.report.score_tables import main_tables, published_tables
+from curlora.report.latex import as_latex
+from curlora.report.published import published_tables
+from curlora.report.score_tables import main_tables
 from tests.analysis.synthetic import make_run
 from tests.report.rendering import as_text, report_on
 from tests.support import run

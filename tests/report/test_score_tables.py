@@ -3,8 +3,8 @@ import re
 from curlora.config import load_experiment
 from curlora.config.saving import task_settings
 from curlora.report.formats import as_latex
+from curlora.report.published import published_tables
 from curlora.report.report import Report
-from curlora.report.score_tables import published_tables
 from tests.analysis.synthetic import make_records, make_run, two_tasks
 from tests.report.rendering import report_on
 
@@ -13,7 +13,7 @@ def test_methods_by_orders_with_the_deviation_over_seeds():
     scores = {(0, 0): 0.6, (1, 0): 0.8, (0, 1): 0.5, (1, 1): 0.5}
     runs = [two_tasks("m", x, x, seed=seed, order=order) for (seed, order), x in scores.items()]
     cells = [("0.700", "0.141"), ("0.500", "0.000"), ("0.600", "0.071")]
-    row = " & ".join(rf"{mean} {{\scriptsize $\pm${deviation}}}" for mean, deviation in cells)
+    row = " & ".join(rf"${mean}$ {{\scriptsize $\pm {deviation}$}}" for mean, deviation in cells)
     assert f"m & {row} \\\\" in as_latex(report_on(*runs))
 
 

@@ -18,7 +18,9 @@ def test_the_answer_comes_first_and_the_papers_table_after_it():
         r"Perplexity rose from 40.00 to 60.00 \(1.50 times.*",
         lora,
     )
-    assert re.search("no detectable gain over frozen.*no detectable forgetting", curlora)
+    assert re.search(
+        "as much as frozen to within 2 points.*too few rows to tell whether it forgot", curlora
+    )
     assert "no difference" not in text.lower()
     assert "seed variance is not included" in caveats
     assert re.search(r"majority +frozen +lora +curlora", table)

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from curlora.analysis.wording import make_finding
 from curlora.config import Experiment, Method
+from curlora.config.tasks import TEXT_METRICS
 from curlora.config.training import INPUT_SETTINGS
 from curlora.data.examples import Example, TaskData, spread
 from curlora.data.giveaways import giveaway
@@ -45,7 +46,9 @@ def run_checks(
     for data in tasks:
         groups = {example.group for example in data.eval.examples} - {None}
         classes = data.eval.counts if data.classes else {}
-        found += evaluation_findings(data.name, len(data.eval), classes, len(groups))
+        spec = data.task.spec
+        is_share = data.task.metric in TEXT_METRICS if spec.generates else spec.has_labels
+        found += evaluation_findings(data.name, len(data.eval), classes, len(groups), is_share)
         found += _giveaways(data)
         found += _untrained_classes(data, tasks)
         found += _by_method("reads-padding", data, methods, _reads_padding)
@@ -59,7 +62,7 @@ def run_checks(
 
 
 def evaluation_findings(
-    task: str, rows: int, classes: Mapping[str, int], groups: int
+    task: str, rows: int, classes: Mapping[str, int], groups: int, is_share: bool
 ) -> Iterator[Finding]:
     """Report an evaluation split with only one class, or with too few rows or groups."""
     if len(classes) == 1:
@@ -71,7 +74,10 @@ def evaluation_findings(
     if (units := groups or rows) < ENOUGH_ROWS:
         size = f"{rows:,} evaluation rows" + (f" in {groups} groups" if groups else "")
         margin = min(50, 98 / math.sqrt(units))  # 1.96 standard errors of a 50% accuracy
-        evidence = f"{task}: with {size}, a score can be off by {margin:.0f} points in 100."
+        off = (
+            f"{margin:.0f} points in 100" if is_share else f"{margin / 50:.1f} standard deviations"
+        )
+        evidence = f"{task}: with {size}, a score can be off by {off}."
         yield make_finding("eval-too-small", evidence, task=task)
 
 

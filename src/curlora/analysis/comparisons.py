@@ -1,28 +1,72 @@
 """Run a report's paired tests, and correct each family of them with Holm's method."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import combinations
-from typing import Literal
+from statistics import fmean
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from curlora.analysis import intervals, metrics
-from curlora.analysis.intervals import ALPHA, BySeed, Estimate, estimate
+from curlora.analysis.intervals import ALPHA, BySeed, Estimate, Samples, by_seed, estimate_sum
 from curlora.analysis.metrics import Measure
 from curlora.analysis.paired import PairedStatistic, Trajectory, minus
 from curlora.analysis.study import MethodRuns, Study
-from curlora.analysis.wording import format_magnitude, format_signed
+from curlora.analysis.wording import describe_interval
 
 Question = Literal["learning", "retention", "perplexity", "methods"]
+Outcome = Literal["higher", "lower", "not detectable", "untested"]
 
 UNTRAINED = "the untrained model"
 ALL_PAIRS_UP_TO = 16
 """With more methods than this, each is compared with the best one only."""
+SMALL = 0.02
+"""The largest change that counts as small: 2 points, or 2% of a perplexity or another score."""
+_FOR_POWER = 1.43  # how many half-widths a change must be, to be detected four times in five
+
+
+class TheseRuns(BaseModel):
+    """Whether the models that were trained differ. Only the evaluation rows are noise here.
+
+    Args:
+        estimate: The mean over the runs. Its interval is uncorrected.
+        p_adjusted: The p-value after Holm's correction; None if there is no interval.
+        verdict: At the 5% level after that correction.
+        by_seed: Each seed's own figure, unless two methods with other seeds are compared.
+        within: If nothing is detectable and the whole interval is small: its furthest end, as a
+            difference, or as a share of the perplexity.
+        rows_needed: If nothing is detectable and the interval is not small: about how many rows
+            a task, or tokens, would settle it.
+    """
+
+    estimate: Estimate
+    p_adjusted: float | None = None
+    verdict: Outcome = "untested"
+    by_seed: dict[int, float] = {}
+    within: float | None = None
+    rows_needed: int | None = None
+
+    @classmethod
+    def of(cls, samples: Samples, small: float = SMALL) -> "TheseRuns":
+        """Estimate a change, and say how well the rows bound it. `judge` gives the verdict."""
+        found = estimate_sum(samples, with_seeds=False)
+        these, size = cls(estimate=found, by_seed=found.by_seed), abs(found.value)
+        if found.high is None:
+            return these
+        if size + (margin := found.high - found.value) <= small:
+            these.within = size + margin
+            return these
+        rows = fmean(part.rows for part in next(iter(samples[0].values())).errors.values())
+        # Either the change shows, or it is shown to be small.
+        needed = max(1.5, (margin / max(size / _FOR_POWER, small - size)) ** 2) * rows
+        these.rows_needed = int(float(f"{needed:.2g}"))
+        return these
 
 
 class Comparison(BaseModel):
-    """One paired test.
+    """One paired test, of the method and of these runs.
 
     Args:
         question: "learning" (against a control), "retention" (the end against just after
@@ -31,9 +75,11 @@ class Comparison(BaseModel):
         method: The method that is tested.
         against: Another method or "the untrained model"; None for its own earlier stage.
         task: A task or a perplexity text; None for the mean over tasks.
-        estimate: A difference of scores, or a ratio of perplexities. Its interval is uncorrected.
+        estimate: A difference of scores, or a ratio of perplexities. Its interval covers other
+            seeds too, and is uncorrected.
         p_adjusted: The p-value after Holm's correction; None if there is no interval.
         verdict: How `method` compares, at the 5% level after that correction.
+        these_runs: The same for the models that were trained. None in an older results.json.
     """
 
     question: Question
@@ -43,7 +89,8 @@ class Comparison(BaseModel):
     task: str | None = None
     estimate: Estimate
     p_adjusted: float | None = None
-    verdict: Literal["higher", "lower", "not detectable", "untested"] = "untested"
+    verdict: Outcome = "untested"
+    these_runs: TheseRuns | None = None
 
     @property
     def is_ratio(self) -> bool:
@@ -52,48 +99,85 @@ class Comparison(BaseModel):
     @property
     def hedged_verdict(self) -> str:
         """The verdict, or "maybe higher" or "maybe lower" if only the correction prevents one."""
-        no_change = 1 if self.is_ratio else 0
-        low, high = self.estimate.interval or (no_change, no_change)
-        if self.verdict == "not detectable" and (low > no_change or high < no_change):
-            return "maybe higher" if low > no_change else "maybe lower"
-        return self.verdict
+        return hedged(self, self.is_ratio)
 
     def describe(self, in_points: bool) -> str:
         """Put the estimate in words, such as "+4.2 points, interval +1.0 to +7.4"."""
-
-        def shown(value: float) -> str:
-            if self.is_ratio:
-                return format_magnitude(value)
-            return format_signed(100 * value, 1) if in_points else format_signed(value, 3)
-
-        unit = " times" if self.is_ratio else " points" if in_points else ""
-        if not (ends := self.estimate.interval):
-            return f"{shown(self.estimate.value)}{unit}, no interval"
-        text = f"{shown(self.estimate.value)}{unit}, interval {shown(ends[0])} to {shown(ends[1])}"
+        scale = "ratio" if self.is_ratio else "points" if in_points else "plain"
+        text = describe_interval(self.estimate.value, self.estimate.interval, scale)
         return f"{text} before correction" if self.hedged_verdict.startswith("maybe") else text
 
 
+def hedged(test: Comparison | TheseRuns, is_ratio: bool) -> str:
+    no_change = 1 if is_ratio else 0
+    low, high = test.estimate.interval or (no_change, no_change)
+    if test.verdict == "not detectable" and (low > no_change or high < no_change):
+        return "maybe higher" if low > no_change else "maybe lower"
+    return test.verdict
+
+
 def compare(study: Study) -> list[Comparison]:
-    """Run every test. Each `_judge` call is one family, with a 5% chance of any false alarm."""
+    """Run every test. Each family has a 5% chance of any false alarm."""
     methods = [method for method in study.main_methods if method.done]
     trained = [name for name, task in study.tasks.items() if task.train]
-    comparisons = [
-        *_judge(_learning(methods, None)),
-        *_judge(found for task in trained for found in _learning(methods, task)),
-        *_judge(found for method in methods for found in _retention(method, None)),
-        *_judge(found for task in study.tasks for m in methods for found in _retention(m, task)),
-        *_judge(found for method in methods for found in _perplexity(method)),
-        *_between_methods(study, methods),
+    test = partial(_test, study)
+    families = [
+        _learning(test, methods, None),
+        (found for task in trained for found in _learning(test, methods, task)),
+        (found for method in methods for found in _retention(test, method, None)),
+        (found for task in study.tasks for m in methods for found in _retention(test, m, task)),
+        (found for method in methods for found in _perplexity(test, method)),
     ]
+    comparisons = []
+    for family in map(list, families):
+        comparisons += family
+        judge(family)
+        # What happened to one method's runs must not depend on which other methods were run.
+        for method in methods:
+            judge([c.these_runs for c in family if c.these_runs and c.method == method.name])
+    comparisons += _between_methods(study, methods)
     for each in comparisons:
-        if each.is_ratio:
-            each.estimate = each.estimate.exp()
-        elif study.is_proportion(each.task):
-            each.estimate = each.estimate.clip(-1.0, 1.0)
+        parts: list[Comparison | TheseRuns | None] = [each, each.these_runs]
+        for part in filter(None, parts):
+            if each.is_ratio:
+                part.estimate = part.estimate.exp()
+            elif study.is_proportion(each.task):
+                part.estimate = part.estimate.clip(-1.0, 1.0)
+        if (these := each.these_runs) and each.is_ratio:
+            these.by_seed, these.within = (
+                these.estimate.by_seed,
+                these.within and math.expm1(these.within),
+            )
     return comparisons
 
 
-def _learning(methods: list[MethodRuns], task: str | None) -> Iterator[Comparison]:
+def judge(family: Sequence[Comparison | TheseRuns], tests: int = 0) -> None:
+    """Set each test's corrected p-value and verdict, counting at least `tests` tests."""
+    tested = [(c, c.estimate.p_value) for c in family if c.estimate.p_value is not None]
+    for (each, _), p in zip(tested, intervals.holm([p for _, p in tested], tests), strict=True):
+        each.p_adjusted = p
+        if p >= ALPHA:
+            each.verdict = "not detectable"
+            continue
+        each.verdict = "higher" if each.estimate.value > 0 else "lower"
+        if isinstance(each, TheseRuns):
+            each.within = each.rows_needed = None
+
+
+_Test = Callable[..., Comparison]
+
+
+def _test(study: Study, samples: Samples, method: MethodRuns, **about: Any) -> Comparison:
+    """Make a comparison that is yet to be judged."""
+    small, task, run = SMALL, about.get("task"), method.done[0]
+    if about["measure"] != "perplexity_ratio" and not study.is_proportion(task):
+        level = run.score(task, "final") if task else metrics.mean_score(run, "final")
+        small *= abs(level.value) if level and level.value else 1
+    these = TheseRuns.of(samples, small)
+    return Comparison(method=method.name, estimate=estimate_sum(samples), these_runs=these, **about)
+
+
+def _learning(test: _Test, methods: list[MethodRuns], task: str | None) -> Iterator[Comparison]:
     """Compare each method with its model's controls, on a task's score just after training."""
 
     def measure(run: Trajectory) -> PairedStatistic | None:
@@ -103,38 +187,37 @@ def _learning(methods: list[MethodRuns], task: str | None) -> Iterator[Compariso
         return minus(measure(run), run.score(task, 0) if task else metrics.mean_score(run, 0))
 
     name, difference = "score" if task else "learning_score", _method_difference(measure)
-    test = partial(Comparison, question="learning", measure=name, task=task)
     for method in (method for method in methods if not method.is_control):
         controls = (m for m in methods if m.is_control and m.model == method.model)
         gains = {control.name: difference(method, control) for control in controls}
         # For tasks that need no head, the untrained model is a control that every run has.
-        for against, found in (gains or {UNTRAINED: estimate(method.done, over_untrained)}).items():
-            if found:
-                yield test(method=method.name, against=against, estimate=found)
+        for against, found in (
+            gains or {UNTRAINED: [by_seed(method.done, over_untrained)]}
+        ).items():
+            if any(found):
+                yield test(
+                    found, method, question="learning", measure=name, task=task, against=against
+                )
 
 
-def _retention(method: MethodRuns, task: str | None) -> Iterator[Comparison]:
-    if task is None:
-        return _change(method, metrics.backward_transfer, "retention", "backward_transfer", None)
-    measure = partial(metrics.change_since_learned, task=task)
-    return _change(method, measure, "retention", "score", task)
+def _retention(test: _Test, method: MethodRuns, task: str | None) -> Iterator[Comparison]:
+    change = partial(metrics.change_since_learned, task=task) if task else metrics.backward_transfer
+    name = "score" if task else "backward_transfer"
+    for found in _own_change(method, change):
+        yield test(found, method, question="retention", measure=name, task=task)
 
 
-def _perplexity(method: MethodRuns) -> Iterator[Comparison]:
+def _perplexity(test: _Test, method: MethodRuns) -> Iterator[Comparison]:
     for text in method.done[0].texts:
-        measure = partial(metrics.log_perplexity_ratio, text=text)
-        yield from _change(method, measure, "perplexity", "perplexity_ratio", text)
+        for found in _own_change(method, partial(metrics.log_perplexity_ratio, text=text)):
+            yield test(found, method, question="perplexity", measure="perplexity_ratio", task=text)
 
 
-def _change(
-    method: MethodRuns, measure: Measure, question: Question, name: str, task: str | None
-) -> Iterator[Comparison]:
+def _own_change(method: MethodRuns, measure: Measure) -> Iterator[Samples]:
     """Compare a method with its own earlier stage, unless it is a control that did not change."""
-    found = estimate(method.done, measure)
-    if found and not (method.is_control and found.value == 0):
-        yield Comparison(
-            question=question, measure=name, method=method.name, task=task, estimate=found
-        )
+    found = by_seed(method.done, measure)
+    if found and not (method.is_control and sum(each.value for each in found.values()) == 0):
+        yield [found]
 
 
 def _between_methods(study: Study, methods: list[MethodRuns]) -> Iterator[Comparison]:
@@ -150,7 +233,7 @@ def _between_methods(study: Study, methods: list[MethodRuns]) -> Iterator[Compar
 
     def family(name: str) -> Iterator[Comparison]:
         difference = _method_difference(lambda run: study.run_metrics[run][name])
-        test = partial(Comparison, question="methods", measure=name)
+        test = partial(_test, study, question="methods", measure=name)
         for method, other in pairs:
             # Against a control, the other metrics would repeat the other three questions.
             if name != "average_score" and (method.is_control or other.is_control):
@@ -158,36 +241,26 @@ def _between_methods(study: Study, methods: list[MethodRuns]) -> Iterator[Compar
             if name == "perplexity_ratio" and method.model != other.model:
                 continue
             if found := difference(method, other):
-                yield test(method=method.name, against=other.name, estimate=found)
+                yield test(found, method, against=other.name)
 
     for name in ("average_score", "learning_score", "backward_transfer", "perplexity_ratio"):
-        yield from _judge(family(name), tests)
+        found = list(family(name))
+        judge(found, tests)
+        judge([each.these_runs for each in found if each.these_runs], tests)
+        yield from found
 
 
-def _method_difference(measure: Measure) -> Callable[[MethodRuns, MethodRuns], Estimate | None]:
+def _method_difference(measure: Measure) -> Callable[[MethodRuns, MethodRuns], Samples]:
     """Return a function that compares two methods over the task orders that both finished."""
 
     @cache
     def statistics(method: MethodRuns, orders: frozenset[int]) -> BySeed:
         runs = [run for run in method.done if run.is_joint or run.info.order in orders]
-        return intervals.by_seed(runs, measure)
+        return by_seed(runs, measure)
 
-    def difference(method: MethodRuns, other: MethodRuns) -> Estimate | None:
+    def difference(method: MethodRuns, other: MethodRuns) -> Samples:
         ordered = [{run.info.order for run in m.done} for m in (method, other) if not m.is_joint]
         shared = frozenset(set.intersection(*ordered) if ordered else ())
-        return intervals.estimate_difference(statistics(method, shared), statistics(other, shared))
+        return intervals.difference(statistics(method, shared), statistics(other, shared))
 
     return difference
-
-
-def _judge(family: Iterable[Comparison], tests: int = 0) -> list[Comparison]:
-    """Set each comparison's corrected p-value and verdict, counting at least `tests` tests."""
-    comparisons = list(family)
-    tested = [(c, c.estimate.p_value) for c in comparisons if c.estimate.p_value is not None]
-    for (each, _), p in zip(tested, intervals.holm([p for _, p in tested], tests), strict=True):
-        each.p_adjusted = p
-        if p >= ALPHA:
-            each.verdict = "not detectable"
-        else:
-            each.verdict = "higher" if each.estimate.value > 0 else "lower"
-    return comparisons

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from curlora.analysis.changes import Change
 from curlora.analysis.comparisons import Comparison
-from curlora.analysis.intervals import estimate
+from curlora.analysis.intervals import by_seed, estimate_share, estimate_sum
 from curlora.analysis.paired import PairedStatistic, Trajectory
 from curlora.analysis.study import MethodRuns, Study
 from curlora.analysis.wording import join_words, make_finding
@@ -23,8 +24,9 @@ def diagnose(study: Study, comparisons: Sequence[Comparison]) -> list[Finding]:
             found += _replies_cut_short(method, task.name)
             # If nearly all rows have one class, a constant answer is not the method's fault.
             if (commonest := majority_class(task)) and commonest[1] < NEARLY_ALL:
-                found += _constant_answers(method, task.name)
-                found += _near_majority(method, task.name, *commonest)
+                is_ours = study.is_trained_here(method) and task.train is not None
+                found += _constant_answers(method, task.name, is_ours)
+                found += _near_majority(method, task.name, *commonest, is_ours)
     return [*found, *_no_gain(study, comparisons), *_unpicked_sweeps(study), *_mixed_scales(study)]
 
 
@@ -52,7 +54,7 @@ def _incomplete_runs(study: Study, method: MethodRuns) -> Iterator[Finding]:
                 f"{method.name}: {len(lost)} of {len(method.runs)} runs {verb} "
                 f"({', '.join(map(name, lost))}){f': {problem}' if problem else ''}."
             )
-            yield make_finding(code, evidence, method.name)
+            yield make_finding(code, evidence, method.name, None, study.is_trained_here(method))
 
 
 def _outdated_scores(study: Study) -> Iterator[Finding]:
@@ -86,11 +88,11 @@ def _replies_cut_short(method: MethodRuns, task: str) -> Iterator[Finding]:
         yield make_finding("replies-cut-short", evidence, method.name, task)
 
 
-def _constant_answers(method: MethodRuns, task: str) -> Iterator[Finding]:
+def _constant_answers(method: MethodRuns, task: str, trained_here: bool) -> Iterator[Finding]:
     if cases := [case for run in method.shown if (case := _first_constant_answer(run, task))]:
         runs = f", in {len(cases)} of {len(method.shown)} runs" if len(method.shown) > 1 else ""
         evidence = f"{method.name} on {task}: {cases[0]}{runs}."
-        yield make_finding("constant-predictor", evidence, method.name, task)
+        yield make_finding("constant-predictor", evidence, method.name, task, trained_here)
 
 
 def _first_constant_answer(run: Trajectory, task: str) -> str | None:
@@ -105,37 +107,48 @@ def _first_constant_answer(run: Trajectory, task: str) -> str | None:
     return None
 
 
-def _near_majority(method: MethodRuns, task: str, label: str, share: float) -> Iterator[Finding]:
+def _near_majority(
+    method: MethodRuns, task: str, label: str, share: float, trained_here: bool
+) -> Iterator[Finding]:
     """Report a task whose score just after training is not detectably above the majority's."""
 
     def lead(run: Trajectory) -> PairedStatistic | None:
         rows = run.rows(task, "learned")
         return rows.score - rows.constant_score(label) if rows else None
 
-    found = estimate(method.shown, lead)
-    if found and (found.value if found.low is None else found.low) <= 0:
+    if not (scores := by_seed(method.shown, lambda run: run.score(task, "learned"))):
+        return
+    score = estimate_share(scores, with_seeds=False)
+    paired = estimate_sum([by_seed(method.shown, lead)], with_seeds=False)
+    # Pairing is sharper with many rows, and the score interval with few.
+    if not any((e.value if e.low is None else e.low) > x for e, x in ((paired, 0), (score, share))):
         moment = "just after training" if task in method.shown[0].learned_at else "untrained"
+        is_below = paired.high is not None and paired.high < 0
         evidence = (
-            f"{method.name} on {task}: {share + found.value:.3f} {moment} is not detectably "
-            f'above the {share:.3f} of always answering "{label}".'
+            f"{method.name} on {task}: {score.value:.3f} {moment} is "
+            f"{'below' if is_below else 'not detectably above'} the {share:.3f} of always "
+            f'answering "{label}".'
         )
-        yield make_finding("not-above-majority", evidence, method.name, task)
+        yield make_finding("not-above-majority", evidence, method.name, task, trained_here)
 
 
 def _no_gain(study: Study, comparisons: Sequence[Comparison]) -> Iterator[Finding]:
-    """Report each task on which a method does not detectably beat the best control."""
-    gains = defaultdict(list)
+    """Report each task on which a method's runs do not detectably beat the best control."""
+    gains, methods = defaultdict(list), {method.name: method for method in study.methods}
     for comparison in comparisons:
         if comparison.question == "learning" and comparison.task:
             gains[comparison.method, comparison.task].append(comparison)
     for (method, task), against_controls in sorted(gains.items(), key=lambda item: item[0][0]):
         least = min(against_controls, key=lambda comparison: comparison.estimate.value)
-        if least.verdict != "higher":
+        if (change := Change.of(least, study)).verdict != "higher":
+            words = {"lower": "worse than", "maybe lower": "perhaps worse than"}
+            doubt = f"; {change.doubt}" if change.verdict in ("within", "not detectable") else ""
             evidence = (
-                f"{method} on {task}: no detectable gain over {least.against} "
-                f"({least.describe(study.is_proportion(task))})."
+                f"{method} on {task}: {words.get(change.verdict, 'no detectable gain over')} "
+                f"{least.against} ({change.amount}{doubt})."
             )
-            yield make_finding("no-gain-over-frozen", evidence, method, task)
+            is_ours = study.is_trained_here(methods[method])
+            yield make_finding("no-gain-over-frozen", evidence, method, task, is_ours)
 
 
 def _unpicked_sweeps(study: Study) -> Iterator[Finding]:

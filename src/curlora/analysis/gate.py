@@ -3,21 +3,34 @@
 The point estimate decides, not its interval. A check on anything that is missing fails.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from curlora.analysis.intervals import Estimate, by_seed, estimate, estimate_difference
+from curlora.analysis.changes import describe_since_bare
+from curlora.analysis.intervals import (
+    Estimate,
+    by_seed,
+    estimate_difference,
+    estimate_share,
+    estimate_sum,
+)
 from curlora.analysis.metrics import Measure
-from curlora.analysis.paired import Runs, Trajectory
+from curlora.analysis.paired import PairedStatistic, Runs, ScoredRows, Trajectory
 from curlora.analysis.study import PROPORTIONS
 from curlora.errors import InputError, suggest
 from curlora.store.folder import stage_number
-from curlora.store.types import Manifest, PlannedStage
+from curlora.store.types import Manifest, PlannedStage, TaskInfo
 
 _ROUNDING = 1e-9  # In floating point, 0.85 - 0.83 is slightly above 0.02.
 _NOT_MEASURED = "it was not measured for every run at that stage"
 _BETWEEN_TASKS = "Between tasks, that takes a run with `perplexity.after_each_task: true`"
 _SCORED_ONCE = "no task was scored twice. A task with a head has no score before it is trained"
+_NO_CLASSES = "no task with classes was scored twice"
+
+_OfRows = Callable[[ScoredRows], PairedStatistic | None]
+_Stages = dict[Trajectory, int]
 
 
 @dataclass(frozen=True)
@@ -46,10 +59,15 @@ class Verdict:
     Args:
         method: The method that was judged.
         checks: One for each task or text under each limit, and one for each run that is not done.
+        failing_alone: The limits that each run breaks by itself, by the run's title. They count
+            as checks only with `every_run`.
+        notes: What else a reader should know, such as what the baseline is.
     """
 
     method: str
     checks: list[Check]
+    failing_alone: dict[str, list[Check]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -84,8 +102,22 @@ class StageRuns:
     def log_perplexity(self, text: str) -> Measure:
         return lambda run: run.log_perplexity(text, self.stage_of(run))
 
-    def scored_tasks(self) -> set[str]:
-        return {task for run in self.runs for task in _plans(run)[self.stage_of(run)].scores}
+
+@dataclass(frozen=True)
+class Limits:
+    """What a candidate must keep to. A limit that is None is not checked.
+
+    Args:
+        drop: The most that any one task's score may fall from the baseline.
+        class_drop: The most that any one class's recall may.
+        ratio: The largest ratio of any text's perplexity to the baseline's.
+        scores: The lowest score allowed, by task.
+    """
+
+    drop: float | None
+    class_drop: float | None
+    ratio: float | None
+    scores: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -100,25 +132,52 @@ class Gate:
     candidate: StageRuns
     baseline: StageRuns | None = None
 
-    def judge(
-        self, max_drop: float | None, max_ratio: float | None, min_scores: Mapping[str, float]
-    ) -> Verdict:
-        """Check the candidate against each limit that is given.
+    def judge(self, limits: Limits, every_run: bool) -> Verdict:
+        """Check the mean of the candidate's runs against each limit, and then each run alone.
 
         Args:
-            max_drop: The most that any one task's score may fall from the baseline.
-            max_ratio: The largest ratio of any text's perplexity to the baseline's.
-            min_scores: The lowest score allowed, by task.
-        Returns:
-            The verdict, with every check that was made.
+            limits: The limits.
+            every_run: Fail if any run does by itself.
         """
-        checks = list(self._missing_runs())
-        if max_drop is not None:
-            checks += self._drops(max_drop) or [_unmeasured("drop", _SCORED_ONCE)]
-        if max_ratio is not None:
-            checks += self._ratios(max_ratio) or [_unmeasured("perplexity", "it was not measured")]
-        checks += [self._score(task, least) for task, least in min_scores.items()]
-        return Verdict(self.candidate.runs[0].info.method, checks)
+        runs, alone = self.candidate.runs, {}
+        checks = [*self._missing_runs(), *self._checks(limits)]
+        for run in (run for run in runs if run.info.status == "done" and runs[1:]):
+            if broken := [c for c in self._of(run)._checks(limits) if c.estimate and not c.passed]:
+                alone[run.info.title] = broken
+        for title, broken in alone.items() if every_run else ():
+            checks += [replace(check, subject=f"{title}: {check.subject}") for check in broken]
+        notes = list(self._about_start()) if runs[0].has_start else []
+        if runs[0].info.title in alone:
+            notes.append(
+                f"`export` writes {runs[0].info.title}, unless it is given another --seed."
+            )
+        return Verdict(runs[0].info.method, checks, alone, notes)
+
+    def _checks(self, limits: Limits) -> list[Check]:
+        checks = []
+        if limits.drop is not None:
+            checks += self._drops(limits.drop) or [_unmeasured("drop", _SCORED_ONCE)]
+        if limits.class_drop is not None:
+            checks += self._class_drops(limits.class_drop) or [_unmeasured("classes", _NO_CLASSES)]
+        if limits.ratio is not None:
+            unmeasured = _unmeasured("perplexity", "it was not measured")
+            checks += self._ratios(limits.ratio) or [unmeasured]
+        return checks + [self._score(task, least) for task, least in limits.scores.items()]
+
+    def _of(self, run: Trajectory) -> "Gate":
+        """Return the gate for one run, against the baseline's same run if it has one."""
+        baseline, place = self.baseline, (run.info.seed, run.info.order)
+        if baseline and (
+            same := [r for r in baseline.runs if (r.info.seed, r.info.order) == place]
+        ):
+            baseline = replace(baseline, runs=same)
+        return Gate(replace(self.candidate, runs=[run]), baseline)
+
+    def _about_start(self) -> Iterator[str]:
+        now = self.candidate
+        if not self.baseline or not self.baseline.stage_of(self.baseline.runs[0]):
+            yield "Before training means the adapter in `start_from`, and not the bare model."
+        yield from describe_since_bare(now.runs, now.stage_of)
 
     def _missing_runs(self) -> Iterator[Check]:
         for side in filter(None, (self.candidate, self.baseline)):
@@ -133,41 +192,45 @@ class Gate:
 
     def _drops(self, most: float) -> list[Check]:
         """Check each task separately, because a mean would hide one that collapsed."""
-        now, checks = self.candidate, []
-        metrics = {task.name: task.metric for task in now.manifest.tasks}
-        for task in (self.baseline or now).manifest.tasks:
-            if metrics.get(task.name, task.metric) != task.metric:
-                raise InputError(
-                    f"--against: {task.name} is scored by {task.metric} there, and by "
-                    f"{metrics[task.name]} here. Score both in the same way."
-                )
-            if self.baseline and task.name in self.baseline.scored_tasks():
-                before, runs = (self.baseline.runs, self.baseline.score(task.name)), now.runs
-            elif not self.baseline and (runs := self._scored_before(task.name)):
-                before = (runs, self._earlier_score(task.name))
-            else:
-                continue
-            drop = _difference(*before, runs, now.score(task.name))
-            if drop and task.metric in PROPORTIONS:
-                drop = drop.clip(-1.0, 1.0)
-            checks.append(_at_most(f"{task.name}: drop in {task.metric}", drop, most))
+        checks = []
+        for task, drop in self._scored_twice():
+            found = drop(lambda rows: rows.score)
+            found = found.clip(-1.0, 1.0) if found and task.metric in PROPORTIONS else found
+            checks.append(_at_most(f"{task.name}: drop in {task.metric}", found, most))
         return checks
 
-    def _earlier_stage(self, run: Trajectory, task: str) -> int:
-        """Return the stage that learned the task if it is past, else the first that scored it."""
-        now = self.candidate.stage_of(run)
-        if run.learned_at.get(task, now) < now:
-            return run.learned_at[task]
-        plans = _plans(run)[:now]
-        return next((number for number, plan in enumerate(plans) if task in plan.scores), 0)
+    def _class_drops(self, most: float) -> list[Check]:
+        """Check every class. Return those that fail or, if none of a task's does, its worst."""
+        checks = []
+        for task, drop in self._scored_twice():
+            own = []
+            for name in task.eval.classes if task.classes else ():
+                found = drop(partial(_recall, name))
+                subject = f"{task.name}, class {name}: drop in recall"
+                own.append(_at_most(subject, found and found.clip(-1.0, 1.0), most))
+            own.sort(key=lambda check: -check.estimate.value if check.estimate else -math.inf)
+            checks += [check for check in own if not check.passed] or own[:1]
+        return checks
 
-    def _earlier_score(self, task: str) -> Measure:
-        return lambda run: run.score(task, self._earlier_stage(run, task))
-
-    def _scored_before(self, task: str) -> Runs:
-        """Return the runs with an earlier score. A head has none before its task is trained."""
-        runs = self.candidate.runs
-        return [run for run in runs if task in _plans(run)[self._earlier_stage(run, task)].scores]
+    def _scored_twice(self) -> Iterator[tuple[TaskInfo, Callable[[_OfRows], Estimate | None]]]:
+        """Yield each task that has a baseline, with a function for the drop of any statistic."""
+        now, base = self.candidate, self.baseline
+        metrics = {task.name: task.metric for task in now.manifest.tasks}
+        for task in (base or now).manifest.tasks:
+            if metrics.get(name := task.name, task.metric) != task.metric:
+                raise InputError(
+                    f"--against: {name} is scored by {task.metric} there, and by "
+                    f"{metrics[name]} here. Score both in the same way."
+                )
+            after = {run: now.stage_of(run) for run in now.runs}
+            if base:
+                before = {run: base.stage_of(run) for run in base.runs}
+            else:  # a head has no score before its task is trained
+                first = {run: run.earlier_stage(name, stage) for run, stage in after.items()}
+                before = {run: n for run, n in first.items() if name in _plans(run)[n].scores}
+                after = {run: after[run] for run in before}
+            if any(name in _plans(run)[stage].scores for run, stage in before.items()):
+                yield task, partial(_drop, name, before, after)
 
     def _ratios(self, most: float) -> list[Check]:
         now = self.candidate
@@ -188,11 +251,22 @@ class Gate:
         if name not in tasks:
             raise InputError(f'--min-score: there is no task "{name}". {suggest(name, tasks)}')
         subject, measure = f"{name}: {tasks[name].metric}", now.score(name)
-        found = estimate(now.runs, measure) if all(map(measure, now.runs)) else None
-        if found is None:
+        if not all(map(measure, now.runs)):
             return _unmeasured(subject, _NOT_MEASURED)
-        shown = found.clip(0.0, 1.0) if tasks[name].metric in PROPORTIONS else found
-        return Check(subject, f"at least {least:g}", found.value >= least - _ROUNDING, shown)
+        scores, is_share = by_seed(now.runs, measure), tasks[name].metric in PROPORTIONS
+        found = estimate_share(scores) if is_share else estimate_sum([scores])
+        return Check(subject, f"at least {least:g}", found.value >= least - _ROUNDING, found)
+
+
+def _recall(label: str, rows: ScoredRows) -> PairedStatistic | None:
+    return rows.by_class[label].score if label in rows.by_class else None
+
+
+def _drop(task: str, before: _Stages, after: _Stages, statistic: _OfRows) -> Estimate | None:
+    def at(stages: _Stages) -> Measure:
+        return lambda run: statistic(rows) if (rows := run.rows(task, stages[run])) else None
+
+    return _difference(list(before), at(before), list(after), at(after))
 
 
 def _plans(run: Trajectory) -> list[PlannedStage]:

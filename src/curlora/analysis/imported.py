@@ -121,7 +121,8 @@ class _Examples:
 
     def findings(self, task: TaskInfo) -> Iterator[Finding]:
         groups = set(_groups(self.tasks[task.name]) or ())
-        return evaluation_findings(task.name, task.eval.rows, task.eval.classes, len(groups))
+        split, is_share = task.eval, task.metric == "accuracy"
+        return evaluation_findings(task.name, split.rows, split.classes, len(groups), is_share)
 
     def task_info(self, name: str, is_trained: bool) -> TaskInfo:
         answers, given = self.tasks[name], self._answers_given[name]

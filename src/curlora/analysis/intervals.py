@@ -9,13 +9,13 @@ all do, the estimate is None. Runs that were scored on different examples raise 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, Field
-from scipy.special import chdtri, stdtr, stdtrit
+from scipy.special import chdtri, ndtri, stdtr, stdtrit
 
 from curlora.analysis.metrics import Measure
 from curlora.analysis.paired import PairedStatistic, Runs, When, mean_of
@@ -23,7 +23,11 @@ from curlora.analysis.paired import PairedStatistic, Runs, When, mean_of
 ALPHA = 0.05
 _LARGEST_EXPONENT = 700  # exp(710) overflows, and JSON has no infinity
 
+_FEW_ROWS = 30  # with fewer right or wrong rows than this, a symmetric interval misleads
+
 BySeed = Mapping[int, PairedStatistic]
+Samples = Sequence[BySeed]
+"""Independent sets of seeds, whose means add up to the number that is estimated."""
 
 
 class Estimate(BaseModel):
@@ -35,6 +39,7 @@ class Estimate(BaseModel):
         high: Its upper end, likewise.
         seeds: How many seeds were averaged. With 1, the interval leaves out seed variance.
         p_value: Two-sided and uncorrected, against a difference of 0 or a ratio of 1. Not stored.
+        by_seed: Each seed's own value, unless two sets of seeds were compared. Not stored.
     """
 
     value: float
@@ -42,6 +47,7 @@ class Estimate(BaseModel):
     high: float | None
     seeds: int
     p_value: float | None = Field(default=None, exclude=True)
+    by_seed: dict[int, float] = Field(default={}, exclude=True)
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -50,7 +56,9 @@ class Estimate(BaseModel):
     def exp(self) -> Self:
         """Exponentiate the value and both ends, as for a log-perplexity."""
         known = self.model_dump(include={"value", "low", "high"}, exclude_none=True)
-        return self.model_copy(update={name: bounded_exp(value) for name, value in known.items()})
+        by_seed = {seed: bounded_exp(value) for seed, value in self.by_seed.items()}
+        ends = {name: bounded_exp(value) for name, value in known.items()}
+        return self.model_copy(update=ends | {"by_seed": by_seed})
 
     def clip(self, least: float, most: float) -> Self:
         """Cut the interval to the values that are possible."""
@@ -62,21 +70,49 @@ class Estimate(BaseModel):
 def estimate(runs: Runs, measure: Measure) -> Estimate | None:
     """Estimate the mean of `measure` over the runs' seeds."""
     statistics = by_seed(runs, measure)
-    return _estimate_sum([list(statistics.values())]) if statistics else None
+    return estimate_sum([statistics]) if statistics else None
+
+
+def estimate_share(statistics: BySeed, with_seeds: bool = True) -> Estimate:
+    """Estimate a score between 0 and 1.
+
+    Where few rows are right, or few are wrong, the interval is Wilson's (1927). With groups or
+    seeds, it takes as many rows as would give the same variance, as Korn and Graubard (1998) do.
+    """
+    found = estimate_sum([statistics], with_seeds)
+    [part], share = mean_of([*statistics.values()]).errors.values(), found.value
+    rows = len(part.terms)
+    if found.high is None or not part.flip_size or rows * min(share, 1 - share) >= _FEW_ROWS:
+        return found.clip(0.0, 1.0)
+    z = ndtri(1 - ALPHA / 2)
+    is_binomial = len(statistics) == 1 and part.rows == rows
+    size = float(rows)
+    if not is_binomial and 0 < share < 1:
+        size = min(part.rows, share * (1 - share) * (z / (found.high - share)) ** 2)
+    middle = (size * share + z**2 / 2) / (size + z**2)
+    margin = z * math.sqrt(size * share * (1 - share) + z**2 / 4) / (size + z**2)
+    ends = {"low": min(share, middle - margin), "high": max(share, middle + margin)}
+    return found.model_copy(update=ends).clip(0.0, 1.0)
+
+
+def difference(first: BySeed, second: BySeed) -> Samples:
+    """Return first - second, paired by example, and by seed if both have the same seeds."""
+    if not (first and second):
+        return []
+    if first.keys() == second.keys():
+        return [{seed: first[seed] - second[seed] for seed in first}]
+    return [first, {seed: each * -1 for seed, each in second.items()}]
 
 
 def estimate_difference(first: BySeed, second: BySeed) -> Estimate | None:
-    """Estimate first - second, paired by example, and by seed if both have the same seeds."""
-    if not (first and second):
-        return None
-    if first.keys() == second.keys():
-        return _estimate_sum([[first[seed] - second[seed] for seed in first]])
-    return _estimate_sum([list(first.values()), [each * -1 for each in second.values()]])
+    return estimate_sum(samples) if (samples := difference(first, second)) else None
 
 
-def estimate_perplexity(runs: Runs, text: str, stage: When = "final") -> Estimate | None:
+def estimate_perplexity(
+    runs: Runs, text: str, stage: When = "final", short: bool = False
+) -> Estimate | None:
     """Estimate a text's perplexity at one stage, as the geometric mean over seeds."""
-    found = estimate(runs, lambda run: run.log_perplexity(text, stage))
+    found = estimate(runs, lambda run: run.log_perplexity(text, stage, short))
     return found and found.exp()
 
 
@@ -102,12 +138,24 @@ def bounded_exp(value: float) -> float:
     return math.exp(min(value, _LARGEST_EXPONENT))
 
 
-def _estimate_sum(samples: Sequence[Sequence[PairedStatistic]]) -> Estimate:
-    """Estimate the sum of the means of independent samples, each with one statistic per seed."""
-    total = reduce(add, map(mean_of, samples))
-    value, seeds = total.value, min(map(len, samples))
+def estimate_sum(samples: Samples, with_seeds: bool = True) -> Estimate:
+    """Estimate the sum of the samples' means.
+
+    Args:
+        samples: Each has one statistic for each seed.
+        with_seeds: Count the variance between seeds, and so speak of the method. Without it, the
+            estimate is about these trained models, and only the examples are noise.
+    """
+    total = reduce(add, (mean_of([*sample.values()]) for sample in samples))
+    value, each_seed = total.value, {seed: each.value for seed, each in samples[0].items()}
+    result = partial(
+        Estimate,
+        value=value,
+        seeds=min(map(len, samples)),
+        by_seed={} if samples[1:] else each_seed,
+    )
     if any(len(part.terms) < 2 for part in total.errors.values()):
-        return Estimate(value=value, low=None, high=None, seeds=seeds)
+        return result(low=None, high=None)
 
     # Both lists hold (variance, degrees of freedom). Adding two flipped rows keeps the interval
     # open when no row was wrong or none changed, as in Bonett and Price's paired interval.
@@ -116,14 +164,17 @@ def _estimate_sum(samples: Sequence[Sequence[PairedStatistic]]) -> Estimate:
         for part in total.errors.values()
     ]
     from_seeds = [
-        (float(np.var([each.value for each in sample], ddof=1)) / len(sample), len(sample) - 1)
+        (
+            float(np.var([each.value for each in sample.values()], ddof=1)) / len(sample),
+            len(sample) - 1,
+        )
         for sample in samples
-        if len(sample) > 1
+        if len(sample) > 1 and with_seeds
     ]
     error = math.sqrt(sum(variance for variance, _ in (*from_examples, *from_seeds)))
     if error < 1e-12:
         same = abs(value) < 1e-12
-        return Estimate(value=value, low=value, high=value, seeds=seeds, p_value=float(same))
+        return result(low=value, high=value, p_value=float(same))
 
     # A few seeds often agree by luck, which raises the degrees of freedom just when the variance
     # is underestimated. So for the degrees of freedom only, use its 85% upper confidence limit.
@@ -131,7 +182,7 @@ def _estimate_sum(samples: Sequence[Sequence[PairedStatistic]]) -> Estimate:
     dof = _satterthwaite([*from_examples, *at_most])
     margin = stdtrit(dof, 1 - ALPHA / 2) * error
     p = 2 * stdtr(dof, -abs(value) / error)
-    return Estimate(value=value, low=value - margin, high=value + margin, seeds=seeds, p_value=p)
+    return result(low=value - margin, high=value + margin, p_value=p)
 
 
 def _satterthwaite(parts: Sequence[tuple[float, int]]) -> float:

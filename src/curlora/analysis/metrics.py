@@ -12,6 +12,7 @@ import numpy as np
 
 from curlora.analysis.paired import PairedStatistic, Runs, Trajectory, When, mean_of, minus
 from curlora.errors import InputError
+from curlora.store.types import SHORT_CONTEXT
 
 Measure = Callable[[Trajectory], PairedStatistic | None]
 """A function that returns one statistic of a run, or None if the run lacks it."""
@@ -23,10 +24,12 @@ DEFINITIONS = {
     "backward_transfer": "mean over j < T of S[T][j] - S[j][j]",
     "forgetting": "mean over j < T of (max over j <= i < T of S[i][j]) - S[T][j]",
     "perplexity_ratio": "final / initial",
+    "short_perplexity_ratio": f"the same, on the first {SHORT_CONTEXT} tokens of each window",
     "forward_transfer": "mean over j > 1 of S[j-1][j] - S[0][j], for tasks that need no head",
     "intransigence": "mean over j of the joint run's score on j - S[j][j]",
 }
 """Each metric's formula, as reports print it."""
+RATIOS = ("perplexity_ratio", "short_perplexity_ratio")
 
 
 def run_metrics(run: Trajectory, joint: Runs = ()) -> dict[str, PairedStatistic | None]:
@@ -36,10 +39,11 @@ def run_metrics(run: Trajectory, joint: Runs = ()) -> dict[str, PairedStatistic 
         run: The run. Unless it is finished, every metric is None.
         joint: Finished runs of a joint method, for `intransigence`.
     Returns:
-        The metrics by name. `perplexity_ratio` is given as its logarithm.
+        The metrics by name. Each of `RATIOS` is given as its logarithm.
     """
     if run.info.status != "done":
         return dict.fromkeys(DEFINITIONS)
+    text = next(iter(run.texts), "")
     learning = None if run.is_joint else mean_score(run, "learned")
     # Use the joint runs with this run's seed, or all of them if none has it.
     joint = [other for other in joint if other.info.seed == run.info.seed] or joint
@@ -48,7 +52,8 @@ def run_metrics(run: Trajectory, joint: Runs = ()) -> dict[str, PairedStatistic 
         "learning_score": learning,
         "backward_transfer": backward_transfer(run),
         "forgetting": forgetting(run),
-        "perplexity_ratio": log_perplexity_ratio(run, run.texts[0]) if run.texts else None,
+        "perplexity_ratio": log_perplexity_ratio(run, text),
+        "short_perplexity_ratio": log_perplexity_ratio(run, text, short=True),
         "forward_transfer": forward_transfer(run),
         "intransigence": minus(_mean(mean_score(other, "final") for other in joint), learning),
     }
@@ -91,11 +96,11 @@ def forward_transfer(run: Trajectory) -> PairedStatistic | None:
     )
 
 
-def log_perplexity_ratio(run: Trajectory, text: str) -> PairedStatistic | None:
+def log_perplexity_ratio(run: Trajectory, text: str, short: bool = False) -> PairedStatistic | None:
     """Return log(final / initial) of a text's perplexity."""
     if run.last == 0:
         return None
-    return minus(run.log_perplexity(text, "final"), run.log_perplexity(text, 0))
+    return minus(run.log_perplexity(text, "final", short), run.log_perplexity(text, 0, short))
 
 
 def compute_accuracy(predictions: Iterable[Any], gold: Iterable[Any]) -> float:

@@ -5,16 +5,17 @@ group of rows, or a perplexity window). The terms are kept, so any sum or differ
 is paired by example. `intervals` turns them into confidence intervals.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import add
 from typing import Literal
 
 import numpy as np
 
 from curlora.errors import InputError
-from curlora.store.types import Evaluation, Manifest, Predictions, Records, RunRecord, Windows
+from curlora.store.types import BARE, Evaluation, Manifest, Predictions, Records, RunRecord, Windows
 
 When = int | Literal["learned", "final"]
 """A stage's number (0 is the untrained model), the stage that trained the task, or the last."""
@@ -28,11 +29,13 @@ class ErrorTerms:
         examples_hash: Equal only for the same examples in the same order.
         terms: Each unit's centred contribution, of shape (units,). They sum to zero.
         flip_size: How far flipping one unit moves a right-or-wrong score; 0 for other scores.
+        rows: How many rows, or tokens, the units hold.
     """
 
     examples_hash: int
     terms: np.ndarray
     flip_size: float = 0.0
+    rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,16 @@ class PairedStatistic:
                     "paired. Score them on the same ones."
                 )
             flip_size = max(mine.flip_size, theirs.flip_size)
-            errors[source] = ErrorTerms(mine.examples_hash, mine.terms + theirs.terms, flip_size)
+            errors[source] = ErrorTerms(
+                mine.examples_hash, mine.terms + theirs.terms, flip_size, mine.rows
+            )
         return PairedStatistic(self.value + other.value, errors)
 
     def __mul__(self, factor: float) -> "PairedStatistic":
         errors = {
-            name: ErrorTerms(part.examples_hash, part.terms * factor, part.flip_size * abs(factor))
+            name: ErrorTerms(
+                part.examples_hash, part.terms * factor, part.flip_size * abs(factor), part.rows
+            )
             for name, part in self.errors.items()
         }
         return PairedStatistic(self.value * factor, errors)
@@ -84,23 +91,31 @@ class Trajectory:
         watched = [task.name for task in manifest.tasks if task.train is None]
         self.all_tasks = list(dict.fromkeys([*run.info.tasks, *watched]))
         self.texts = [text.name for text in manifest.texts]
+        numbered = [(BARE, run.bare), *enumerate(self.evaluations)]
         self._scored = {
             (task.name, number): ScoredRows(task.name, task.eval.digest, rows)
-            for number, evaluation in enumerate(self.evaluations)
+            for number, evaluation in numbered
             for task in manifest.tasks
             if (rows := evaluation.predictions.get(task.name))
         }
         self._log_perplexity = {
-            (text.name, number): _log_perplexity(text.name, text.digest, windows)
-            for number, evaluation in enumerate(self.evaluations)
+            (text.name, number, is_short): _log_perplexity(text.name, text.digest, windows)
+            for number, evaluation in numbered
             for text in manifest.texts
-            if (windows := evaluation.windows.get(text.name))
+            if (whole := evaluation.windows.get(text.name))
+            for is_short, windows in ((False, whole), (True, whole.short_context))
+            if windows
         }
 
     @property
     def is_joint(self) -> bool:
         """Whether all the tasks were trained at once, so that none was learned before another."""
         return self.info.traits.is_joint or (self.last == 1 and len(self.learned_at) > 1)
+
+    @property
+    def has_start(self) -> bool:
+        """Whether stage 0 is the run's `start_from`, and not the bare model."""
+        return "start_from" in self.info.settings
 
     @property
     def custom_stages(self) -> tuple[tuple[str, ...], ...]:
@@ -131,8 +146,15 @@ class Trajectory:
         rows = self.rows(task, when)
         return rows.score if rows else None
 
-    def log_perplexity(self, text: str, when: When) -> PairedStatistic | None:
-        return self._log_perplexity.get((text, self.stage_number(when)))
+    def log_perplexity(self, text: str, when: When, short: bool = False) -> PairedStatistic | None:
+        """Return that of a whole text or, if `short`, of the first tokens of its windows."""
+        return self._log_perplexity.get((text, self.stage_number(when), short))
+
+    def earlier_stage(self, task: str, now: int) -> int:
+        """Return the stage that learned a task if that is past, else the first that scored it."""
+        if self.learned_at.get(task, now) < now:
+            return self.learned_at[task]
+        return next((number for number in range(now) if self.rows(task, number)), 0)
 
 
 Runs = Sequence[Trajectory]
@@ -142,7 +164,7 @@ class ScoredRows:
     """One task's predictions at one stage, and the statistics computed from them."""
 
     def __init__(self, task: str, digest: str, rows: Predictions) -> None:
-        self.rows, self._task = rows, task
+        self.rows, self._task, self._digest = rows, task, digest
         self._examples_hash = hash((digest, tuple(rows.examples), tuple(rows.groups or ())))
         self._units = np.unique(rows.groups, return_inverse=True)[1] if rows.groups else None
         self.score = self.mean(rows.scores)
@@ -157,6 +179,17 @@ class ScoredRows:
     def constant_score(self, label: str) -> PairedStatistic:
         """Return the accuracy of answering `label` on every row."""
         return self.mean(np.array([gold == label for gold in self.rows.gold]))
+
+    @cached_property
+    def by_class(self) -> dict[str, "ScoredRows"]:
+        """The rows of each gold class. Their score is that class's recall."""
+        members = defaultdict(list)
+        for index, label in enumerate(self.rows.gold):
+            members[label].append(index)
+        return {
+            k: ScoredRows(self._task, self._digest, _subset(self.rows, v))
+            for k, v in members.items()
+        }
 
     def class_measures(self) -> dict[str, PairedStatistic]:
         """Return macro-F1 and balanced accuracy, over the classes that have gold rows."""
@@ -180,7 +213,7 @@ class ScoredRows:
     def _statistic(self, value: float, terms: np.ndarray, is_binary: bool) -> PairedStatistic:
         if self._units is not None:  # Rows of one group are not independent.
             terms = np.bincount(self._units, terms)
-        error = ErrorTerms(self._examples_hash, terms, is_binary / len(terms))
+        error = ErrorTerms(self._examples_hash, terms, is_binary / len(terms), len(self.rows.gold))
         return PairedStatistic(float(value), {self._task: error})
 
 
@@ -195,7 +228,7 @@ def mean_of(statistics: Sequence[PairedStatistic]) -> PairedStatistic:
     for source, part in total.errors.items():
         repeats = sum(source in statistic.errors for statistic in statistics)
         flip_size = part.flip_size * repeats / count
-        errors[source] = ErrorTerms(part.examples_hash, part.terms / count, flip_size)
+        errors[source] = ErrorTerms(part.examples_hash, part.terms / count, flip_size, part.rows)
     return PairedStatistic(total.value / count, errors)
 
 
@@ -204,10 +237,20 @@ def minus(first: PairedStatistic | None, second: PairedStatistic | None) -> Pair
     return first - second if first and second else None
 
 
+def _subset(rows: Predictions, indices: list[int]) -> Predictions:
+    def pick(values: list[str]) -> list[str]:
+        return [values[index] for index in indices]
+
+    examples, answers, gold = map(pick, (rows.examples, rows.predictions, rows.gold))
+    return Predictions(
+        examples, answers, gold, rows.scores[indices], rows.groups and pick(rows.groups)
+    )
+
+
 def _log_perplexity(text: str, digest: str, windows: Windows) -> PairedStatistic:
     """Return the mean negative log-probability over tokens (not over windows)."""
     losses, tokens = -windows.log_likelihood.astype(float), windows.tokens
     mean = losses.sum() / tokens.sum()
     terms = (losses - mean * tokens) / tokens.sum()
-    error = ErrorTerms(hash((digest, tuple(tokens.tolist()))), terms)
+    error = ErrorTerms(hash((digest, tuple(tokens.tolist()))), terms, rows=int(tokens.sum()))
     return PairedStatistic(float(mean), {f"perplexity of {text}": error})

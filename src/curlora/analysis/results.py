@@ -2,18 +2,33 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PrivateAttr
 
+from curlora.analysis.classes import ClassChange, class_changes
 from curlora.analysis.comparisons import Comparison, compare
 from curlora.analysis.diagnosis import diagnose
-from curlora.analysis.intervals import Estimate, bounded_exp, estimate, estimate_perplexity
+from curlora.analysis.intervals import (
+    Estimate,
+    bounded_exp,
+    by_seed,
+    estimate_perplexity,
+    estimate_share,
+    estimate_sum,
+)
+from curlora.analysis.metrics import RATIOS
 from curlora.analysis.paired import PairedStatistic, Runs, Trajectory
 from curlora.analysis.study import PROPORTIONS, MethodRuns, Pick, Study
-from curlora.store.types import CUT_SHORT, FORMAT, Finding, Status, TaskInfo
+from curlora.errors import InputError
+from curlora.store.types import CUT_SHORT, FORMAT, Finding, Records, Status, TaskInfo
 
-_PROPORTION_MEASURES = (*PROPORTIONS, "macro_f1", "balanced_accuracy", CUT_SHORT)
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_SHARES = (*PROPORTIONS, CUT_SHORT)
+_CLASS_MEASURES = ("macro_f1", "balanced_accuracy")
 
 
 class PerplexitySeries(BaseModel):
@@ -114,6 +129,7 @@ class MethodResult(BaseModel):
         metrics: Each metric over the finished runs; None where undefined.
         scores: Each task after each stage.
         perplexities: Each text after each stage at which it was measured.
+        classes: Each class's change, worst first.
     """
 
     method: str
@@ -121,6 +137,14 @@ class MethodResult(BaseModel):
     metrics: dict[str, Estimate | None]
     scores: list[Observation]
     perplexities: list[Observation]
+    classes: list[ClassChange] = []
+
+
+@dataclass
+class _Source:
+    """The records behind some results. They do not count when results are compared."""
+
+    records: Records | None = field(default=None, compare=False, repr=False)
 
 
 class Results(BaseModel):
@@ -141,6 +165,20 @@ class Results(BaseModel):
     methods: list[MethodResult] = []
     comparisons: list[Comparison] = []
     picks: list[Pick] = []
+    _source: _Source = PrivateAttr(default_factory=_Source)
+
+    def predictions(self) -> "DataFrame":
+        """Return every prediction, in a pandas data frame.
+
+        It has a row for each evaluation example, each time that it was scored, with the columns
+        method, seed, order, stage, trained, task, example, text, gold, prediction and score.
+        Further measures follow, and each class's probability as `p(CLASS)`.
+        """
+        from curlora.analysis.row_table import row_table
+
+        if self._source.records is None:
+            raise InputError("results.json has no rows. Use `curlora.load_results` on its folder.")
+        return row_table(self._source.records)
 
 
 def summarise(study: Study) -> Results:
@@ -152,13 +190,15 @@ def summarise(study: Study) -> Results:
         The contents of results.json.
     """
     comparisons = compare(study)
-    return Results(
+    results = Results(
         runs=[run_result(run, study.run_metrics[run]) for run in study.runs],
         findings=diagnose(study, comparisons),
         methods=[_method_result(study, method) for method in study.methods],
         comparisons=comparisons,
         picks=study.picks,
     )
+    results._source = _Source(study.records)
+    return results
 
 
 def run_result(run: Trajectory, metrics: Mapping[str, PairedStatistic | None]) -> RunResult:
@@ -185,7 +225,7 @@ def run_result(run: Trajectory, metrics: Mapping[str, PairedStatistic | None]) -
         initial_scores=initial,
         scores=matrix,
         perplexity=first and Perplexities(**dict(first), by_text=series),
-        metrics={k: _exp(v) if k == "perplexity_ratio" else _value(v) for k, v in metrics.items()},
+        metrics={k: _exp(v) if k in RATIOS else _value(v) for k, v in metrics.items()},
         cost=Cost(
             train_seconds=sum(stage.train_seconds for stage in trained),
             train_tokens=sum(stage.train_tokens for stage in trained),
@@ -216,13 +256,16 @@ def _method_result(study: Study, method: MethodRuns) -> MethodResult:
                 scores.append(Observation(**place, task=task.name, measures=measures))
         for text in runs[0].texts:
             if found := estimate_perplexity(runs, text, stage):
-                perplexities.append(Observation(**place, task=text, measures={"perplexity": found}))
+                short = estimate_perplexity(runs, text, stage, short=True)
+                measures = {"perplexity": found} | ({"short_perplexity": short} if short else {})
+                perplexities.append(Observation(**place, task=text, measures=measures))
     return MethodResult(
         method=method.name,
         runs=Counter(run.info.status for run in method.runs),
         metrics=study.metrics[method.name],
         scores=scores,
         perplexities=perplexities,
+        classes=class_changes(method.done, study.manifest.tasks),
     )
 
 
@@ -235,5 +278,8 @@ def _estimate_measures(runs: Runs, task: TaskInfo, stage: int) -> dict[str, Esti
             further = {name: scored.mean(values) for name, values in scored.rows.measures.items()}
             for name in dict.fromkeys([*named, *further]):
                 statistics[name][run] = named.get(name) or further[name]
-    found = {name: estimate(runs, by_run.get) for name, by_run in statistics.items()}
-    return {k: e.clip(0.0, 1.0) if k in _PROPORTION_MEASURES else e for k, e in found.items() if e}
+    found = {}
+    for name, by_run in statistics.items():
+        seeds = by_seed(runs, by_run.get)
+        found[name] = estimate_share(seeds) if name in _SHARES else estimate_sum([seeds])
+    return {k: e.clip(0.0, 1.0) if k in _CLASS_MEASURES else e for k, e in found.items()}

@@ -7,8 +7,8 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
-from curlora.analysis.intervals import Estimate, estimate
-from curlora.analysis.metrics import DEFINITIONS, run_metrics
+from curlora.analysis.intervals import Estimate, by_seed, estimate_share, estimate_sum
+from curlora.analysis.metrics import DEFINITIONS, RATIOS, run_metrics
 from curlora.analysis.paired import PairedStatistic, Runs, Trajectory, When, trajectories
 from curlora.config.tasks import TEXT_METRICS
 from curlora.store.types import Records
@@ -149,17 +149,26 @@ class Study:
 
     def is_proportion(self, task: str | None = None) -> bool:
         """Return whether a task's score (by default the mean over tasks) lies between 0 and 1."""
-        return self.tasks[task].metric in PROPORTIONS if task else self.scales == {"proportion"}
+        if task is None:
+            return self.scales == {"proportion"}
+        return task in self.tasks and self.tasks[task].metric in PROPORTIONS
+
+    def is_trained_here(self, method: MethodRuns) -> bool:
+        return not (self.manifest.is_imported or method.runs[0].info.traits.is_external)
 
     def _metric(self, method: MethodRuns, name: str) -> Estimate | None:
-        found = estimate(method.done, lambda run: self.run_metrics[run][name])
-        if found and name == "perplexity_ratio":
+        statistics = by_seed(method.done, lambda run: self.run_metrics[run][name])
+        is_share = name.endswith("_score") and self.is_proportion()
+        if is_share and any(len(each.errors) == 1 for each in statistics.values()):
+            return estimate_share(statistics)
+        found = estimate_sum([statistics]) if statistics else None
+        if found and name in RATIOS:
             return found.exp()
         # For a control whose tasks share no head, these are 0 by construction and not by chance.
         if found and found.value == 0 and method.is_control and name in _CHANGES:
             return found.model_copy(update={"low": 0.0, "high": 0.0})
         if found and self.is_proportion():
-            return found.clip(0.0 if name.endswith("_score") else -1.0, 1.0)
+            return found.clip(0.0 if is_share else -1.0, 1.0)
         return found
 
     def _closest_joint_runs(self, method: MethodRuns) -> list[Trajectory]:

@@ -36,6 +36,13 @@ REMEDIES = {
     "`perplexity.max_tokens`.",
 }
 """Each finding's stable code and its remedy. Reports list them in this order, gravest first."""
+_WITHOUT_TRAINING_ADVICE = {
+    "diverged": "Check that its weights are finite, and that the precision suits the model.",
+    "runs-missing": "The figures leave out what is missing.",
+    "constant-predictor": "Such a score measures only the class balance.",
+    "not-above-majority": "Forgetting cannot be seen where no skill shows.",
+    "no-gain-over-frozen": "A model that learned nothing has nothing to forget.",
+}
 
 
 @dataclass(frozen=True)
@@ -48,19 +55,35 @@ class FindingGroup:
 
 
 def make_finding(
-    code: str, evidence: str, method: str | None = None, task: str | None = None
+    code: str,
+    evidence: str,
+    method: str | None = None,
+    task: str | None = None,
+    trained_here: bool = True,
 ) -> Finding:
-    """Return a finding whose message is the evidence and then the code's remedy."""
-    return Finding(code=code, method=method, task=task, message=f"{evidence} {REMEDIES[code]}")
+    """Return a finding whose message is the evidence and then the code's remedy.
+
+    Args:
+        code: A key of `REMEDIES`.
+        evidence: What was seen.
+        method: The method that it is about, if any.
+        task: The task, likewise.
+        trained_here: If False, the remedy says nothing of how to train.
+    """
+    remedy = (REMEDIES if trained_here else REMEDIES | _WITHOUT_TRAINING_ADVICE)[code]
+    return Finding(code=code, method=method, task=task, message=f"{evidence} {remedy}")
 
 
 def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:
-    """Group the findings by code, gravest first."""
-    groups = {code: FindingGroup(code, [], remedy) for code, remedy in REMEDIES.items()}
-    for finding in findings:
-        group = groups.setdefault(finding.code, FindingGroup(finding.code, [], ""))
-        group.evidence.append(finding.message.removesuffix(group.remedy).strip())
-    return [group for group in groups.values() if group.evidence]
+    """Group the findings by code and remedy, gravest first."""
+    groups: dict[tuple[str, str], FindingGroup] = {}
+    rank = {code: number for number, code in enumerate(REMEDIES)}
+    for finding in sorted(findings, key=lambda finding: rank.get(finding.code, len(rank))):
+        known = (each.get(finding.code, "") for each in (REMEDIES, _WITHOUT_TRAINING_ADVICE))
+        remedy = next((text for text in known if text and finding.message.endswith(text)), "")
+        group = groups.setdefault((finding.code, remedy), FindingGroup(finding.code, [], remedy))
+        group.evidence.append(finding.message.removesuffix(remedy).strip())
+    return list(groups.values())
 
 
 def join_words(words: Sequence[str]) -> str:
@@ -76,6 +99,25 @@ def format_count(count: int, noun: str) -> str:
 def format_signed(value: float, digits: int) -> str:
     """Format a change with its sign, or without one if it rounds to zero."""
     return f"{value:+.{digits}f}" if round(value, digits) else f"{0:.{digits}f}"
+
+
+def describe_interval(value: float, ends: tuple[float, float] | None, scale: str) -> str:
+    """Put a change in words, such as "+4.2 points, interval +1.0 to +7.4".
+
+    Args:
+        value: The change.
+        ends: Its interval, if it has one.
+        scale: "points" for a share, "ratio" or "plain".
+    """
+
+    def shown(number: float) -> str:
+        if scale == "ratio":
+            return format_magnitude(number)
+        return format_signed(100 * number, 1) if scale == "points" else format_signed(number, 3)
+
+    unit = {"ratio": " times", "points": " points"}.get(scale, "")
+    interval = f"interval {shown(ends[0])} to {shown(ends[1])}" if ends else "no interval"
+    return f"{shown(value)}{unit}, {interval}"
 
 
 def format_magnitude(value: float) -> str:

@@ -4,9 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike, fspath
-from pathlib import Path
 
-from curlora.analysis.gate import Gate, StageRuns, Verdict
+from curlora.analysis.gate import Gate, Limits, StageRuns, Verdict
 from curlora.analysis.paired import Trajectory
 from curlora.errors import InputError
 from curlora.store.folder import RunFolder, select_runs, stage_number
@@ -23,32 +22,41 @@ def gate(
     seed: int | None = None,
     order: int | None = None,
     stage: str | int | None = None,
+    max_class_drop: float | None = None,
+    every_run: bool = False,
 ) -> Verdict:
     """Check one method's runs against limits, on their mean over seeds and orders.
 
     Args:
-        folder: The run folder.
+        folder: A run folder, or one that `score` wrote.
         max_drop: The most that any one task's score may fall.
         max_perplexity_ratio: The most that perplexity may grow, as a factor.
         min_scores: The least that each of these tasks may score.
-        against: The baseline for the first two limits: another run folder, or a stage.
+        against: The baseline for drops and ratios: another run folder, or a stage.
         method: The method, as `--method` names it. By default the only one besides the controls.
         seed: Judge only this seed.
         order: Judge only this task order.
         stage: A stage's number, or the task that it trained. By default the last.
+        max_class_drop: The most that any one class's recall may fall.
+        every_run: Each run must also keep the limits by itself.
     Returns:
-        A verdict with `passed`, and `checks` with `subject`, `limit`, `estimate` and `passed`.
+        A verdict with `passed`; `checks` with `subject`, `limit`, `estimate` and `passed`; and
+        `failing_alone`, the checks that each run fails by itself.
     """
-    limits = [max_drop, max_perplexity_ratio, *(min_scores or {}).values()]
-    if all(limit is None for limit in limits):
-        raise InputError("Give a limit: --max-drop, --max-perplexity-ratio or --min-score.")
-    if not all(math.isfinite(limit) for limit in limits if limit is not None):
+    changes = [max_drop, max_class_drop, max_perplexity_ratio]
+    limits = [limit for limit in (*changes, *(min_scores or {}).values()) if limit is not None]
+    if not limits:
+        raise InputError(
+            "Give a limit: --max-drop, --max-class-drop, --max-perplexity-ratio or --min-score."
+        )
+    if not all(map(math.isfinite, limits)):
         raise InputError("A limit must be a finite number.")
-    if against is not None and max_drop is None and max_perplexity_ratio is None:
+    if against is not None and all(limit is None for limit in changes):
         raise InputError("--against has no effect without --max-drop or --max-perplexity-ratio.")
-    candidate = _side(RunFolder(Path(folder).expanduser()), method, seed, order, stage)
+    candidate = _side(RunFolder.open(folder), method, seed, order, stage)
     baseline = None if against is None else _baseline(candidate, against)
-    return Gate(candidate, baseline).judge(max_drop, max_perplexity_ratio, min_scores or {})
+    wanted = Limits(max_drop, max_class_drop, max_perplexity_ratio, min_scores or {})
+    return Gate(candidate, baseline).judge(wanted, every_run)
 
 
 def _side(
@@ -67,7 +75,7 @@ def _side(
 def _baseline(candidate: StageRuns, against: str | int | PathLike[str]) -> StageRuns:
     info = candidate.runs[0].info
     name = str(against) if isinstance(against, int) else fspath(against)
-    other = RunFolder(Path(name).expanduser())
+    other = RunFolder.open(name)
     if not isinstance(against, int) and other.manifest_file.exists():
         methods = {each.method for each in other.run_infos(other.require_manifest())}
         return _side(other, info.method if info.method in methods else None)

@@ -1,5 +1,6 @@
 """`curlora.load_results` and `curlora.compare`: results and reports from stored records."""
 
+import shutil
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -12,7 +13,7 @@ from curlora.analysis.study import Study
 from curlora.errors import InputError
 from curlora.report.html import as_html
 from curlora.report.report import Report
-from curlora.store.files import write_atomically, write_json
+from curlora.store.files import storing, write_atomically, write_json
 from curlora.store.folder import RunFolder
 from curlora.store.types import RunInfo
 
@@ -25,12 +26,12 @@ def load_results(folder: str | PathLike[str]) -> Results:
     Returns:
         What its results.json holds, as objects.
     """
-    return summarise(Study(RunFolder(Path(folder).expanduser()).read()))
+    return summarise(Study(RunFolder.open(folder).read()))
 
 
 def write_report(folder: RunFolder) -> Results:
     """Bring the folder's results.json and report.html up to date."""
-    report = Report(folder.read())
+    report = Report(folder.read(), [folder.path])
     save(report, folder.path)
     return report.results
 
@@ -57,7 +58,8 @@ def report_on(folders: Sequence[str | PathLike[str]]) -> Report:
     names = [path.resolve().name for path in paths]
     if len(set(names)) < len(names):
         names = [path.as_posix() for path in paths]
-    return Report(merge({n: RunFolder(path).read() for n, path in zip(names, paths, strict=True)}))
+    read = {name: RunFolder.open(path).read() for name, path in zip(names, paths, strict=True)}
+    return Report(merge(read), paths)
 
 
 def deliver(report: Report, out: str | PathLike[str] | None) -> Results:
@@ -70,6 +72,9 @@ def deliver(report: Report, out: str | PathLike[str] | None) -> Results:
             raise InputError(
                 f"--out {out}: is a run folder, and its own report would be replaced. Give another."
             )
+        if folder.imported.manifest_file.exists():  # or `gate` would judge the report before
+            with storing(folder.path):
+                shutil.rmtree(folder.imported.path)
         save(report, folder.path)
     return report.results
 

@@ -168,9 +168,10 @@ def _load(
 
 def _finish(folder: "RunFolder", all_done: bool, progress: Progress) -> None:
     from curlora.report.console import stdout
-    from curlora.report.terminal import print_report
+    from curlora.report.report import Report
+    from curlora.report.terminal import show
 
-    print_report(stdout(), folder.read())
+    show(stdout(), Report(folder.read(), [folder.path]))
     progress.say(f"The records, results.json and report.html are in {folder.path}")
     if not all_done:
         raise Exit(1)

@@ -13,6 +13,10 @@ from curlora.errors import InputError, StorageError
 Format = Annotated[
     Literal["text", "markdown", "csv", "latex", "json"], Option("--format", help="What to print.")
 ]
+Spread = Annotated[
+    Literal["interval", "sd"],
+    Option(help="In printed tables: the 95% interval, or the standard deviation over seeds."),
+]
 Out = Annotated[Path | None, Option(metavar="DIR", help="Write results.json and report.html here.")]
 
 
@@ -20,6 +24,7 @@ def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="One or more run folders.")],
     format_name: Format = "text",
     out: Out = None,
+    spread: Spread = "interval",
 ) -> None:
     """Rebuild a run folder's report from its records, or compare several folders."""
     from curlora.api.report import deliver, report_on, save
@@ -36,7 +41,7 @@ def report(
     else:
         deliver(built, out)
         where = _where_to_look(out)
-    print_in_format(format_name, built)
+    print_in_format(format_name, built, spread)
     print(where, file=sys.stderr)
 
 
@@ -51,15 +56,14 @@ def score(
     ],
     format_name: Format = "text",
     out: Out = None,
+    spread: Spread = "interval",
 ) -> None:
     """Analyse predictions that another framework made."""
-    from curlora.api.report import deliver
     from curlora.api.score import report_on_table
     from curlora.report.formats import print_in_format
 
-    built = report_on_table(file)
-    deliver(built, out)
-    print_in_format(format_name, built)
+    built = report_on_table(file, out)
+    print_in_format(format_name, built, spread)
     print(_where_to_look(out), file=sys.stderr)
 
 
@@ -84,6 +88,12 @@ def gate(
     seed: Annotated[int | None, Option(metavar="N", help="By default the mean of all.")] = None,
     order: options.OneOrder = None,
     stage: options.StageName = None,
+    max_class_drop: Annotated[
+        float | None, Option(metavar="X", help="The most that any one class's recall may fall.")
+    ] = None,
+    every_run: Annotated[
+        bool, Option("--every-run", help="Each run must also keep the limits by itself.")
+    ] = False,
 ) -> None:
     """A release gate: exit with 3 if a limit is broken, or cannot be shown to hold."""
     from curlora.report.console import stdout
@@ -91,6 +101,7 @@ def gate(
 
     which: dict[str, Any] = {"method": method, "seed": seed, "order": order, "stage": stage}
     limits: dict[str, Any] = {"max_drop": max_drop, "max_perplexity_ratio": max_perplexity_ratio}
+    limits |= {"max_class_drop": max_class_drop, "every_run": every_run}
     verdict = curlora.gate(
         folder, min_scores=_by_task(min_scores or []), against=against, **limits, **which
     )

@@ -13,7 +13,7 @@ from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError, require_finite
 from curlora.progress import Advance, Progress, ignore
-from curlora.store.types import Drift, EvalItem, Predictions, Windows
+from curlora.store.types import POSITION_ENDS, Drift, EvalItem, Predictions, Windows
 from curlora.tasks.base import Task
 
 _LARGEST_LOSS = math.log(sys.float_info.max) / 2  # leaves room for a ratio and its interval
@@ -67,17 +67,19 @@ class Evaluator:
 
 
 def score_windows(model: LanguageModel, text: WindowedText, advance: Advance = ignore) -> Windows:
-    """Return the log-likelihood of each window of a text, from which perplexity follows."""
-    sums, counts = [], []
+    """Return each window's log-likelihood, whole and by position, from which perplexity follows."""
+    totals, sums, counts = [], [], []
     with model.eval_mode():
         for window in text:
-            log_probs = model.log_probs([window.tokens], [window.scored])
-            sums.append(log_probs.cpu().double().sum().item())
-            counts.append(window.scored)
-            if not -sums[-1] / window.scored < _LARGEST_LOSS:
+            log_probs = model.log_probs([window.tokens], [window.scored]).cpu().double()
+            totals.append(log_probs.sum().item())
+            if not -totals[-1] / window.scored < _LARGEST_LOSS:
                 raise DivergedError("the perplexity is not finite")
+            spans = np.digitize(np.arange(len(window.tokens))[-window.scored :], POSITION_ENDS)
+            sums.append(np.bincount(spans, log_probs.numpy(), len(POSITION_ENDS) + 1))
+            counts.append(np.bincount(spans, minlength=len(POSITION_ENDS) + 1))
             advance(window.scored)
-    return Windows(np.array(sums), np.array(counts))
+    return Windows(np.array(totals), np.sum(counts, 1), np.array(sums), np.array(counts))
 
 
 def _drift_windows(

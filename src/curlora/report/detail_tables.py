@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from curlora.analysis.changes import Change
 from curlora.analysis.comparisons import ALL_PAIRS_UP_TO, Comparison, Question
 from curlora.analysis.study import MethodRuns
 from curlora.analysis.wording import format_count
@@ -46,20 +47,24 @@ def comparison_tables(report: Report) -> Iterator[Table]:
     """Tabulate every paired test, with one table for each question."""
 
     def row(test: Comparison, itself: str) -> list[Cell]:
-        found, p = test.estimate, test.p_adjusted
         on = test.task or display_name(test.measure)
-        return [
-            *map(Cell, (test.method, test.against or itself, on, test.verdict)),
-            magnitude_cell(found) if test.is_ratio else score_cell(found, is_change=True),
-            MISSING if p is None else Cell("<0.001" if p < 0.001 else f"{p:.3f}"),
-        ]
+        change = Change.of(test, report.study)
+        these = Cell(change.test.verdict, change.doubt * (change.test.verdict == "not detectable"))
+        cells = [*map(Cell, (test.method, test.against or itself, on)), these, Cell(test.verdict)]
+        for found, p in ((part.estimate, part.p_adjusted) for part in (change.test, test)):
+            cells.append(
+                magnitude_cell(found) if test.is_ratio else score_cell(found, is_change=True)
+            )
+            cells.append(MISSING if p is None else Cell("<0.001" if p < 0.001 else f"{p:.3f}"))
+        return cells
 
-    header = ["method", "against", "on", "verdict", "difference or ratio", "corrected p"]
+    header = ["method", "against", "on", "these runs", "the method"]
+    header += ["in these runs", "corrected p", "over seeds", "corrected p"]
     are_many = sum(bool(method.done) for method in report.study.main_methods) > ALL_PAIRS_UP_TO
     note = f"With over {ALL_PAIRS_UP_TO} methods, each is compared with the best one only."
     for question, (title, itself) in _QUESTIONS.items():
         if rows := [row(c, itself) for c in report.results.comparisons if c.question == question]:
-            yield Table(title, header, rows, note if are_many and question == "methods" else "", 4)
+            yield Table(title, header, rows, note if are_many and question == "methods" else "", 5)
 
 
 def lost_examples(report: Report, method: MethodRuns) -> dict[str, Flips]:

@@ -1,55 +1,50 @@
-"""Write a report as Markdown, LaTeX, CSV or JSON, and print the format that was asked for."""
+"""Write a report as Markdown, CSV or JSON, and print the format that was asked for."""
 
 import csv
 import io
 import sys
 
+from curlora.analysis.classes import ClassChange
+from curlora.analysis.intervals import Estimate
 from curlora.analysis.wording import group_findings
+from curlora.errors import InputError
 from curlora.report import summary
 from curlora.report.console import stdout
 from curlora.report.escaping import escape_formula, escape_markdown, printable
+from curlora.report.latex import as_latex
+from curlora.report.next_steps import next_steps
 from curlora.report.report import Report
 from curlora.report.score_tables import main_tables
-from curlora.report.tables import PLUS_MINUS, Cell, Table
+from curlora.report.tables import Cell, Table
 from curlora.report.terminal import show
 
 _CSV_HEADER = "method,order,stage,after,task,measure,value,low,high,seeds,runs_done,runs"
-_SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
-_LATEX_ESCAPES = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    # After a line break, a bare [ or * would be read as that command's argument.
-    | {character: f"{{{character}}}" for character in "[]*"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        PLUS_MINUS: r"$\pm$",
-    }
-)
 
 
-def print_in_format(format_name: str, report: Report) -> None:
+def print_in_format(format_name: str, report: Report, spread: str = "interval") -> None:
     """Print a report to stdout.
 
     Args:
         format_name: "text", "markdown", "csv", "latex" or "json".
         report: The report.
+        spread: "interval", or "sd" for tables with the standard deviation over seeds.
     """
+    if spread == "sd" and format_name in ("csv", "json"):
+        raise InputError(f"--spread has no effect on {format_name}. Use text, markdown or latex.")
     console = stdout()  # This also makes stdout escape what its encoding lacks.
     if format_name == "text":
-        show(console, report)
+        show(console, report, spread)
         return
     # Redirected output is a file, which must not depend on the machine's code page.
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")
-    writers = {"markdown": as_markdown, "csv": as_csv, "latex": as_latex, "json": as_json}
-    sys.stdout.write(writers[format_name](report))
+    if format_name in ("csv", "json"):
+        sys.stdout.write(as_csv(report) if format_name == "csv" else as_json(report))
+    else:
+        sys.stdout.write((as_latex if format_name == "latex" else as_markdown)(report, spread))
 
 
-def as_markdown(report: Report) -> str:
+def as_markdown(report: Report, spread: str = "interval") -> str:
     """Return the summary, the tables of every task order, and the findings."""
     summaries = summary.describe_methods(report)
     blocks = [
@@ -62,7 +57,7 @@ def as_markdown(report: Report) -> str:
         escape_markdown(" ".join(summary.list_caveats(report))),
         escape_markdown(report.manifest.note or ""),
     ]
-    for table in main_tables(report):
+    for table in main_tables(report, spread=spread):
         blocks += [
             f"## {escape_markdown(table.title)}",
             markdown_table(table),
@@ -73,16 +68,10 @@ def as_markdown(report: Report) -> str:
     for group in groups:
         blocks.append(f"`{group.code}`: {escape_markdown(group.remedy)}")
         blocks.append("\n".join(f"- {escape_markdown(line)}" for line in group.evidence))
+    for number, step in enumerate(next_steps(report)):
+        blocks += ["## What to do next"] * (number == 0)
+        blocks += [escape_markdown(step.reason), f"    {printable(step.command)}"]
     return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def as_latex(report: Report) -> str:
-    """Return booktabs tables, with the picks, caveats and findings as comments above them."""
-    remarks = ["Needs \\usepackage{booktabs,graphicx}."]
-    remarks += [*summary.describe_picks(report), *summary.list_caveats(report)]
-    remarks += [f"[{found.code}] {found.message}" for found in report.results.findings]
-    preface = "\n".join(f"% {printable(remark)}" for remark in remarks)
-    return "\n\n".join([preface, *map(_latex_table, main_tables(report))]) + "\n"
 
 
 def as_csv(report: Report) -> str:
@@ -95,11 +84,26 @@ def as_csv(report: Report) -> str:
         observations = (*method.scores, *method.perplexities)
         groups = [((o.order, o.stage, o.after, o.task), o.measures) for o in observations]
         metrics = {name: found for name, found in method.metrics.items() if found}
-        for place, estimates in (*groups, ((None,) * 4, metrics)):
+        classes = [((None, None, None, each.task), _class_figures(each)) for each in method.classes]
+        for place, estimates in (*groups, ((None,) * 4, metrics), *classes):
             for name, found in estimates.items():
                 row = (method.method, *place, name, *found.model_dump().values(), *runs)
                 writer.writerow(map(_csv_cell, row))
     return output.getvalue()
+
+
+def _class_figures(change: ClassChange) -> dict[str, Estimate]:
+    plain = {"recall_before": change.before, "recall_after": change.after}
+    plain |= {"lost": change.lost, "gained": change.gained}
+    plain |= {f"lost_to[{answer}]": count for answer, count in change.went_to.items()}
+    figures = {
+        k: Estimate(value=v, low=None, high=None, seeds=change.change.seeds)
+        for k, v in plain.items()
+    }
+    return {
+        f"class[{change.name}].{k}": v
+        for k, v in (figures | {"recall_change": change.change}).items()
+    }
 
 
 def as_json(report: Report) -> str:
@@ -119,33 +123,3 @@ def markdown_table(table: Table) -> str:
     rule = ["---" if column < table.labels else "---:" for column in range(len(table.header))]
     lines = [map(escape_markdown, table.header), rule, *(map(shown, row) for row in table.rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _latex_table(table: Table) -> str:
-    columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
-    lines = [
-        r"\begin{table}",
-        r"\centering\small",
-        rf"\caption{{{_escape_tex(f'{table.title}. {table.note}')}}}",
-        _SHRINK_TO_FIT + "{%",
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\toprule",
-        " & ".join(map(_escape_tex, table.header)) + r" \\",
-        r"\midrule",
-        *(" & ".join(map(_latex_cell, row)) + r" \\" for row in table.rows),
-        r"\bottomrule",
-        r"\end{tabular}}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines)
-
-
-def _latex_cell(cell: Cell) -> str:
-    text = _escape_tex(cell.text)
-    if text.startswith("-") and text[1:2].isdigit():
-        text = f"$-${text[1:]}"
-    return rf"{text} {{\scriptsize {_escape_tex(cell.detail)}}}" if cell.detail else text
-
-
-def _escape_tex(text: str) -> str:
-    return printable(text).strip().translate(_LATEX_ESCAPES)

@@ -1,7 +1,10 @@
 """Index a study's results for the tables and charts that look them up."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
 
+from curlora.analysis.classes import ClassChange
 from curlora.analysis.comparisons import Comparison, Question
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.results import summarise
@@ -14,9 +17,11 @@ class Report:
 
     Args:
         records: The contents of one run folder, or of several merged ones.
+        folders: Where they are, for the commands that the report suggests.
     """
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: Records, folders: Sequence[Path] = ()) -> None:
+        self.folders = folders
         self.study, self.manifest = Study(records), records.manifest
         self.results = summarise(self.study)
         self._measures = {
@@ -55,6 +60,9 @@ class Report:
 
     def comparisons(self, question: Question, method: MethodRuns) -> list[Comparison]:
         return self._comparisons[question, method.name]
+
+    def classes(self, method: MethodRuns) -> list[ClassChange]:
+        return next(each.classes for each in self.results.methods if each.method == method.name)
 
     def stage_names(self, sequence: StageSequence) -> list[str]:
         """Return a sequence's tasks in order, or its stages if any method has custom ones."""

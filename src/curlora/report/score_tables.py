@@ -1,24 +1,22 @@
 """Build the score tables: by stage, metric, task order and sweep, and beside the paper's."""
 
-import tomllib
 from collections import Counter
 from collections.abc import Iterator
-from importlib.resources import files
+from operator import methodcaller
 from statistics import fmean, stdev
-from typing import Any
 
 from curlora.analysis.diagnosis import majority_class
-from curlora.analysis.intervals import by_seed
+from curlora.analysis.intervals import by_seed, estimate, estimate_perplexity
 from curlora.analysis.metrics import DEFINITIONS
 from curlora.analysis.paired import Runs, Trajectory
-from curlora.analysis.study import MethodRuns, StageSequence, Study
+from curlora.analysis.study import MethodRuns, StageSequence
 from curlora.analysis.wording import join_words
-from curlora.config import Experiment, load_experiment
-from curlora.config.saving import task_settings
+from curlora.report.published import published_tables
 from curlora.report.report import Report
 from curlora.report.tables import (
     MISSING,
     PLUS_MINUS,
+    WITH_INTERVALS,
     Cell,
     Table,
     display_name,
@@ -26,20 +24,31 @@ from curlora.report.tables import (
     metric_cell,
     score_cell,
 )
+from curlora.store.types import BARE
 
 
-def main_tables(report: Report, *, every_order: bool = True) -> list[Table]:
-    """Return the tables that every format shows, for every task order or only the first."""
+def main_tables(
+    report: Report, *, every_order: bool = True, spread: str = "interval", classes: int = 100
+) -> list[Table]:
+    """Return the tables that every format shows.
+
+    Args:
+        report: The report.
+        every_order: Whether task orders after the first have their tables too.
+        spread: "interval", or "sd" for the mean and standard deviation over seeds.
+        classes: The most classes to list.
+    """
     orders = list(report.study.orders)[: None if every_order else 1]
     sequences = [sequence for sequence in report.study.sequences if sequence.order in orders]
     tables = [
         *(sequence_table(report, sequence) for sequence in sequences),
         metrics_table(report),
+        class_table(report, classes),
         *order_tables(report),
         *sweep_tables(report),
         *published_tables(report),
     ]
-    return [table for table in tables if table.rows]
+    return [t.with_deviations() if spread == "sd" else t for t in tables if t.rows]
 
 
 def sequence_table(report: Report, sequence: StageSequence) -> Table:
@@ -66,6 +75,13 @@ def sequence_table(report: Report, sequence: StageSequence) -> Table:
             cells = [magnitude_cell(report.perplexity(m, sequence, stage, text)) for m in methods]
             add(_perplexity_label(run, text, stage), None, cells)
 
+    for text in run.texts:
+        bare = [estimate_perplexity(sequence.runs_of(m), text, BARE) for m in methods]
+        add(_perplexity_label(run, text, BARE), None, list(map(magnitude_cell, bare)))
+    for task in run.all_tasks:
+        bare = [estimate(sequence.runs_of(m), methodcaller("score", task, BARE)) for m in methods]
+        bare = [e.clip(0.0, 1.0) if e and study.is_proportion(task) else e for e in bare]
+        add(f"{task}, bare model", baselines.get(task), list(map(score_cell, bare)))
     add_perplexities(0)
     add_scores(0)
     for stage in range(1, run.last + 1):
@@ -76,7 +92,9 @@ def sequence_table(report: Report, sequence: StageSequence) -> Table:
         add("runs done", None, [_runs_cell(runs) for runs in planned])
     score = display_name(kinds.pop()).capitalize() if len(kinds) == 1 else "Score"
     header = ["", *(["majority"] if baselines else []), *(method.name for method in methods)]
-    note = "With 95% intervals."
+    note = WITH_INTERVALS
+    if started := [method.name for method in methods if method.runs[0].has_start]:
+        note += f" For {join_words(started)}, untrained and initial mean the starting adapter."
     note += " Majority is always giving the commonest answer." if baselines else ""
     return Table(f"{score} after each stage{report.title_suffix(sequence)}", header, rows, note)
 
@@ -110,6 +128,30 @@ def metrics_table(report: Report) -> Table:
         "after task i, of T tasks."
     )
     return Table("Metrics", ["", *(method.name for method in methods)], rows, note)
+
+
+def class_table(report: Report, most: int) -> Table:
+    """Tabulate the classes that lost rows, worst first."""
+    methods = report.study.main_methods
+    found = [(m.name, each) for m in methods for each in report.classes(m) if each.lost]
+    found.sort(key=lambda pair: round(pair[1].change.value, 9))
+    rows = []
+    for method, each in found[:most]:
+        answers = [f"{name} ({_mean_count(count)})" for name, count in each.went_to.items()]
+        went_to = Cell(answers[0], ", ".join([*answers[1:2], *["..."] * bool(answers[2:])]))
+        counts = map(_mean_count, (each.rows, each.lost, each.gained))
+        numbers = (f"{each.before:.3f}", f"{each.after:.3f}", *counts)
+        rows.append([Cell(f"{each.task}: {each.name}"), Cell(method), went_to, *map(Cell, numbers)])
+    header = ["class", "method", "lost to", "recall before", "recall after"]
+    note = "From just after a task's training, or else its first score, to the end."
+    note += " Counts are means over the runs." * any(len(m.done) > 1 for m in methods)
+    note += f" {len(found) - most} more are in results.json." * (len(found) > most)
+    title = "Classes that lost rows, worst first"
+    return Table(title, [*header, "rows", "lost", "gained"], rows, note, labels=3)
+
+
+def _mean_count(count: float) -> str:
+    return f"{count:,.1f}".removesuffix(".0")
 
 
 def order_tables(report: Report) -> Iterator[Table]:
@@ -164,82 +206,14 @@ def sweep_tables(report: Report) -> Iterator[Table]:
         yield Table(f"The sweep of {pick.family}", header, rows, note)
 
 
-def published_tables(report: Report) -> Iterator[Table]:
-    """Set the paper's numbers beside ours, and say how the runs differ from its procedure."""
-    study = report.study
-    if not study.manifest.published or not study.sequences:
-        return
-    data = tomllib.loads((files(__package__) / "published.toml").read_text(encoding="utf-8"))
-    paper, sequence = data["tables"][study.manifest.published], study.sequences[0]
-    columns = [(adapter, rank) for adapter, rank in data["columns"]]
-    tasks = list(dict.fromkeys(name for name, _, _ in paper["rows"][1:-1]))
-    is_same_sequence = not sequence.is_custom and sequence.reference.info.tasks == tasks
-    ours = {_adapter_and_rank(method): method for method in reversed(sequence.methods)}
-
-    def cell(column: tuple[str, int], name: str, stage: int, published: float) -> Cell:
-        method, look_up = ours.get(column), report.score if name in tasks else report.perplexity
-        found = look_up(method, sequence, stage, name) if method and is_same_sequence else None
-        shown = score_cell(found) if name in tasks else magnitude_cell(found)
-        return Cell(shown.text, f"paper {published:.2f}")
-
-    rows = []
-    for name, stage, values in paper["rows"]:
-        label = f"{name} after {tasks[stage - 1]}"
-        if name not in tasks:
-            label = f"{'final' if stage else 'initial'} perplexity"
-        cells = (cell(c, name, stage, value) for c, value in zip(columns, values, strict=True))
-        rows.append([Cell(label), *cells])
-    title = f"Beside the published results for {paper['title']}"
-    note = f"Published in {data['source']}."
-    if differences := list(dict.fromkeys(_differences(study, load_experiment(paper["preset"])))):
-        title += " (NOT THE SAME SET-UP)"
-        note = f"This run differs from the paper's in {join_words(differences)}. {note}"
-    yield Table(title, ["", *(f"{adapter}-{rank}" for adapter, rank in columns)], rows, note)
-
-
-def _adapter_and_rank(method: MethodRuns) -> tuple[Any, Any]:
-    return method.settings.get("adapter"), method.settings.get("rank")
-
-
-def _differences(study: Study, paper: Experiment) -> Iterator[str]:
-    """Name each way in which the runs differ from the paper's preset."""
-    model, tasks = study.manifest.model, [task.name for task in paper.tasks]
-    if model and model.name != paper.model.name:
-        yield f"the model ({model.name}, not {paper.model.name})"
-    if model and model.dtype != paper.model.dtype:
-        yield f"the precision ({model.dtype})"
-    if any(run.info.tasks != tasks for run in study.runs):
-        yield "the tasks or their order"
-    for task in paper.tasks:
-        if task.name in study.tasks and study.tasks[task.name].settings != task_settings(task):
-            yield f"{task.name}'s rows or labels"
-    originals = {(m.adapter, m.options.get("rank")): m.settings() for m in paper.methods}
-    for method in study.main_methods:
-        if original := originals.get(_adapter_and_rank(method)):
-            yield from (f"`{key}`" for key in _changed_keys(original, method.settings))
-    [wanted], texts = paper.texts, study.manifest.texts
-    if not any(
-        (text.name, text.window) == (wanted.title, wanted.window)
-        and text.scored_tokens in ((wanted.max_tokens or 0) - 1, wanted.max_tokens)
-        for text in texts
-    ):
-        yield "the perplexity text"
-
-
-def _changed_keys(original: dict[str, Any], actual: dict[str, Any]) -> Iterator[str]:
-    for key, value in (actual | original).items():
-        if isinstance(original.get(key), dict):
-            yield from _changed_keys(value, actual.get(key, value))
-        elif (original.get(key) or None) != (actual.get(key) or None):
-            yield key
-
-
 def _row_label(run: Trajectory, task: str, stage: int) -> str:
     return f"{task} after {run.stage_name(stage)}" if stage else f"{task}, untrained"
 
 
 def _perplexity_label(run: Trajectory, text: str, stage: int) -> str:
     name = "perplexity" if len(run.texts) <= 1 else f"perplexity of {text}"
+    if stage == BARE:
+        return f"{name}, bare model"
     if stage in (0, run.last):
         return f"{'final' if stage else 'initial'} {name}"
     return _row_label(run, name, stage)

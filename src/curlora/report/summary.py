@@ -1,38 +1,35 @@
 """Write a report's opening sentences: what each method learned and forgot, and the caveats."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
 
-from curlora.analysis.comparisons import Comparison
-from curlora.analysis.intervals import estimate_perplexity
+from curlora.analysis.changes import Change, describe_since_bare, generality
+from curlora.analysis.comparisons import UNTRAINED, Comparison
+from curlora.analysis.intervals import estimate, estimate_perplexity
+from curlora.analysis.metrics import log_perplexity_ratio
 from curlora.analysis.study import MethodRuns
 from curlora.analysis.wording import format_count, format_magnitude, format_signed, join_words
 from curlora.report.report import Report
 from curlora.report.tables import display_name
+from curlora.store.types import SHORT_CONTEXT
 
-_CHANGE_VERBS = {
-    "higher": "rose",
-    "lower": "fell",
-    "maybe higher": "may have risen",
-    "maybe lower": "may have fallen",
-}
-_LEARNING_VERBS = {
-    "higher": "learned more than",
-    "lower": "learned less than",
-    "maybe higher": "may have learned more than",
-    "maybe lower": "may have learned less than",
-    "not detectable": "showed no detectable gain over",
-    "untested": "could not be tested against",
-}
-_RETENTION_OPENINGS = {
-    "lower": "It forgot part of the earlier tasks",
-    "higher": "It improved on the earlier tasks",
-    "maybe lower": "It may have forgotten part of the earlier tasks",
-    "maybe higher": "It may have improved on the earlier tasks",
-    "untested": "It changed on the earlier tasks",
-    "not detectable": "It showed no detectable forgetting on average",
-}
+_PARTICIPLES = {"forgot": "forgotten", "fell": "fallen", "rose": "risen"}
+_FULL_COLOUR = {"points": 0.15, "ratio": math.log(2), "plain": 0.5}
+_SLIGHT = 0.25  # of the full colour: the least that shows which way a change went
+
+
+class _Wording(NamedTuple):
+    """What follows "It" if a figure is higher, lower or the same, and the question about it."""
+
+    higher: str
+    lower: str
+    same: str
+    question: str
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,7 @@ class Claim:
         caption: What that number is.
         tone: "good" or "bad" if a test confirms the claim, "warning" for missing runs, or "plain".
         doubt: Why no test confirms it.
+        strength: How large the change is, from 0 to 1. It sets the depth of the tone's colour.
     """
 
     sentence: str
@@ -52,6 +50,7 @@ class Claim:
     caption: str = ""
     tone: str = "plain"
     doubt: str = ""
+    strength: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -106,14 +105,15 @@ def list_caveats(report: Report) -> list[str]:
     if len(single) == len(seeds):
         found.append("With one seed, seed variance is not included in the 95% intervals.")
     else:
-        found.append("The 95% intervals cover the noise from examples and from seeds.")
+        found.append(
+            "The 95% intervals in the tables, and those for a method, cover the noise from "
+            "examples and from seeds; those for these runs, from examples alone."
+        )
         if single:
             names = join_words(single)
             found.append(f"For {names} there is one seed, so seed variance is not included.")
     if 2 in seeds.values():
         found.append("Two seeds say little about seed variance, so confirm a verdict with a third.")
-    if any(comparison.verdict == "not detectable" for comparison in report.results.comparisons):
-        found.append("A difference that is not detectable may still lie anywhere in its interval.")
     return found
 
 
@@ -126,17 +126,30 @@ def _claims(report: Report, method: MethodRuns) -> Iterator[Claim]:
     if method.done:
         yield from _learning(report, method)
         yield from _retention(report, method)
+        yield from _worst_class(report, method)
         yield from _perplexity(report, method)
+        yield from _without_control(report, method)
+        if method.done[0].has_start:
+            yield Claim("Its baseline is the adapter in `start_from`, and not the bare model.")
+            yield from map(Claim, describe_since_bare(method.done, attrgetter("last")))
 
 
 def _learning(report: Report, method: MethodRuns) -> Iterator[Claim]:
-    if gains := [c for c in report.comparisons("learning", method) if c.task is None]:
-        clauses = [
-            f"{_LEARNING_VERBS[c.hedged_verdict]} {c.against} ({_amount(report, c)})" for c in gains
-        ]
-        least = min(gains, key=lambda gain: gain.estimate.value)
-        yield _claim(report, f"It {join_words(clauses)}.", least, f"learned, over {least.against}")
-    elif (average := report.study.metrics[method.name]["average_score"]) and not method.is_control:
+    gains = [c for c in report.comparisons("learning", method) if c.task is None]
+    least = min(gains, key=lambda gain: gain.estimate.value, default=None)
+    for gain in gains:
+        is_start = gain.against == UNTRAINED and method.done[0].has_start
+        other = "the starting adapter" if is_start else gain.against
+        verbs = [f"learned {how} {other}" for how in ("more than", "less than", "as much as")]
+        wording = _Wording(verbs[0], verbs[1], verbs[2], f"it {verbs[0]}")
+        claim = _claim(report, gain, wording, f"learned, over {other}", in_general=gain is least)
+        yield claim if gain is least else Claim(claim.sentence)
+
+
+def _without_control(report: Report, method: MethodRuns) -> Iterator[Claim]:
+    average = report.study.metrics[method.name]["average_score"]
+    is_compared = any(c.task is None for c in report.comparisons("learning", method))
+    if average and not (is_compared or method.is_control):
         yield Claim(
             f"It averages {average.value:.3f} at the end; without a finished `frozen` or `probe` "
             "control, nothing shows how much of that it learned.",
@@ -148,61 +161,123 @@ def _learning(report: Report, method: MethodRuns) -> Iterator[Claim]:
 def _retention(report: Report, method: MethodRuns) -> Iterator[Claim]:
     changes = {change.task: change for change in report.comparisons("retention", method)}
     if overall := changes.pop(None, None):
-        sentence = f"{_RETENTION_OPENINGS[overall.hedged_verdict]} ({_amount(report, overall)})."
-        yield _claim(report, sentence, overall, "change on earlier tasks")
+        forgot = "forgot part of the earlier tasks" if overall.estimate.seeds == 1 else "forgot"
+        wording = _Wording(
+            "improved on the earlier tasks", forgot, "kept the earlier tasks", "it forgot"
+        )
+        yield _claim(report, overall, wording, "change on earlier tasks")
     elif method.is_joint:
         yield Claim("It trained on all tasks at once, so forgetting is not defined.")
 
     watched = [c for task, c in changes.items() if task and report.study.tasks[task].train is None]
-    falls = [c for c in changes.values() if c.verdict == "lower" and c not in watched]
-    if falls and len(changes) - len(watched) > 1:
-        worst = min(falls, key=lambda fall: fall.estimate.value)
-        yield Claim(f"The largest fall was on {worst.task} ({_amount(report, worst)}).")
+    earlier = {c.task: Change.of(c, report.study) for c in changes.values() if c not in watched}
+    if (falls := [task for task, c in earlier.items() if c.verdict == "lower"]) and len(
+        earlier
+    ) > 1:
+        worst = min(falls, key=lambda task: earlier[task].test.estimate.value)
+        yield Claim(f"The largest fall was on {worst} ({earlier[worst].amount}).")
     for change in watched:
-        otherwise = "moved" if change.verdict == "untested" else "showed no detectable change"
-        verb = _CHANGE_VERBS.get(change.hedged_verdict, otherwise)
-        sentence = (
-            f"On {change.task}, which is never trained, it {verb} from the untrained model "
-            f"({_amount(report, change)})."
+        task = f"{change.task}, which is never trained"
+        wording = _Wording(
+            f"rose on {task}", f"fell on {task}", f"kept {task},", f"it changed on {task}"
         )
-        yield _claim(report, sentence, change, f"change on {change.task}")
+        yield _claim(report, change, wording, f"change on {change.task}")
+
+
+def _worst_class(report: Report, method: MethodRuns) -> Iterator[Claim]:
+    """Name a class that fell far, which a task's mean can hide."""
+    fell = (c for c in report.classes(method) if c.change.value <= -0.1 and c.lost - c.gained >= 3)
+    if worst := next(fell, None):
+        before, after = (f"{round(x * worst.rows, 1):g}" for x in (worst.before, worst.after))
+        mean = " on average" * (len(method.done) > 1)
+        yield Claim(
+            f'The class that fell most was "{worst.name}" in {worst.task}: from {before} to '
+            f"{after} of {worst.rows:,} rows right{mean}. The lost rows went most often to "
+            f'"{next(iter(worst.went_to))}".'
+        )
 
 
 def _perplexity(report: Report, method: MethodRuns) -> Iterator[Claim]:
     for ratio in report.comparisons("perplexity", method):
-        text = ratio.task or ""
+        text, change = ratio.task or "", Change.of(ratio, report.study)
         subject = "Perplexity" if len(report.manifest.texts) == 1 else f"Perplexity of {text}"
         before, after = (
             format_magnitude(found.value)
             for stage in (0, "final")
             if (found := estimate_perplexity(method.done, text, stage))
         )
-        verb = _CHANGE_VERBS.get(ratio.hedged_verdict, "went")
-        doubt = ", no detectable change" if ratio.hedged_verdict == "not detectable" else ""
-        sentence = f"{subject} {verb} from {before} to {after}{doubt} ({ratio.describe(False)})."
+        verb = {"higher": "rose", "lower": "fell"}.get(
+            change.verdict.removeprefix("maybe "), "went"
+        )
+        verb = f"may have {_PARTICIPLES[verb]}" if change.verdict.startswith("maybe") else verb
+        sentence, seeds = f"{subject} {verb} from {before} to {after}", len(change.by_seed)
+        if before == after:
+            sentence = f"{subject} stayed at {before}."
+        elif seeds > 1 and change.is_unanimous and not change.doubt:
+            sentence += f"; {_all(report, seeds).lower()} {verb}: by {change.each_seed}."
+        else:
+            doubt = change.doubt * (change.verdict in ("within", "not detectable"))
+            sentence += f" ({'; '.join(filter(None, [change.amount, _by_seed(change), doubt]))})."
+        sentences = [sentence, generality(ratio, report.study) * (before != after)]
+        measure = partial(log_perplexity_ratio, text=text, short=True)
+        if before != after and (short := estimate(method.done, measure)):
+            factor = format_magnitude(short.exp().value)
+            sentences.append(
+                f"On the first {SHORT_CONTEXT} tokens of each window, it is {factor} times."
+            )
         yield Claim(
-            f"{subject} stayed at {before}." if ratio.estimate.value == 1 else sentence,
+            " ".join(filter(None, sentences)),
             f"\N{MULTIPLICATION SIGN}{format_magnitude(ratio.estimate.value)}",
             subject[0].lower() + subject[1:],
-            {"higher": "bad", "lower": "good"}.get(ratio.verdict, "plain"),
-            "" if ratio.estimate.value == 1 else _doubt(ratio),
+            {"higher": "bad", "lower": "good"}.get(change.verdict, "plain"),
+            "" if before == after else change.doubt,
+            _strength(change),
         )
 
 
-def _claim(report: Report, sentence: str, comparison: Comparison, caption: str) -> Claim:
-    """Return a claim whose figure, tone and doubt come from a comparison of scores."""
-    value, in_points = comparison.estimate.value, report.study.is_proportion(comparison.task)
+def _claim(
+    report: Report, comparison: Comparison, wording: _Wording, caption: str, in_general: bool = True
+) -> Claim:
+    """Say what happened to these runs' scores and then, if asked, how far that holds."""
+    change, value = Change.of(comparison, report.study), comparison.estimate.value
+    sentence = _what_happened(report, change, wording)
+    sentence += f" {generality(comparison, report.study)}" * in_general
+    in_points = change.scale == "points"
     figure = f"{format_signed(100 * value, 1)} pts" if in_points else format_signed(value, 3)
-    tone = {"higher": "good", "lower": "bad"}.get(comparison.verdict, "plain")
-    return Claim(sentence, figure, caption, tone, _doubt(comparison))
+    tone = {"higher": "good", "lower": "bad"}.get(change.verdict, "plain")
+    return Claim(sentence.strip(), figure, caption, tone, change.doubt, _strength(change))
 
 
-def _amount(report: Report, comparison: Comparison) -> str:
-    return comparison.describe(in_points=report.study.is_proportion(comparison.task))
+def _what_happened(report: Report, change: Change, wording: _Wording) -> str:
+    verdict, seeds = change.verdict, len(change.by_seed)
+    did = wording.higher if verdict.endswith("higher") else wording.lower
+    amount = "; ".join(filter(None, [change.amount, _by_seed(change)]))
+    if verdict in ("higher", "lower") and seeds > 1 and change.is_unanimous:
+        return f"{_all(report, seeds)} {did}: {change.each_seed}."
+    if verdict in ("higher", "lower"):
+        return f"{'On average, it' if seeds > 1 else 'It'} {did} ({amount})."
+    if verdict.startswith("maybe"):
+        verb, space, rest = did.partition(" ")
+        return f"It may have {_PARTICIPLES.get(verb, verb)}{space}{rest} ({amount})."
+    return {
+        "within": f"It {wording.same} to {change.bound} ({change.amount}).",
+        "mixed": f"The runs differ on whether {wording.question} ({amount}).",
+        "untested": f"There is no telling whether {wording.question} ({amount}).",
+        "not detectable": f"There are too few rows to tell whether {wording.question} ({amount}); "
+        f"{change.enough} would.",
+    }[verdict]
 
 
-def _doubt(comparison: Comparison) -> str:
-    """Return why a comparison's claim is unconfirmed, or an empty string if it is confirmed."""
-    if comparison.hedged_verdict.startswith("maybe"):
-        return "not confirmed"
-    return "" if comparison.verdict in ("higher", "lower") else comparison.verdict
+def _all(report: Report, seeds: int) -> str:
+    noun = "runs" if len(report.study.orders) == 1 else "seeds"
+    return f"Both {noun}" if seeds == 2 else f"All {seeds} {noun}"
+
+
+def _by_seed(change: Change) -> str:
+    return f"by seed, {change.signed_seeds}" if len(change.by_seed) > 1 else ""
+
+
+def _strength(change: Change) -> float:
+    value = change.test.estimate.value
+    size = abs(math.log(value or 1e-9) if change.scale == "ratio" else value)
+    return _SLIGHT + (1 - _SLIGHT) * min(1.0, size / _FULL_COLOUR[change.scale])

@@ -13,24 +13,15 @@ from curlora.analysis.gate import Check, Verdict
 from curlora.analysis.wording import group_findings
 from curlora.report import summary
 from curlora.report.escaping import printable
+from curlora.report.next_steps import next_steps
 from curlora.report.report import Report
 from curlora.report.score_tables import main_tables
 from curlora.report.tables import PLUS_MINUS, Cell, Table
-from curlora.store.types import Records
 
 _GAP = 2
 _SHORT_HEADING = 10
 _EVIDENCE_LINES = 6
-
-
-def print_report(console: Console, records: Records) -> None:
-    """Print the report on a folder's records.
-
-    Args:
-        console: Where to print.
-        records: The contents of a run folder, finished or not.
-    """
-    show(console, Report(records))
+_CLASS_LINES = 6
 
 
 def print_verdict(console: Console, verdict: Verdict) -> None:
@@ -42,15 +33,27 @@ def print_verdict(console: Console, verdict: Verdict) -> None:
     """
     for check in verdict.checks:
         console.print(f"{'ok  ' if check.passed else 'FAIL'}  {_describe(check)}", soft_wrap=True)
-    if any(check.estimate and check.estimate.seeds == 1 for check in verdict.checks):
+    if verdict.passed and verdict.failing_alone:
+        for title, checks in verdict.failing_alone.items():
+            for check in checks:
+                console.print(f"warn  {title} fails alone: {_describe(check)}", soft_wrap=True)
+        console.print("The mean of the runs is judged. With --every-run, each must pass.")
+    elif verdict.failing_alone:
+        console.print(f"Failing alone: {'; '.join(verdict.failing_alone)}.", soft_wrap=True)
+    for note in verdict.notes:
+        console.print(note, soft_wrap=True)
+    if (
+        any(check.estimate and check.estimate.seeds == 1 for check in verdict.checks)
+        and not verdict.failing_alone
+    ):
         console.print("With one seed, the intervals leave out the variance between seeds.")
     broken = sum(not check.passed for check in verdict.checks)
     outcome = f"fails {broken} of {len(verdict.checks)} checks" if broken else "passes"
     console.print(f"{verdict.method} {outcome}.")
 
 
-def show(console: Console, report: Report) -> None:
-    """Print the summary, the tables of the first task order, and the findings."""
+def show(console: Console, report: Report, spread: str = "interval") -> None:
+    """Print the summary, the tables of the first task order, the findings and the next steps."""
 
     def say(*parts: str | tuple[str, str], indent: int = 0, style: str = "") -> None:
         text = Text.assemble(*parts, style=style)
@@ -67,7 +70,7 @@ def show(console: Console, report: Report) -> None:
         say((f"{answer.method}: ", "bold"), answer.text)
         console.print()
     say(" ".join(summary.list_caveats(report)))
-    for table in main_tables(report, every_order=False):
+    for table in main_tables(report, every_order=False, spread=spread, classes=_CLASS_LINES):
         console.print()
         say(table.title, style="bold")
         for number, columns in enumerate(_column_blocks(table, console.width)):
@@ -86,6 +89,10 @@ def show(console: Console, report: Report) -> None:
     if report.manifest.note:
         console.print()
         say(report.manifest.note)
+    for number, step in enumerate(next_steps(report)):
+        console.line(number == 0)
+        say(step.reason, style="dim")
+        console.print(f"  {step.command}", soft_wrap=True)
 
 
 def _widths(table: Table, screen: int) -> list[int]:
@@ -95,6 +102,8 @@ def _widths(table: Table, screen: int) -> list[int]:
         lines = [line for row in table.rows for line in (row[column].text, row[column].detail)]
         words = heading.split() if cell_len(heading) > _SHORT_HEADING else [heading]
         widths.append(max(*map(cell_len, lines), min(max(map(cell_len, words)), screen // 3)))
+        if 0 < column < table.labels:
+            widths[-1] = min(widths[-1], screen // 5)
     if sum(widths) + _GAP * (len(widths) - 1) > screen:
         # A row is two lines tall for its interval anyway, so its label may wrap.
         widths[0] = min(widths[0], screen // 4 + max(0, screen - 100) // 2)

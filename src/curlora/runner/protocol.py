@@ -8,7 +8,7 @@ from curlora.config import Method, Run
 from curlora.evaluation.evaluator import Evaluator
 from curlora.model.learner import Learner
 from curlora.runner.resources import RunResources
-from curlora.store.types import EvalItem, PlannedStage, RunInfo
+from curlora.store.types import BARE, EvalItem, PlannedStage, RunInfo
 from curlora.store.writer import RunWriter
 
 
@@ -31,7 +31,8 @@ def run_protocol(
             with weights.load(stage, item.task) as learner:
                 writer.write(stage, item, evaluator.run(learner, item))
 
-    # 1. Measure the untrained model.
+    # 1. Measure the untrained model: with any `start_from`, and also without it.
+    measure(BARE, plan.bare.items)
     measure(0, plan.initial.items)
     writer.finish(0)
     for stage, planned in enumerate(plan.stages, start=1):
@@ -96,6 +97,7 @@ def plan_run(run: Run, resources: RunResources) -> RunInfo:
         is_last = len(trained) == len(run.tasks)
         stages.append(plan_evaluations(resources, method, key, trained, every_text=is_last))
         stages[-1].tasks, stages[-1].identity = tasks, identity
+    bare = plan_evaluations(resources, method, keys.model, [], every_text=True)
     return RunInfo(
         id=run.id,
         method=method.name,
@@ -109,6 +111,7 @@ def plan_run(run: Run, resources: RunResources) -> RunInfo:
         own_scoring=strategy.has_own_scoring,
         initial=stages[0],
         stages=stages[1:],
+        bare=bare if saved else PlannedStage(tasks=[]),
     )
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 
 from curlora.config import Run
@@ -19,7 +20,7 @@ from curlora.runner.resources import RunResources
 from curlora.runner.snapshots import Snapshot
 from curlora.store import files
 from curlora.store.files import write_json
-from curlora.store.types import StageInfo
+from curlora.store.types import BARE, StageInfo
 from curlora.store.writer import RunWriter
 from curlora.tasks.base import Task
 from curlora.training.trainer import Trainer
@@ -61,17 +62,17 @@ class Trained(WeightSource):
 
     @contextmanager
     def load(self, stage: int, task: str | None) -> Iterator[Learner]:
-        if stage == 0:
-            yield self._keep_open("untrained", self._untrained)
+        if stage in (BARE, 0):
+            yield self._keep_open(stage, partial(self._untrained, stage))
             return
         learner = self._after(stage)
         with self._strategy.scoring(learner, self._tasks[task] if task else None):
             yield learner
 
     @contextmanager
-    def _untrained(self) -> Iterator[Learner]:
+    def _untrained(self, stage: int) -> Iterator[Learner]:
         # Without a new adapter: runs share these scores, and some adapters round the weights.
-        start = self._resources.starting_point(self._run.method)
+        start = None if stage == BARE else self._resources.starting_point(self._run.method)
         with self._resources.restored(start.snapshot if start else Snapshot.empty()) as learner:
             learner.title = self._writer.info.title
             yield learner

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from pydantic import BaseModel
 
 from curlora.errors import InputError, StorageError
 from curlora.hashing import digest
-from curlora.store.types import FORMAT, Manifest, Predictions, Windows
+from curlora.store.types import FORMAT, Drift, Manifest, Predictions, Windows
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -175,5 +176,11 @@ def as_predictions(table: pa.Table) -> Predictions:
     )
 
 
+def write_windows(path: Path, windows: Windows | Drift, key: str) -> None:
+    columns = {name: part.tolist() for name, part in vars(windows).items() if part is not None}
+    write_columns(path, columns, key)
+
+
 def as_windows(table: pa.Table) -> Windows:
-    return Windows(table["log_likelihood"].to_numpy(), table["tokens"].to_numpy())
+    names = (field.name for field in fields(Windows) if field.name in table.column_names)
+    return Windows(**{name: np.array(table[name].to_pylist()) for name in names})

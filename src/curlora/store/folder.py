@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 
 from curlora.config import file_name
@@ -96,6 +97,17 @@ class RunFolder:
 
     path: Path
 
+    @classmethod
+    def open(cls, path: str | PathLike[str]) -> "RunFolder":
+        """Return a run folder, or the records inside one that `curlora score --out` wrote."""
+        folder = cls(Path(path).expanduser())
+        is_scored = not folder.manifest_file.exists() and folder.imported.manifest_file.exists()
+        return folder.imported if is_scored else folder
+
+    @property
+    def imported(self) -> "RunFolder":
+        return RunFolder(self.path / "scored-rows")
+
     @property
     def manifest_file(self) -> Path:
         return self.path / "manifest.json"
@@ -134,10 +146,14 @@ class RunFolder:
             for number, plan in enumerate([info.initial, *info.stages])
         ]
 
+    def bare(self, info: RunInfo) -> StageFolder:
+        return StageFolder(self.run_path(info.id) / "bare", info.bare)
+
     def read_run(self, info: RunInfo) -> RunRecord:
         """Read a run. One that has lost a file counts as unfinished, so no figure lacks it."""
         initial, *trained = stages = self.stages(info)
         record = RunRecord(info, initial.evaluation(), [stage.read() for stage in trained])
+        record.bare = self.bare(info).evaluation()
         read = zip(stages, [record.initial, *record.stages], strict=True)
         lost = [s.evaluation_file(i) for s, found in read for i in s.plan.items if i not in found]
         if lost and info.status == "done":

@@ -126,14 +126,14 @@ def _reuse_stored_work(
     plan.trainable_parameters = stored.trainable_parameters
     if stored.status == "diverged" and stored.stages == plan.stages:
         plan.status, plan.problem = stored.status, stored.problem  # it would diverge again
-    elif all(stage.is_complete() for stage in stages):
+    elif all(stage.is_complete() for stage in (*stages, folder.bare(plan))):
         plan.status = "done"
 
 
 def _mark_if_outdated(info: RunInfo, now: Manifest, rescored: list[str], is_cut: bool) -> None:
     """Drop the stale scores of a run that the experiment leaves out, and mark it unfinished."""
     tasks, texts = {task.name for task in now.tasks}, {text.name for text in now.texts}
-    for stage in (stages := [info.initial, *info.stages]):
+    for stage in (stages := [info.bare, info.initial, *info.stages]):
         for item in stage.items:
             if item.name in rescored or item.name not in (tasks if item.task else texts):
                 stage.drop(item)

@@ -13,6 +13,12 @@ from curlora.config.strategies import STRATEGIES
 FORMAT = 1
 SCORING_VERSION = 2
 
+POSITION_ENDS = (4, 16, 32, 128, 512)
+"""Where the spans of a window end. One more span holds the rest."""
+SHORT_CONTEXT = 32
+BARE = -1
+"""The number of the stage before stage 0, in a run with `start_from`: the model without it."""
+
 Status = Literal["unfinished", "done", "diverged", "failed"]
 
 
@@ -43,10 +49,28 @@ class Predictions:
 
 @dataclass(frozen=True)
 class Windows:
-    """For each window of a text: its scored tokens' total log-probability, and their count."""
+    """For each window of a text: its scored tokens' total log-probability, and their count.
+
+    Args:
+        log_likelihood_by_position: Shape (windows, spans), split at `POSITION_ENDS`. The first
+            release did not record it.
+        tokens_by_position: Likewise.
+    """
 
     log_likelihood: np.ndarray
     tokens: np.ndarray
+    log_likelihood_by_position: np.ndarray | None = None
+    tokens_by_position: np.ndarray | None = None
+
+    @property
+    def short_context(self) -> "Windows | None":
+        """The first `SHORT_CONTEXT` tokens of each window; None unless there are others too."""
+        sums, counts = self.log_likelihood_by_position, self.tokens_by_position
+        spans = POSITION_ENDS.index(SHORT_CONTEXT) + 1
+        if sums is None or counts is None or not counts[:, spans:].any():
+            return None
+        scored = counts[:, :spans].any(1)  # in overlapping windows, they are only context
+        return Windows(sums[scored, :spans].sum(1), counts[scored, :spans].sum(1))
 
     @property
     def perplexity(self) -> float:
@@ -216,6 +240,7 @@ class RunInfo(BaseModel):
         problem: Why the run diverged or failed.
         own_scoring: Whether a user's strategy chose the weights that score each task.
         position: The run's place in the whole experiment, by which shards are joined.
+        bare: With `start_from`, what is measured on the model without it.
     """
 
     id: str
@@ -234,6 +259,7 @@ class RunInfo(BaseModel):
     position: int = 0
     initial: PlannedStage = PlannedStage(tasks=[])
     stages: list[PlannedStage] = []
+    bare: PlannedStage = PlannedStage(tasks=[])
 
     @property
     def title(self) -> str:
@@ -247,11 +273,13 @@ class RunRecord:
     Args:
         initial: The model before any training.
         stages: One for each planned stage; those not reached are empty.
+        bare: With `start_from`, the model without it.
     """
 
     info: RunInfo
     initial: Evaluation
     stages: list[Stage]
+    bare: Evaluation = field(default_factory=Evaluation)
 
 
 class SplitInfo(BaseModel):
@@ -336,6 +364,11 @@ class Manifest(BaseModel):
     runs: list[str] = []
     findings: list[Finding] = []
     environment: dict[str, str] = {}
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether `curlora score` made these records from another framework's predictions."""
+        return any(task.format == "imported" for task in self.tasks)
 
 
 @dataclass

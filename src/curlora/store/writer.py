@@ -6,8 +6,17 @@ from pathlib import Path
 
 from curlora.progress import Progress
 from curlora.store import files
-from curlora.store.folder import RunFolder
-from curlora.store.types import Drift, EvalItem, Predictions, RunInfo, Windows
+from curlora.store.folder import RunFolder, StageFolder
+from curlora.store.types import (
+    BARE,
+    Drift,
+    EvalItem,
+    PlannedStage,
+    Predictions,
+    Records,
+    RunInfo,
+    Windows,
+)
 
 
 @dataclass
@@ -44,7 +53,7 @@ class RunWriter:
             stage: The stage whose weights the items are measured with.
             items: Some of that stage's planned items.
         """
-        folder, missing = self.stages[stage], []
+        folder, missing = self._stage(stage), []
         for item in items:
             path, other = folder.evaluation_file(item), self.shared.get(item.key)
             if folder.holds(item):
@@ -63,14 +72,14 @@ class RunWriter:
             item: What was measured.
             result: What `Evaluator.run` returned.
         """
-        path = self.stages[stage].evaluation_file(item)
+        path = self._stage(stage).evaluation_file(item)
         if isinstance(result, Predictions):
             if not (self.store_text or result.classes):
                 blank = [""] * len(result.gold)
                 result = replace(result, predictions=blank, gold=blank)
             files.write_predictions(path, result, item.key)
         else:
-            files.write_columns(path, vars(result), item.key)
+            files.write_windows(path, result, item.key)
         self.shared[item.key] = path
 
     def finish(self, stage: int) -> None:
@@ -82,3 +91,31 @@ class RunWriter:
     def steps_until(self, stage: int) -> int:
         """Count the training steps up to the end of `stage`."""
         return sum(each.steps_taken() for each in self.stages[1 : stage + 1])
+
+    def _stage(self, number: int) -> StageFolder:
+        return self.folder.bare(self.info) if number == BARE else self.stages[number]
+
+
+def write_records(folder: RunFolder, records: Records) -> None:
+    """Store the records of another framework's predictions, so that they read as a run's do."""
+    for number, run in enumerate(records.runs):
+        evaluations = [run.initial, *run.stages]
+        initial, *stages = (
+            PlannedStage(
+                tasks=tasks,
+                scores=dict.fromkeys(each.predictions, ""),
+                perplexity=dict.fromkeys(each.windows, ""),
+            )
+            for each, tasks in zip(evaluations, [[], *(s.tasks for s in run.stages)], strict=True)
+        )
+        # By number, since a method's name may be anything.
+        info = run.info.model_copy(update={"id": str(number), "initial": initial, "stages": stages})
+        writer = RunWriter(folder, info)
+        for stage, (each, plan) in enumerate(zip(evaluations, [initial, *stages], strict=True)):
+            for item in plan.items:
+                writer.write(
+                    stage, item, (each.predictions if item.task else each.windows)[item.name]
+                )
+        folder.write_run_info(info)
+    ids = list(map(str, range(len(records.runs))))
+    files.write_json(folder.manifest_file, records.manifest.model_copy(update={"runs": ids}))

@@ -1,5 +1,6 @@
 """Render a report as one self-contained HTML page."""
 
+from dataclasses import replace
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -9,6 +10,7 @@ from curlora.analysis.wording import format_count, group_findings
 from curlora.report import detail_tables, score_tables, summary
 from curlora.report.html import charts
 from curlora.report.html.figures import Figures, confusion_grids, heat_maps
+from curlora.report.next_steps import next_steps
 from curlora.report.report import Report
 from curlora.report.tables import display_name
 
@@ -25,6 +27,8 @@ def as_html(report: Report) -> str:
     later = [sequence for sequence in sequences if sequence.order != sequences[0].order]
     later_orders = [score_tables.sequence_table(report, sequence) for sequence in later]
     measures = [score_tables.measures_table(report, sequence) for sequence in sequences]
+    if len((classes := score_tables.class_table(report, 1000)).rows) > 15:
+        measures.append(replace(classes, title="Every class that lost rows"))
     page = templates().get_template("page.html")
     return page.render(
         manifest=report.manifest,
@@ -33,7 +37,7 @@ def as_html(report: Report) -> str:
         answers=summary.describe_methods(report),
         caveats=summary.list_caveats(report),
         findings=group_findings(report.results.findings),
-        tables=score_tables.main_tables(report, every_order=False),
+        tables=score_tables.main_tables(report, every_order=False, classes=15),
         further_tables=[table for table in (*later_orders, *measures) if table.rows],
         styles=figures.styles,
         trade_off=figures.trade_off(),
@@ -46,6 +50,7 @@ def as_html(report: Report) -> str:
         lost={m.name: detail_tables.lost_examples(report, m) for m in study.main_methods},
         cost=detail_tables.cost_table(report),
         provenance=detail_tables.provenance_tables(report),
+        steps=next_steps(report),
         definitions={display_name(name): formula for name, formula in DEFINITIONS.items()},
     )
 

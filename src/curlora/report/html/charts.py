@@ -1,6 +1,7 @@
 """Lay out charts: axes, ticks and labels. The template draws the SVG, and the CSS colours it."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,7 @@ LEFT, RIGHT, TOP, BOTTOM = 52, 346, 10, 204
 _COLOURS, _SHAPES = 7, 5  # as many as the style sheet and the template define
 _LETTERS, _LETTER_WIDTH, _LINE_HEIGHT = 14, 5.5, 9
 _MARKER_RADIUS, _GAP = 4, 5
+_MOST_CATEGORIES = 12
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,9 @@ class Axis:
     high: float
     start: float
     end: float
-    ticks: list[tuple[float, str]]
+    ticks: Sequence[tuple[float, str]]
     is_log: bool = False
+    is_staggered: bool = False
 
     def __call__(self, value: float) -> float:
         """Return the pixel for a value, clamped to the axis."""
@@ -93,9 +96,12 @@ class Chart:
     @cached_property
     def x(self) -> Axis:
         if self.categories:
-            room = max(3, 50 // len(self.categories))
-            names = [_shorten(name, room) for name in self.categories]
-            return Axis(-0.5, len(names) - 0.5, LEFT, RIGHT, list(enumerate(names)))
+            count = len(self.categories)
+            staggered = max(map(len, self.categories)) > 50 // count
+            every = math.ceil(count / _MOST_CATEGORIES)
+            room = min(70 * every // count, 24) if staggered else 50 // count
+            ticks = list(enumerate(distinct_names(self.categories, room)))[::every]
+            return Axis(-0.5, count - 0.5, LEFT, RIGHT, ticks, is_staggered=staggered)
         return _linear_axis(_extent([(p.x, p.x_range) for p in self._points]), LEFT, RIGHT)
 
     @cached_property
@@ -193,6 +199,24 @@ def _log_axis(extent: tuple[float, float], start: float, end: float) -> Axis:
     ticks = [f * 10.0**power for power in powers for f in ((1, 2, 5) if high - low < 2 else (1,))]
     shown = [(tick, f"{tick:g}") for tick in ticks if low <= math.log10(tick) <= high]
     return Axis(low, high, start, end, shown, is_log=True)
+
+
+def distinct_names(names: Sequence[str], room: int) -> list[str]:
+    """Shorten names so that they still differ: by their shared words, by cutting, or by numbers."""
+    words = {name: re.findall(r"[^\W_]+", name) for name in names if len(name) > room}
+    shared = set.intersection(*map(set, words.values())) if len(words) > 1 else set()
+    own = {name: " ".join(w for w in each if w not in shared) for name, each in words.items()}
+    if shared and len(set(brief := [own.get(name) or name for name in names])) == len(set(names)):
+        names = brief
+
+    def kept(name: str, start: int) -> str:
+        end = name[len(name) - (room - 1 - start) :]
+        return name if len(name) <= room else f"{name[:start]}\N{HORIZONTAL ELLIPSIS}{end}"
+
+    for start in (room - 1, 0, room // 2):
+        if len(set(short := [kept(name, start) for name in names])) == len(set(names)):
+            return short
+    return [_shorten(f"{number} {name}", room) for number, name in enumerate(names, start=1)]
 
 
 def _shorten(name: str, room: int) -> str:

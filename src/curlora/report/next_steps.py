@@ -1,0 +1,85 @@
+"""Suggest what to do after a report, as commands to paste."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from curlora.analysis.comparisons import SMALL, Question
+from curlora.analysis.study import MethodRuns
+from curlora.report.report import Report
+
+
+class Step(NamedTuple):
+    reason: str
+    command: str
+
+
+def next_steps(report: Report) -> list[Step]:
+    """Return the steps that these results call for, the most pressing first."""
+    if len(report.folders) != 1:
+        return [_step("For its own next steps:", "report", folder) for folder in report.folders]
+    folder, study = report.folders[0], report.study
+    methods = [method for method in study.main_methods if method.done and not method.is_control]
+    best = max(methods, key=lambda method: _average(report, method), default=None)
+    is_ours = all(map(study.is_trained_here, study.methods))
+    steps = list(_more_training(report, folder, best)) if is_ours else []
+    if best and (limits := _limits(report, best)):
+        one_of_many = ["--seed", best.done[0].info.seed] * bool(report.manifest.shard)
+        every_run = one_of_many or ["--every-run"] * (len(best.runs) > 1)
+        reason = f"To hold {best.name} to limits of your choice, as a release would:"
+        steps.append(_step(reason, "gate", folder, "--method", best.name, *limits, *every_run))
+    if best and is_ours and not best.done[0].info.own_scoring:
+        form = ["--format", "merged"] * (best.settings.get("adapter") == "full")
+        reason = f"To write {best.name} for your own code to load:"
+        steps.append(_step(reason, "export", folder, "--method", best.name, *form))
+    return steps
+
+
+def _more_training(report: Report, folder: Path, best: MethodRuns | None) -> Iterator[Step]:
+    again = ("run", folder / "experiment.yaml", "--out", folder)
+    if report.manifest.shard:
+        return
+    if any(run.info.status in ("unfinished", "failed") for run in report.study.runs):
+        yield _step("To finish the runs that are not done:", *again)
+    if not best:
+        return
+    remedies, adapter = _remedies(report, best), best.settings.get("adapter")
+    rank = f"-{best.settings['rank']}" if "rank" in best.settings else ""
+    name = "+".join([f"{adapter}{rank}", *remedies])
+    is_plain = best.name == f"{adapter}{rank}" and not best.done[0].has_start
+    if remedies and is_plain and name not in (method.name for method in report.study.methods):
+        yield _step(f"To try a remedy for what {best.name} lost:", *again, "--method", name)
+    seeds = {run.info.seed for run in best.runs}
+    changes = (*report.comparisons("retention", best), *report.comparisons("perplexity", best))
+    if len(seeds) < 3 or any(c.these_runs and c.verdict != c.these_runs.verdict for c in changes):
+        more = [word for n in (1, 2) for word in ("--seed", max(seeds) + n)]
+        yield _step("To see how far this holds with other seeds:", *again, *more)
+
+
+def _remedies(report: Report, method: MethodRuns) -> list[str]:
+    def falls(question: Question, verdict: str, no_change: float) -> bool:
+        tests = filter(None, (c.these_runs for c in report.comparisons(question, method)))
+        return any(
+            t.verdict == verdict and abs(t.estimate.value - no_change) > SMALL for t in tests
+        )
+
+    forgot = falls("retention", "lower", 0) and len(method.done[0].info.tasks) > 1
+    return ["replay"] * forgot + ["anchor"] * falls("perplexity", "higher", 1)
+
+
+def _limits(report: Report, method: MethodRuns) -> list[object]:
+    limits: list[object] = ["--max-drop", 0.02] if report.comparisons("retention", method) else []
+    limits += ["--max-class-drop", 0.1] if report.classes(method) else []
+    return limits + (
+        ["--max-perplexity-ratio", 1.05] if report.comparisons("perplexity", method) else []
+    )
+
+
+def _average(report: Report, method: MethodRuns) -> float:
+    found = report.study.metrics[method.name]["average_score"]
+    return found.value if found else -float("inf")
+
+
+def _step(reason: str, *words: object) -> Step:
+    return Step(reason, shlex.join(["curlora", *map(str, words)]))
