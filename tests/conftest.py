@@ -3,6 +3,7 @@ import json
 import os
 import platform
 from typing import NamedTuple
+from uuid import uuid4
 
 import pytest
 
@@ -55,6 +56,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _no_data_folder_from_the_environment(monkeypatch):
     monkeypatch.delenv("CURLORA_DATA_DIR", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _own_evaluation_cache(monkeypatch, tmp_path_factory):
+    cache = tmp_path_factory.getbasetemp() / f"assets-{uuid4().hex}"
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(cache))
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from curlora.adapter import CURLoRAConfig as CURLoRAConfig
     from curlora.analysis.metrics import compute_accuracy as compute_accuracy
     from curlora.analysis.metrics import compute_perplexity as compute_perplexity
+    from curlora.api.diff import diff as diff
     from curlora.api.evaluate import evaluate as evaluate
     from curlora.api.export import export_model as export_model
     from curlora.api.gate import gate as gate
@@ -25,7 +26,7 @@ _MODULES = {
     "Strategy": "methods.strategies.base",
     **dict.fromkeys(["compute_accuracy", "compute_perplexity"], "analysis.metrics"),
     **dict.fromkeys(["compare", "load_results"], "api.report"),
-    **{name: f"api.{name}" for name in ("evaluate", "gate", "predict", "run", "score")},
+    **{name: f"api.{name}" for name in ("diff", "evaluate", "gate", "predict", "run", "score")},
     "export_model": "api.export",
 }
 __all__ = sorted(_MODULES)

@@ -47,8 +47,13 @@ def run_checks(
         groups = {example.group for example in data.eval.examples} - {None}
         classes = data.eval.counts if data.classes else {}
         spec = data.task.spec
-        is_share = data.task.metric in TEXT_METRICS if spec.generates else spec.has_labels
+        is_share = (data.task.metric if spec.generates else spec.metric) in (
+            "accuracy",
+            *TEXT_METRICS,
+        )
         found += evaluation_findings(data.name, len(data.eval), classes, len(groups), is_share)
+        if spec.is_benchmark:
+            continue
         found += _giveaways(data)
         found += _untrained_classes(data, tasks)
         found += _by_method("reads-padding", data, methods, _reads_padding)

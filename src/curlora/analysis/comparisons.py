@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from curlora.analysis import intervals, metrics
 from curlora.analysis.intervals import ALPHA, BySeed, Estimate, Samples, by_seed, estimate_sum
 from curlora.analysis.metrics import Measure
-from curlora.analysis.paired import PairedStatistic, Trajectory, minus
+from curlora.analysis.paired import PairedStatistic, Trajectory, mean_of, minus
 from curlora.analysis.study import MethodRuns, Study
 from curlora.analysis.wording import describe_interval
 
@@ -58,10 +58,18 @@ class TheseRuns(BaseModel):
         if size + (margin := found.high - found.value) <= small:
             these.within = size + margin
             return these
-        rows = fmean(part.rows for part in next(iter(samples[0].values())).errors.values())
+        parts = mean_of([*samples[0].values()]).errors.values()
         # Either the change shows, or it is shown to be small.
-        needed = max(1.5, (margin / max(size / _FOR_POWER, small - size)) ** 2) * rows
-        these.rows_needed = int(float(f"{needed:.2g}"))
+        wanted, factor = max(size / _FOR_POWER, small - size), 1.5
+        # The allowance for two flipped rows shrinks with the rows' square, and the rest with them.
+        flips = (
+            min(1.0, sum(2 * (1.96 * part.flip_size / margin) ** 2 for part in parts))
+            if margin
+            else 0
+        )
+        while margin**2 * ((1 - flips) / factor + flips / factor**2) > wanted**2:
+            factor *= 1.05
+        these.rows_needed = int(float(f"{factor * fmean(part.rows for part in parts):.2g}"))
         return these
 
 

@@ -70,9 +70,9 @@ def _outdated_scores(study: Study) -> Iterator[Finding]:
 
 
 def _replies_cut_short(method: MethodRuns, task: str) -> Iterator[Finding]:
-    """Report the stage at which the most replies reached `max_new_tokens`."""
+    """Report the first stage at which the most replies reached `max_new_tokens`."""
     counts = [
-        (int(cut.sum()), stage, len(cut), run.stage_name(stage))
+        (int(cut.sum()), -stage, len(cut), run.stage_name(stage))
         for run in method.shown
         for stage in range(run.last + 1)
         if (scored := run.rows(task, stage))

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from curlora.analysis.answers import COLLAPSE_LIMIT
 from curlora.analysis.changes import describe_since_bare
+from curlora.analysis.diff import collapsed_rows, mean_drift
 from curlora.analysis.intervals import (
     Estimate,
     by_seed,
@@ -27,6 +29,7 @@ _ROUNDING = 1e-9  # In floating point, 0.85 - 0.83 is slightly above 0.02.
 _NOT_MEASURED = "it was not measured for every run at that stage"
 _BETWEEN_TASKS = "Between tasks, that takes a run with `perplexity.after_each_task: true`"
 _SCORED_ONCE = "no task was scored twice. A task with a head has no score before it is trained"
+_NO_DRIFT = "it was not measured. `curlora diff` does that"
 _NO_CLASSES = "no task with classes was scored twice"
 
 _OfRows = Callable[[ScoredRows], PairedStatistic | None]
@@ -112,12 +115,14 @@ class Limits:
         class_drop: The most that any one class's recall may.
         ratio: The largest ratio of any text's perplexity to the baseline's.
         scores: The lowest score allowed, by task.
+        drift: The most drift from the base model, on any source.
     """
 
     drop: float | None
     class_drop: float | None
     ratio: float | None
     scores: Mapping[str, float]
+    drift: float | None = None
 
 
 @dataclass(frozen=True)
@@ -151,7 +156,17 @@ class Gate:
             notes.append(
                 f"`export` writes {runs[0].info.title}, unless it is given another --seed."
             )
-        return Verdict(runs[0].info.method, checks, alone, notes)
+        is_diff = self.candidate.manifest.diff is not None
+        name = (
+            runs[0].stage_name(self.candidate.stage_of(runs[0])) if is_diff else runs[0].info.method
+        )
+        if (
+            not is_diff
+            and len({run.info.seed for run in runs}) == 1
+            and any(c.estimate for c in checks)
+        ):
+            notes.append("With one seed, the intervals leave out the variance between seeds.")
+        return Verdict(name, checks, alone, notes)
 
     def _checks(self, limits: Limits) -> list[Check]:
         checks = []
@@ -162,6 +177,8 @@ class Gate:
         if limits.ratio is not None:
             unmeasured = _unmeasured("perplexity", "it was not measured")
             checks += self._ratios(limits.ratio) or [unmeasured]
+        if limits.drift is not None:
+            checks += [*self._drifts(limits.drift)] or [_unmeasured("drift", _NO_DRIFT)]
         return checks + [self._score(task, least) for task, least in limits.scores.items()]
 
     def _of(self, run: Trajectory) -> "Gate":
@@ -245,6 +262,17 @@ class Gate:
             else:
                 checks.append(_at_most(subject, found and found.exp(), most))
         return checks
+
+    def _drifts(self, most: float) -> Iterator[Check]:
+        """Check the mean, and the answers too, which a few first tokens can ruin."""
+        run = self.candidate.runs[0]
+        stage = self.candidate.stage_of(run)
+        for name in _plans(run)[stage].drift:
+            drift = run.evaluations[stage].drift.get(name)
+            yield _at_most(f"{name}: drift", mean_drift(drift) if drift else None, most)
+            if drift and (rows := collapsed_rows(run, name, stage)) is not None:
+                share = Estimate(value=len(rows) / len(drift.kl), low=None, high=None, seeds=1)
+                yield _at_most(f"{name}: share of answers collapsed", share, COLLAPSE_LIMIT)
 
     def _score(self, name: str, least: float) -> Check:
         now, tasks = self.candidate, {task.name: task for task in self.candidate.manifest.tasks}

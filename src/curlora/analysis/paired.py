@@ -249,8 +249,12 @@ def _subset(rows: Predictions, indices: list[int]) -> Predictions:
 
 def _log_perplexity(text: str, digest: str, windows: Windows) -> PairedStatistic:
     """Return the mean negative log-probability over tokens (not over windows)."""
-    losses, tokens = -windows.log_likelihood.astype(float), windows.tokens
-    mean = losses.sum() / tokens.sum()
-    terms = (losses - mean * tokens) / tokens.sum()
+    return per_token(f"perplexity of {text}", digest, -windows.log_likelihood, windows.tokens)
+
+
+def per_token(source: str, digest: str, sums: np.ndarray, tokens: np.ndarray) -> PairedStatistic:
+    """Return a mean over tokens, from its sum in each independent window or prompt."""
+    mean = sums.astype(float).sum() / tokens.sum()
+    terms = (sums.astype(float) - mean * tokens) / tokens.sum()
     error = ErrorTerms(hash((digest, tuple(tokens.tolist()))), terms, rows=int(tokens.sum()))
-    return PairedStatistic(float(mean), {f"perplexity of {text}": error})
+    return PairedStatistic(float(mean), {source: error})

@@ -253,6 +253,12 @@ class _ModelShape:
         return self.layers * self.width + 2 * block if checkpointing else self.layers * block
 
 
+def parameter_count(config: dict[str, Any]) -> int:
+    """Estimate a model's size from its config.json; 0 if its shape is not known."""
+    shape = _ModelShape.from_config(config.get("text_config") or config)
+    return shape.parameters if shape else 0
+
+
 def _sampled_lengths(data: TaskData, tokenizer: Tokenizer) -> list[int]:
     """Return the lengths in tokens of evenly spaced training rows."""
     rows = data.train.examples[:: max(1, len(data.train) // _SAMPLED_ROWS)]

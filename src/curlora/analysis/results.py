@@ -10,6 +10,7 @@ from pydantic import BaseModel, PrivateAttr
 from curlora.analysis.classes import ClassChange, class_changes
 from curlora.analysis.comparisons import Comparison, compare
 from curlora.analysis.diagnosis import diagnose
+from curlora.analysis.diff import Diff, compute_diff
 from curlora.analysis.intervals import (
     Estimate,
     bounded_exp,
@@ -27,7 +28,7 @@ from curlora.store.types import CUT_SHORT, FORMAT, Finding, Records, Status, Tas
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_SHARES = (*PROPORTIONS, CUT_SHORT)
+_SHARES = (*PROPORTIONS, CUT_SHORT, "acc_norm", "flexible_extract")
 _CLASS_MEASURES = ("macro_f1", "balanced_accuracy")
 
 
@@ -157,6 +158,7 @@ class Results(BaseModel):
         methods: One entry for each method, with 95% intervals.
         comparisons: Every paired test.
         picks: The best setting of each sweep, if `select` is set.
+        diff: For a folder of `curlora diff`, what that returned.
     """
 
     format: int = FORMAT
@@ -165,6 +167,7 @@ class Results(BaseModel):
     methods: list[MethodResult] = []
     comparisons: list[Comparison] = []
     picks: list[Pick] = []
+    diff: Diff | None = None
     _source: _Source = PrivateAttr(default_factory=_Source)
 
     def predictions(self) -> "DataFrame":
@@ -197,6 +200,10 @@ def summarise(study: Study) -> Results:
         comparisons=comparisons,
         picks=study.picks,
     )
+    if study.manifest.diff:
+        results.diff = compute_diff(study)
+        found = results.diff.findings
+        results.findings = [Finding(code=f.code, method=f.model, message=f.message) for f in found]
     results._source = _Source(study.records)
     return results
 

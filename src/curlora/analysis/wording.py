@@ -8,9 +8,23 @@ from curlora.store.types import Finding
 REMEDIES = {
     "diverged": "Lower the learning rate, or set `max_grad_norm`.",
     "runs-missing": "Run the same command again to finish them.",
+    "answers-collapsed": "Its task has taken over. Mix general chats into its data, or "
+    "give the task's rows a system prompt of their own.",
+    "never-stops": "It may have been trained without the token that ends a turn.",
+    "answers-shorter": "If that was not the aim, its data's replies were too short.",
+    "answers-longer": "If that was not the aim, its data's replies were too long.",
+    "adapter-changes-nothing": "Check that it was saved after training, and not before.",
+    "merge-differs": "If one is a copy of the other, merging or quantising changed it. Merge "
+    "in float32, into the model that the adapter was trained on.",
+    "template-differs": "Both were measured with the base's. Serve it with the one that it was "
+    "trained with.",
+    "tokenizer-differs": "Both were measured with the base's, so no new token was shown.",
+    "end-token-differs": "A server may not stop it where it should. Correct `eos_token_id` in its "
+    "generation_config.json.",
+    "prompts-differ": "Part of the change may come from the prompts. Run the harness alike on both.",
     "scores-outdated": "Run the same command again: it scores anew, and trains nothing.",
-    "other-base": "Unless these are one model, the scores are not the adapter's own. Set `model` "
-    "to the one that it was trained on.",
+    "other-base": "Unless these are one model, the scores are not the adapter's own. Use the model "
+    "that it was trained on.",
     "out-of-order": "What was learned would count as forgotten. Give the Trainer's folder, or the "
     "pattern in quotes, to take them in step order.",
     "answer-in-input": "The score would measure copying. Take the column out of the input.",

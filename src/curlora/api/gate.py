@@ -23,6 +23,7 @@ def gate(
     order: int | None = None,
     stage: str | int | None = None,
     max_class_drop: float | None = None,
+    max_drift: float | None = None,
     every_run: bool = False,
 ) -> Verdict:
     """Check one method's runs against limits, on their mean over seeds and orders.
@@ -38,16 +39,20 @@ def gate(
         order: Judge only this task order.
         stage: A stage's number, or the task that it trained. By default the last.
         max_class_drop: The most that any one class's recall may fall.
+        max_drift: For a folder of `diff`, the most drift, in nats. Collapsed answers fail it too.
         every_run: Each run must also keep the limits by itself.
     Returns:
         A verdict with `passed`; `checks` with `subject`, `limit`, `estimate` and `passed`; and
         `failing_alone`, the checks that each run fails by itself.
     """
     changes = [max_drop, max_class_drop, max_perplexity_ratio]
-    limits = [limit for limit in (*changes, *(min_scores or {}).values()) if limit is not None]
+    limits = [
+        limit for limit in (*changes, max_drift, *(min_scores or {}).values()) if limit is not None
+    ]
     if not limits:
         raise InputError(
-            "Give a limit: --max-drop, --max-class-drop, --max-perplexity-ratio or --min-score."
+            "Give a limit: --max-drop, --max-class-drop, --max-drift, --max-perplexity-ratio or "
+            "--min-score."
         )
     if not all(map(math.isfinite, limits)):
         raise InputError("A limit must be a finite number.")
@@ -55,7 +60,7 @@ def gate(
         raise InputError("--against has no effect without --max-drop or --max-perplexity-ratio.")
     candidate = _side(RunFolder.open(folder), method, seed, order, stage)
     baseline = None if against is None else _baseline(candidate, against)
-    wanted = Limits(max_drop, max_class_drop, max_perplexity_ratio, min_scores or {})
+    wanted = Limits(max_drop, max_class_drop, max_perplexity_ratio, min_scores or {}, max_drift)
     return Gate(candidate, baseline).judge(wanted, every_run)
 
 

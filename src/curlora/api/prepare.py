@@ -42,6 +42,8 @@ def prepare(
 ) -> "Session":
     """Read the experiment's data, find its model, and tell the user what looks wrong."""
     earlier, data_dir = folder.manifest(), resolve_data_dir(data_dir)
+    if earlier and earlier.diff:
+        raise InputError(f"--out {folder.path}: holds a `curlora diff`. Give another folder.")
     inputs = load_inputs(
         experiment, data_dir, StoredTaskLoader(folder, earlier, experiment, data_dir)
     )

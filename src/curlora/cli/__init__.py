@@ -11,12 +11,13 @@ from typing import Annotated, NoReturn
 from typer import Exit, Option, Typer
 
 from curlora.cli.experiments import check, evaluate, init, run, schema
+from curlora.cli.fine_tunes import diff
 from curlora.cli.results import export, gate, predict, report, score
 from curlora.errors import InputError, StorageError
 from curlora.report.escaping import spelled_out
 
 app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, check, init, schema, report, score, evaluate, predict, export, gate):
+for command in (diff, run, check, init, schema, report, score, evaluate, predict, export, gate):
     app.command()(command)
 
 

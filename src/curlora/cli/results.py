@@ -91,6 +91,9 @@ def gate(
     max_class_drop: Annotated[
         float | None, Option(metavar="X", help="The most that any one class's recall may fall.")
     ] = None,
+    max_drift: Annotated[
+        float | None, Option(metavar="X", help="After `diff`: the most drift, in nats.")
+    ] = None,
     every_run: Annotated[
         bool, Option("--every-run", help="Each run must also keep the limits by itself.")
     ] = False,
@@ -101,7 +104,7 @@ def gate(
 
     which: dict[str, Any] = {"method": method, "seed": seed, "order": order, "stage": stage}
     limits: dict[str, Any] = {"max_drop": max_drop, "max_perplexity_ratio": max_perplexity_ratio}
-    limits |= {"max_class_drop": max_class_drop, "every_run": every_run}
+    limits |= {"max_class_drop": max_class_drop, "max_drift": max_drift, "every_run": every_run}
     verdict = curlora.gate(
         folder, min_scores=_by_task(min_scores or []), against=against, **limits, **which
     )

@@ -50,6 +50,17 @@ def _glue(
     )
 
 
+def _benchmark(
+    repo: str, file: str, splits: tuple[str, ...], revision: str | None = None, **task: Any
+) -> BuiltinData:
+    """A public benchmark, with the columns that `data/benchmarks.py` gives it."""
+    choice = {"format": "harness_choice", "text": ["context", "ending"], "choices": "options"}
+    task = {"watch": True, "eval": {"split": splits[0]}} | (task or choice)
+    return BuiltinData(repo, file, splits, revision, task=task)
+
+
+_ONE_FILE = "{split}-00000-of-00001.parquet"
+_CONVERTED = "refs/convert/parquet"
 _NEWS_SECTIONS = ["World", "Sports", "Business", "Science or Technology"]
 _ENTITY_KINDS = [
     *("Company", "Educational Institution", "Artist", "Athlete", "Office Holder"),
@@ -93,7 +104,7 @@ BUILTIN = {
         "stanfordnlp/sentiment140",
         "sentiment140/{split}/0000.parquet",
         ("train", "test"),
-        revision="refs/convert/parquet",
+        revision=_CONVERTED,
         task={
             # Swapped, as in the benchmark: only the 498 test rows have all three classes.
             "train": {"split": "test"},
@@ -139,6 +150,28 @@ BUILTIN = {
         },
         prompt="Passage: {context}\nQuestion: {question}\nAnswer:",
     ),
+    "arc_easy": _benchmark("allenai/ai2_arc", f"ARC-Easy/{_ONE_FILE}", ("test", "validation")),
+    "arc_challenge": _benchmark(
+        "allenai/ai2_arc", f"ARC-Challenge/{_ONE_FILE}", ("test", "validation")
+    ),
+    "piqa": _benchmark("baber/piqa", "default/{split}/0000.parquet", ("validation",), _CONVERTED),
+    "winogrande": _benchmark("allenai/winogrande", f"winogrande_xl/{_ONE_FILE}", ("validation",)),
+    "sciq": _benchmark("allenai/sciq", f"data/{_ONE_FILE}", ("test", "validation")),
+    "mmlu": _benchmark("cais/mmlu", f"all/{_ONE_FILE}", ("test", "validation")),
+    "lambada_openai": _benchmark(
+        "EleutherAI/lambada_openai",
+        "default/{split}/0000.parquet",
+        ("test",),
+        _CONVERTED,
+        format="harness_last_word",
+    ),
+    "gsm8k": _benchmark(
+        "openai/gsm8k",
+        f"main/{_ONE_FILE}",
+        ("test", "train"),
+        format="harness_gsm8k",
+        text=["context", "answer"],
+    ),
     "wikitext2": BuiltinData(
         "Salesforce/wikitext",
         "wikitext-2-raw-v1/{split}-00000-of-00001.parquet",
@@ -146,6 +179,7 @@ BUILTIN = {
     ),
 }
 BUILTIN_TASKS = [name for name, data in BUILTIN.items() if data.task]
+BENCHMARKS = [name for name in BUILTIN_TASKS if BUILTIN[name].task.get("watch")]
 
 
 def with_builtin(entry: Any) -> Any:
@@ -159,7 +193,9 @@ def with_builtin(entry: Any) -> Any:
     own = [role for role in _ROLES if _names_another_place(task.get(role), name)]
     # A user's own cola.csv is not the built-in cola, unless the entry asks for that.
     is_all_own = "train" in own and ("eval" in own or task.get("eval") is None)
-    if "builtin" not in task and (is_all_own or (own and name not in BUILTIN_TASKS)):
+    if "builtin" not in task and (
+        is_all_own or (own and (name not in BUILTIN_TASKS or name in BENCHMARKS))
+    ):
         return task
     if name not in BUILTIN_TASKS:
         raise config_error(
@@ -169,8 +205,8 @@ def with_builtin(entry: Any) -> Any:
     defaults = _defaults(name, task)
     filled = {"name": name, **defaults, **task}
     for role in _ROLES:
-        if role not in own and isinstance(filled[role], dict):
-            filled[role] = {"builtin": name, **defaults[role], **filled[role]}
+        if role not in own and isinstance(filled.get(role), dict):
+            filled[role] = {"builtin": name, **defaults.get(role, {}), **filled[role]}
     return filled
 
 
@@ -183,6 +219,13 @@ def _names_another_place(source: Any, name: str) -> bool:
 def _defaults(name: str, task: dict[str, Any]) -> dict[str, Any]:
     data = BUILTIN[name]
     defaults = dict(data.task)
+    if name in BENCHMARKS:
+        for key in ("format", "watch", "train"):
+            if task.get(key, defaults.get(key)) != defaults.get(key):
+                raise config_error(
+                    f"cannot be set, since {name} is a benchmark, and is only watched.", key
+                )
+        return defaults
     if task.get("watch") is True and "head" not in task:
         defaults.setdefault("format", "label_words")
     chosen = task.get("format", defaults.get("format", "head"))
@@ -192,7 +235,7 @@ def _defaults(name: str, task: dict[str, Any]) -> dict[str, Any]:
     possible = [
         spec.name
         for spec in FORMATS.values()
-        if spec.has_answers and spec.generates == own.generates
+        if spec.has_answers and spec.generates == own.generates and not spec.is_benchmark
     ]
     if chosen not in possible:
         raise config_error(f"{name} can have the format `{'` or `'.join(possible)}`.", "format")

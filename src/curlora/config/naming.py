@@ -106,7 +106,12 @@ def matching_methods(
     for name, (family, settings) in methods.items():
         adapter = settings.get("adapter", "")
         whole = "+".join([adapter, *(each["name"] for each in settings.get("strategy") or ())])
-        spellings = ([name], [family, name.split(" ")[0]], [whole], [adapter])
+        spellings: tuple[list[Any], ...] = (
+            [name],
+            [family, name.split(" ")[0]],
+            [whole],
+            [adapter],
+        )
         for tier, accepted in zip(tiers, spellings, strict=True):
             tier += [name] * (wanted in accepted)
     return next(filter(None, tiers), [])

@@ -40,6 +40,8 @@ class FormatSpec(Spec):
         has_head: It trains a classification head, and cannot be scored without one.
         generates: Answers are free text scored by `metric`, and not one of a set of options.
         metric: What it is scored by, unless it generates.
+        is_benchmark: It follows lm-evaluation-harness, and so fits a row to the model's context
+            whatever `max_length` is.
     """
 
     package = "tasks"
@@ -47,6 +49,7 @@ class FormatSpec(Spec):
     has_head: bool = False
     generates: bool = False
     metric: str = "accuracy"
+    is_benchmark: bool = False
 
     @property
     def has_labels(self) -> bool:
@@ -123,6 +126,9 @@ FORMATS = by_name(
         generates=True,
     ),
     FormatSpec("text", "text:TextTask", (), metric="log_likelihood"),
+    FormatSpec("harness_choice", "harness:ChoiceTask", ("label", "choices"), is_benchmark=True),
+    FormatSpec("harness_last_word", "harness:LastWordTask", (), is_benchmark=True),
+    FormatSpec("harness_gsm8k", "harness:GSM8KTask", (), metric="exact_match", is_benchmark=True),
 )
 
 _LOW_RANK = ("rank", "alpha", "target_modules", "start_from")

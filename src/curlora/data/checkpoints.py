@@ -2,23 +2,42 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from curlora.data.model_files import ModelFiles
+from curlora.config import ModelSettings
+from curlora.data.hub import HubError, HubFileNotFoundError, fetch_file
+from curlora.data.model_files import ModelFiles, file_digest, find_model
+from curlora.data.model_tokenizer import SavedTokenizer
 from curlora.data.tables import format_names
 from curlora.errors import InputError
 
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _STEP = re.compile(r"(?:checkpoint|step|epoch)[-_]?(\d+)$")
+_MARKS = re.compile(r"\s|\{%-?\s*(end)?generation\s*-?%\}")
 _CACHED = re.compile(r"models--(.+?)--(.+?)/snapshots/(\w+)")
 
 
 def has_weights(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
+
+
+def local_folder(name: str) -> Path:
+    """Return a checkpoint's folder, downloading it if it is an adapter on the Hub."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir() and name.count("/") == 1 and not name.startswith((".", "/", "~")):
+        with suppress(HubError):  # then it is no adapter, and `find_model` says what else is wrong
+            commit = fetch_file(name, ADAPTER_CONFIG).parent.name
+            try:
+                return fetch_file(name, ADAPTER_WEIGHTS[0], revision=commit).parent
+            except HubFileNotFoundError:
+                return fetch_file(name, ADAPTER_WEIGHTS[1], revision=commit).parent
+    return folder
 
 
 def saved_steps(folder: Path) -> list[Path]:
@@ -41,6 +60,81 @@ def expand_checkpoints(names: Sequence[str]) -> Iterator[str]:
         else:
             steps = [] if has_weights(path) else saved_steps(path)
             yield from map(str, steps) if steps else [name]
+
+
+def with_checkpoints(name: str) -> list[str]:
+    """Like `expand_checkpoints`, but a Trainer's final weights follow its checkpoints."""
+    folder = Path(name).expanduser()
+    if not (has_weights(folder) and (steps := saved_steps(folder))):
+        return list(expand_checkpoints([name]))
+    final, latest = (
+        [file_digest(f) for f in sorted(each.glob("*.safetensors"))] for each in (folder, steps[-1])
+    )
+    return [*map(str, steps), *[name] * (final != latest or not final)]
+
+
+def require_language_model(name: str) -> None:
+    """Raise `InputError` for a file, a folder without weights, or a classifier."""
+    path = Path(name).expanduser()
+    if name.lower().endswith(("gguf", "gguf/")) or (
+        not has_weights(path) and any(path.glob("*.gguf"))
+    ):
+        raise InputError(
+            f"{name}: GGUF is not read. Give the adapter or model that it was made from."
+        )
+    if path.is_file():
+        raise InputError(f"{name}: is a file. Give the folder that holds it.")
+    if path.is_dir() and not has_weights(path):
+        raise InputError(
+            f"{name}: has no {ADAPTER_CONFIG}, config.json or checkpoint-* folder. Give the folder "
+            "that the model was saved to."
+        )
+    saved = ModelFiles(ModelSettings(name=name), {}, folder=path)
+    kinds = [
+        saved.read_json(ADAPTER_CONFIG).get("task_type"),
+        saved.read_json("config.json").get("architectures"),
+    ]
+    if re.search("_CLS|Classification", str(kinds)):
+        raise InputError(
+            f"{name}: is a classifier, and writes no text to compare. Give its predictions to "
+            "`curlora score`."
+        )
+
+
+def base_files(name: str, revision: str | None = None) -> ModelFiles:
+    """Find a base model by its folder or Hub id."""
+    if Path(name, ADAPTER_CONFIG).expanduser().is_file():
+        raise InputError(
+            f"--base {name}: is an adapter. To compare it with a merged copy, give both as "
+            "fine-tunes: curlora diff ADAPTER MERGED"
+        )
+    try:
+        return find_model(ModelSettings(name=name, revision=revision), Path())
+    except InputError as error:
+        raise InputError(str(error).replace("--model", "--base")) from None
+
+
+def recorded_base(name: str) -> ModelFiles:
+    """Find the base model that an adapter names."""
+    folder = local_folder(name)
+    if not (folder / ADAPTER_CONFIG).is_file():
+        base_files(name)  # which says if it is not there at all
+        raise InputError(
+            f"{name}: is a whole model. Name the one that it was tuned from with --base."
+        )
+    recorded = ModelFiles(ModelSettings(name=name), {}, folder=folder).read_json(ADAPTER_CONFIG)
+    if not (base := str(recorded.get("base_model_name_or_path") or "")):
+        raise InputError(
+            f"{name}: does not say which model it was trained on. Name it with --base."
+        )
+    try:
+        if found := recorded_folder(base, folder):
+            return base_files(base if Path(base).is_dir() else str(found))
+        return base_files(base, recorded.get("revision"))
+    except InputError as error:
+        raise InputError(
+            f"{name}: its base cannot be had, so name it with --base. ({error})"
+        ) from None
 
 
 def falling_steps(names: Sequence[str]) -> Iterator[str]:
@@ -87,6 +181,45 @@ def added_tokens(folder: Path, base: ModelFiles) -> str | None:
         f"its tokenizer adds {format_names(added)}. The base model's tokenizer is used, so it is "
         "never shown them."
     )
+
+
+def changed_files(own: ModelFiles, base: ModelFiles) -> Iterator[tuple[str, str]]:
+    """Yield a finding's code and evidence for each file that would serve it unlike its base."""
+    ends: Any = [
+        each.read_json("generation_config.json").get("eos_token_id") for each in (own, base)
+    ]
+    ours, theirs = ({*end} if isinstance(end, list) else {end} for end in ends)
+    if None not in ends and theirs - ours:
+        yield (
+            "end-token-differs",
+            f"stops at the tokens {sorted(ours)}, and the base at {sorted(theirs)}.",
+        )
+    if not ((backend := own.tokenizer()) and (base_backend := base.tokenizer())):
+        return
+    saved, original = SavedTokenizer(backend, own), SavedTokenizer(base_backend, base)
+    if differing := sorted(
+        {token for token, _ in backend.get_vocab().items() ^ base_backend.get_vocab().items()}
+    ):
+        yield (
+            "tokenizer-differs",
+            f"its tokenizer differs from the base's in {format_names(differing)}.",
+        )
+    end, base_end = (each.special_tokens_map.get("eos_token") for each in (saved, original))
+    if end and base_end and end != base_end:
+        yield (
+            "end-token-differs",
+            f"its tokenizer ends a text with {end}, and the base's with {base_end}.",
+        )
+    # TRL adds tags that mark the assistant's turns, and that render nothing.
+    template, base_template = (
+        _MARKS.sub("", str(each.chat_template or "")) for each in (saved, original)
+    )
+    if template != base_template:
+        what = "another chat template than the base" if template else "no chat template"
+        yield (
+            "template-differs",
+            f"has {what if base_template else 'a chat template, and the base has none'}.",
+        )
 
 
 def _step(path: Path) -> tuple[str, int]:

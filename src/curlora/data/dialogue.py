@@ -57,6 +57,10 @@ class PlainText:
         text = without_thinking(self._tokenizer.raw.decode(tokens))
         return text, text
 
+    def thought(self, text: str) -> str:
+        """Return the reasoning that a reply starts with, finished or not."""
+        return ""
+
     def _literal(self, text: str) -> list[int]:
         return list(self._tokenizer.raw.encode(text, add_special_tokens=False).ids)
 
@@ -140,6 +144,12 @@ class Chat(PlainText):
             answer = answer.partition(self.closing.strip())[0]
         answer = self._special.sub(lambda s: "" if self._specials[s[0]] in tokens else s[0], answer)
         return written, answer.lstrip() if self.lead or self.may_think else answer
+
+    def thought(self, text: str) -> str:
+        for opener, closer in self._thinking_tags:
+            if text.lstrip().startswith(opener):
+                return text.partition(opener)[2].partition(closer)[0].strip()
+        return text.partition("</think>")[0].strip() if self._template.opens_thinking else ""
 
     def _escape_specials(self, value: Any) -> Any:
         """Mark special tokens' spellings in a user's texts, so that `tokens` keeps them as text."""

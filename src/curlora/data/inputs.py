@@ -25,6 +25,7 @@ class Inputs:
     tasks: dict[str, TaskData]
     texts: dict[str, TextData]
     anchors: dict[str, str] = field(default_factory=dict)  # by the `repr` of their settings
+    drift: dict[str, TaskData | TextData] = field(default_factory=dict)  # prompts, or texts
 
     def anchor_text(self, strategy: StrategySettings) -> str | None:
         """Return the general text that a strategy trains on, or None.

@@ -7,6 +7,7 @@ from typing import Any
 
 from curlora.config import RowSource, Source
 from curlora.config.builtin import BUILTIN
+from curlora.data.benchmarks import with_prompts
 from curlora.data.hub import HubError, fetch_file, read_hub_dataset
 from curlora.data.readers import Table, matching_files, read_table, refuse_unused_settings
 from curlora.data.readers.documents import is_plain_text, read_paragraphs
@@ -146,7 +147,11 @@ def _open_builtin(name: str, split: str | None, role: str, data_dir: Path | None
     split = split or data.task.get(role, {}).get("split") or data.splits[0]
     if split not in data.splits:
         raise InputError(f'{name} has no split "{split}". {suggest(split, data.splits)}')
-    table = _read_from_folder(name, split, data_dir) if data_dir else _read_from_hub(name, split)
+
+    def read(part: str) -> Table:
+        return _read_from_folder(name, part, data_dir) if data_dir else _read_from_hub(name, part)
+
+    table = with_prompts(name, read(split), lambda: read("train"))
     if data.text_from and "text" not in table.columns:
         parts = zip(*(table.read(part, "text", cell_text) for part in data.text_from), strict=True)
         texts = ["\n".join(map(str.strip, row)) for row in parts]

@@ -131,6 +131,16 @@ class LanguageModel:
         logits: Tensor = self._output_layer(hidden) if plain else self._own_logits(hidden)
         return logits.float()
 
+    def logits_through(self, weight: Tensor, bias: Tensor | None, hidden: Tensor) -> Tensor:
+        """Like `logits`, but through another output layer, such as the base model's."""
+        plain = linear(hidden.to(weight), weight, bias)
+        if self._has_plain_logits:
+            return plain.float()
+        with self._output_layer.register_forward_hook(lambda *_: plain[None]):
+            return self._own_logits(
+                hidden.new_zeros(1, self.width, device=self.device, dtype=self.network.dtype)
+            ).float()
+
     def log_probs(self, sequences: Sequence[list[int]], last: Sequence[int]) -> Tensor:
         """Return the log-probabilities of the sequences' last tokens, given what precedes them.
 

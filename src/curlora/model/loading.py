@@ -37,7 +37,7 @@ from curlora.adapter.sampling import prevent_repacking
 from curlora.data.model_files import ModelFiles, not_causal_error, position_limit
 from curlora.errors import InputError
 from curlora.model.language_model import LanguageModel
-from curlora.model.packing import enable_packing
+from curlora.model.packing import enable_packing, use_packed_attention
 from curlora.model.tensors import seeded
 
 # GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (_LINEAR + _CUBIC x^2).
@@ -107,9 +107,9 @@ def prepare_model(
 def borrow(network: Any, tokenizer: Any) -> Iterator[LanguageModel]:
     """Wrap a user's live model for evaluation, and leave no trace on it.
 
-    Nothing is frozen or patched, so batches go through the model's own padded forward. On
-    leaving, every module's training mode and all random state are restored, so training goes on
-    exactly as it would have.
+    Nothing is frozen. Batches are packed only if a trial gives the model's own states, since a
+    trainer may have patched its layers. On leaving, its attention, every module's training mode
+    and all random state are restored, so training goes on exactly as it would have.
 
     Args:
         network: A Transformers causal language model, with or without a PEFT adapter.
@@ -120,18 +120,37 @@ def borrow(network: Any, tokenizer: Any) -> Iterator[LanguageModel]:
     modes = {module: module.training for module in network.modules()}
     python_state, numpy_state = random.getstate(), np.random.get_state()
     if hasattr(network, "get_base_model"):
-        if network.active_peft_config.is_prompt_learning:
-            raise InputError("A prompt-tuned model cannot be evaluated. Use a weight adapter.")
+        settings = network.active_peft_config
+        if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
+            raise InputError("A prompt-tuned model cannot be evaluated in memory. Give its folder.")
         network = network.get_base_model()  # which holds the adapter's layers
+    attention = network.config._attn_implementation
     try:
         with seeded(0, network.device):
             limit = position_limit(network.config.to_dict())
-            yield LanguageModel(network.eval(), tokenizer, limit)
+            model = LanguageModel(network.eval(), tokenizer, limit)
+            if not _packs_alike(model):
+                network.config._attn_implementation, model.packs = attention, False
+            yield model
     finally:
+        network.config._attn_implementation = attention
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         for module, was_training in modes.items():
             module.training = was_training
+
+
+def _packs_alike(model: LanguageModel) -> bool:
+    """Turn packing on, and return whether a packed batch gives what a padded one did."""
+    trial = [[5, 6, 7], [8, 9]]
+    with model.eval_mode():
+        padded = model.hidden(trial).float()
+        model.packs = use_packed_attention(model.network)
+        try:
+            error = (model.hidden(trial).float() - padded).norm() / padded.norm()
+        except Exception:  # a patched layer may fail in any way
+            return False
+    return model.packs and bool(error < (1e-4 if model.network.dtype == torch.float32 else 3e-2))
 
 
 def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrainedModel:

@@ -49,6 +49,7 @@ class Packing:
             Padding positions repeat a token, and no real token attends to them.
         real: (n,). The index of each packed token in the flattened batch.
         lengths: The length of each sequence, or None if sequences share a prefix.
+        spans: For each sequence, how many of its tokens are shared, and how many it has.
         bounds: (rows + 1,). Each sequence's offset, then n. Valid only if `lengths` is set.
         wanted: The indices of the tokens whose final hidden state is read, or None if at least
             half of them are.
@@ -57,6 +58,7 @@ class Packing:
     slots: Tensor
     real: Tensor
     lengths: list[int] | None
+    spans: list[tuple[int, int]]
     bounds: Tensor
     wanted: Tensor | None
 
@@ -114,6 +116,7 @@ def pack(
             slots=tensor(slots),
             real=tensor(np.flatnonzero(is_packed)),
             lengths=None if any(prefixes) else lengths.tolist(),
+            spans=list(zip(prefixes, lengths.tolist(), strict=True)),
             bounds=tensor([0, *np.cumsum(lengths)]).int(),
             wanted=tensor(unique_wanted) if is_sparse else None,
         ),
@@ -136,6 +139,14 @@ def enable_packing(network: PreTrainedModel) -> bool:
     Returns:
         False, with nothing changed, if it runs remote code or is not in `PACKED_FAMILIES`.
     """
+    if packs := use_packed_attention(network):
+        body: Any = network.base_model
+        _SkipUnreadTokens((body.h if network.config.model_type == "gpt2" else body.layers)[-1])
+    return packs
+
+
+def use_packed_attention(network: PreTrainedModel) -> bool:
+    """Do the part of `enable_packing` that setting `_attn_implementation` again undoes."""
     config = network.config
     is_remote = not type(network).__module__.startswith("transformers.")
     if config.model_type not in PACKED_FAMILIES or is_remote:
@@ -143,8 +154,6 @@ def enable_packing(network: PreTrainedModel) -> bool:
     AttentionInterface.register(_ATTENTION_NAME, _packed_attention)
     AttentionMaskInterface.register(_ATTENTION_NAME, sdpa_mask)
     config._attn_implementation = _ATTENTION_NAME
-    body: Any = network.base_model
-    _SkipUnreadTokens((body.h if config.model_type == "gpt2" else body.layers)[-1])
     return True
 
 
@@ -171,7 +180,7 @@ def _packed_attention(
     rows, width = packing.slots.shape
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        mask = _sliding_window_mask(query.shape[2], window, query.device)
+        mask = _causal_mask(query.shape[2], key.shape[2], window, query.device)
         gqa = query.shape[1] != key.shape[1]
         output = scaled_dot_product_attention(
             query, key, value, mask, dropout or 0.0, mask is None, scale=scale, enable_gqa=gqa
@@ -185,6 +194,17 @@ def _packed_attention(
         each_row = zip(*(states.split(packing.lengths) for states in by_token), strict=True)
         outputs = [attend(*(states.transpose(0, 1)[None] for states in row)) for row in each_row]
         return torch.cat(outputs, 1), None
+    if query.device.type in _PER_SEQUENCE_DEVICES:
+        own = by_token[0].split([length - shared for shared, length in packing.spans])
+        outputs = []
+        for queries, slots, (_, length) in zip(own, packing.slots, packing.spans, strict=True):
+            if len(queries):
+                row = (
+                    queries,
+                    *(states.index_select(0, slots[:length]) for states in by_token[1:]),
+                )
+                outputs.append(attend(*(states.transpose(0, 1)[None] for states in row)))
+        return torch.cat(outputs, 1), None
     if packing.lengths and not dropout and can_use_varlen(query, key):
         layout = VarlenLayout(packing.bounds, width)
         return varlen_attention(query, key, value, layout, scale, window), None
@@ -193,11 +213,14 @@ def _packed_attention(
     return output.flatten(0, 1).index_select(0, packing.real)[None], None
 
 
-def _sliding_window_mask(width: int, window: int | None, device: torch.device) -> Tensor | None:
-    """Return a (width, width) sliding-window mask, or None if a causal mask is enough."""
-    if window is None or width <= window:
+def _causal_mask(
+    queries: int, keys: int, window: int | None, device: torch.device
+) -> Tensor | None:
+    """Return the mask for the last `queries` of `keys` tokens; None if `is_causal` gives it."""
+    if queries == keys and (window is None or keys <= window):
         return None
-    return torch.ones(width, width, dtype=torch.bool, device=device).tril().triu(1 - window)
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return mask.triu(keys - queries + 1 - window) if window else mask
 
 
 def varlen_attention(

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from curlora.analysis.comparisons import SMALL, Question
+from curlora.analysis.diff import SLIGHT_DRIFT, Diff
 from curlora.analysis.study import MethodRuns
+from curlora.report.diff import focus
 from curlora.report.report import Report
 
 
@@ -20,6 +22,8 @@ def next_steps(report: Report) -> list[Step]:
     if len(report.folders) != 1:
         return [_step("For its own next steps:", "report", folder) for folder in report.folders]
     folder, study = report.folders[0], report.study
+    if diff := report.results.diff:
+        return [_after_diff(diff, folder)]
     methods = [method for method in study.main_methods if method.done and not method.is_control]
     best = max(methods, key=lambda method: _average(report, method), default=None)
     is_ours = all(map(study.is_trained_here, study.methods))
@@ -34,6 +38,14 @@ def next_steps(report: Report) -> list[Step]:
         reason = f"To write {best.name} for your own code to load:"
         steps.append(_step(reason, "export", folder, "--method", best.name, *form))
     return steps
+
+
+def _after_diff(diff: Diff, folder: Path) -> Step:
+    model = focus(diff)
+    chosen = diff.recommended or model.name
+    limits = ["--max-drift", SLIGHT_DRIFT] if model.drift else ["--max-drop", SMALL]
+    stage = ["--stage", chosen] * (chosen != diff.models[-1].name)
+    return _step(f"To hold {chosen} to a limit of your choice:", "gate", folder, *stage, *limits)
 
 
 def _more_training(report: Report, folder: Path, best: MethodRuns | None) -> Iterator[Step]:

@@ -11,6 +11,7 @@ from curlora.analysis.metrics import DEFINITIONS
 from curlora.analysis.paired import Runs, Trajectory
 from curlora.analysis.study import MethodRuns, StageSequence
 from curlora.analysis.wording import join_words
+from curlora.report.diff import diff_tables
 from curlora.report.published import published_tables
 from curlora.report.report import Report
 from curlora.report.tables import (
@@ -38,6 +39,8 @@ def main_tables(
         spread: "interval", or "sd" for the mean and standard deviation over seeds.
         classes: The most classes to list.
     """
+    if report.results.diff:
+        return diff_tables(report.results.diff)
     orders = list(report.study.orders)[: None if every_order else 1]
     sequences = [sequence for sequence in report.study.sequences if sequence.order in orders]
     tables = [

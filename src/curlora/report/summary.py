@@ -14,6 +14,7 @@ from curlora.analysis.intervals import estimate, estimate_perplexity
 from curlora.analysis.metrics import log_perplexity_ratio
 from curlora.analysis.study import MethodRuns
 from curlora.analysis.wording import format_count, format_magnitude, format_signed, join_words
+from curlora.report.diff import describe_model, recommendation
 from curlora.report.report import Report
 from curlora.report.tables import display_name
 from curlora.store.types import SHORT_CONTEXT
@@ -67,6 +68,10 @@ class MethodSummary:
 
 def describe_methods(report: Report) -> list[MethodSummary]:
     """Summarise each method, picks first, leaving out finished controls that did not change."""
+    if diff := report.results.diff:
+        return [
+            MethodSummary(model.name, [Claim(describe_model(diff, model))]) for model in diff.models
+        ]
     picked = {pick.method for pick in report.results.picks}
     methods = sorted(report.study.main_methods, key=lambda method: method.name not in picked)
     found = [
@@ -91,6 +96,8 @@ def describe_picks(report: Report) -> list[str]:
 def list_caveats(report: Report) -> list[str]:
     """Return what a reader needs to weigh the summaries: the controls' scores and the seeds."""
     study, found = report.study, []
+    if diff := report.results.diff:
+        return list(filter(None, [recommendation(diff), *diff.notes]))
     if not study.runs:
         return ["There are no runs yet."]
     averages = [

@@ -1,6 +1,8 @@
 """Print a report, or a gate's verdict, in the terminal."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 
 import rich.table
 from rich import box
@@ -9,9 +11,11 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from curlora.analysis.diff import Diff, most_changed
 from curlora.analysis.gate import Check, Verdict
 from curlora.analysis.wording import group_findings
 from curlora.report import summary
+from curlora.report.diff import describe_drift, describe_model, diff_tables, focus
 from curlora.report.escaping import printable
 from curlora.report.next_steps import next_steps
 from curlora.report.report import Report
@@ -42,11 +46,6 @@ def print_verdict(console: Console, verdict: Verdict) -> None:
         console.print(f"Failing alone: {'; '.join(verdict.failing_alone)}.", soft_wrap=True)
     for note in verdict.notes:
         console.print(note, soft_wrap=True)
-    if (
-        any(check.estimate and check.estimate.seeds == 1 for check in verdict.checks)
-        and not verdict.failing_alone
-    ):
-        console.print("With one seed, the intervals leave out the variance between seeds.")
     broken = sum(not check.passed for check in verdict.checks)
     outcome = f"fails {broken} of {len(verdict.checks)} checks" if broken else "passes"
     console.print(f"{verdict.method} {outcome}.")
@@ -54,15 +53,18 @@ def print_verdict(console: Console, verdict: Verdict) -> None:
 
 def show(console: Console, report: Report, spread: str = "interval") -> None:
     """Print the summary, the tables of the first task order, the findings and the next steps."""
+    if report.results.diff:
+        _show_diff(console, report, report.results.diff)
+    else:
+        _show_run(console, report, spread)
+    for number, step in enumerate(next_steps(report)):
+        console.line(number == 0)
+        _say(console, step.reason, style="dim")
+        console.print(f"  {step.command}", soft_wrap=True)
 
-    def say(*parts: str | tuple[str, str], indent: int = 0, style: str = "") -> None:
-        text = Text.assemble(*parts, style=style)
-        text.plain = printable(text.plain)
-        if console.is_terminal:
-            console.print(Padding(text, (0, 0, 0, indent), expand=False))
-        else:  # Keep each paragraph on one line, so that a search finds any phrase.
-            console.print(Text(" " * indent) + text, soft_wrap=True)
 
+def _show_run(console: Console, report: Report, spread: str) -> None:
+    say = partial(_say, console)
     for sentence in summary.describe_picks(report):
         say(sentence)
         console.print()
@@ -71,13 +73,7 @@ def show(console: Console, report: Report, spread: str = "interval") -> None:
         console.print()
     say(" ".join(summary.list_caveats(report)))
     for table in main_tables(report, every_order=False, spread=spread, classes=_CLASS_LINES):
-        console.print()
-        say(table.title, style="bold")
-        for number, columns in enumerate(_column_blocks(table, console.width)):
-            console.line(number > 0)
-            console.print(_draw_table(console, table, columns))
-        if table.note:
-            say(table.note, style="dim")
+        _print_table(console, table)
     for group in group_findings(report.results.findings):
         console.print()
         say(f"[{group.code}]", style="bold yellow")
@@ -89,10 +85,54 @@ def show(console: Console, report: Report, spread: str = "interval") -> None:
     if report.manifest.note:
         console.print()
         say(report.manifest.note)
-    for number, step in enumerate(next_steps(report)):
+
+
+def _show_diff(console: Console, report: Report, diff: Diff) -> None:
+    """Print one screen, about the last model. The page has the rest."""
+    say, model = partial(_say, console), focus(diff)
+    say(describe_model(diff, model), style="bold")
+    for sentence in (*map(describe_drift, model.drift), *summary.list_caveats(report)):
+        say(sentence)
+    for table in diff_tables(diff, is_brief=True):
+        _print_table(console, table)
+    stage, room = diff.models.index(model) + 1, console.width - 10
+    sources = report.manifest.diff.sources if report.manifest.diff else []
+    changed = (
+        pair for source in sources for pair in most_changed(report.study.runs[0], source, stage)
+    )
+    for number, (answers, _) in enumerate(islice(changed, 2 if diff.models[1:] else 3)):
         console.line(number == 0)
-        say(step.reason, style="dim")
-        console.print(f"  {step.command}", soft_wrap=True)
+        for label, text in (
+            ("prompt", answers.prompt),
+            ("base", answers.base),
+            ("tuned", answers.tuned),
+        ):
+            line = Text(printable(" ".join(text.split())) or "(nothing)")
+            line.truncate(room, overflow="ellipsis")
+            say((f"{label:>6}  ", "dim"), (line.plain, "bold" if label == "prompt" else ""))
+    own = [finding for finding in diff.findings if finding.model in (None, model.name)]
+    for number, finding in enumerate(own):
+        console.line(number == 0)
+        say((f"[{finding.code}] ", "bold yellow"), finding.message)
+
+
+def _say(console: Console, *parts: str | tuple[str, str], indent: int = 0, style: str = "") -> None:
+    text = Text.assemble(*parts, style=style)
+    text.plain = printable(text.plain)
+    if console.is_terminal:
+        console.print(Padding(text, (0, 0, 0, indent), expand=False))
+    else:  # Keep each paragraph on one line, so that a search finds any phrase.
+        console.print(Text(" " * indent) + text, soft_wrap=True)
+
+
+def _print_table(console: Console, table: Table) -> None:
+    console.print()
+    _say(console, table.title, style="bold")
+    for number, columns in enumerate(_column_blocks(table, console.width)):
+        console.line(number > 0)
+        console.print(_draw_table(console, table, columns))
+    if table.note:
+        _say(console, table.note, style="dim")
 
 
 def _widths(table: Table, screen: int) -> list[int]:
@@ -103,7 +143,7 @@ def _widths(table: Table, screen: int) -> list[int]:
         words = heading.split() if cell_len(heading) > _SHORT_HEADING else [heading]
         widths.append(max(*map(cell_len, lines), min(max(map(cell_len, words)), screen // 3)))
         if 0 < column < table.labels:
-            widths[-1] = min(widths[-1], screen // 5)
+            widths[-1] = min(widths[-1], max(screen // 5, 24))
     if sum(widths) + _GAP * (len(widths) - 1) > screen:
         # A row is two lines tall for its interval anyway, so its label may wrap.
         widths[0] = min(widths[0], screen // 4 + max(0, screen - 100) // 2)

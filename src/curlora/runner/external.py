@@ -1,7 +1,7 @@
 """The source of weights for `curlora evaluate`: models and adapters that were trained elsewhere."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,10 +9,10 @@ from pathlib import Path
 from peft.utils import CONFIG_NAME
 
 from curlora.config import Method
-from curlora.data.checkpoints import ADAPTER_WEIGHTS, added_tokens
-from curlora.data.hub import HubError, HubFileNotFoundError, fetch_file
+from curlora.data.checkpoints import added_tokens, local_folder
 from curlora.data.model_files import ModelFiles, find_model
 from curlora.errors import InputError
+from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError
 from curlora.runner.protocol import WeightSource, plan_evaluations
@@ -21,14 +21,16 @@ from curlora.runner.snapshots import Snapshot
 from curlora.runner.starting import read_starting_point
 from curlora.store.types import Finding, RunInfo
 
+BASE_TITLE = "the base model"
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """An adapter for the base model, or a whole model with the same vocabulary."""
+    """An adapter for the base model, or a model with the same vocabulary: saved, or to borrow."""
 
     title: str
     digest: str
-    weights: Snapshot | ModelFiles
+    weights: Snapshot | ModelFiles | Callable[[], AbstractContextManager[LanguageModel]]
     notices: Sequence[str] = ()
     findings: Sequence[Finding] = ()
 
@@ -38,14 +40,19 @@ class External(WeightSource):
 
     Args:
         resources: The base model and the data.
-        names: Each checkpoint's folder or Hub id, in the order of training.
+        checkpoints: In the order of training.
+        base: Stands for the base model, if that is not to be loaded from `resources`.
     """
 
-    def __init__(self, resources: RunResources, names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        resources: RunResources,
+        checkpoints: Sequence[Checkpoint],
+        base: Checkpoint | None = None,
+    ) -> None:
         super().__init__()
         self._resources = resources
-        found = map(partial(_find, resources), names, _titles(names))
-        self.checkpoints = [Checkpoint("the base model", "", Snapshot.empty()), *found]
+        self.checkpoints = [base or Checkpoint(BASE_TITLE, "", Snapshot.empty()), *checkpoints]
 
     def plan(self, method: Method) -> RunInfo:
         """Plan to measure everything on each checkpoint, pairing them with the tasks in order."""
@@ -72,7 +79,7 @@ class External(WeightSource):
     def load(self, stage: int, task: str | None) -> Iterator[Learner]:
         checkpoint = self.checkpoints[stage]
         try:
-            learner = self._keep_open(stage, partial(self._open_checkpoint, checkpoint.weights))
+            learner = self._keep_open(stage, partial(self._open_checkpoint, checkpoint))
             learner.title = checkpoint.title
             yield learner
         except InputError as error:
@@ -81,14 +88,22 @@ class External(WeightSource):
             raise DivergedError(f"{checkpoint.title}: {error}") from None
 
     @contextmanager
-    def _open_checkpoint(self, weights: Snapshot | ModelFiles) -> Iterator[Learner]:
-        if isinstance(weights, Snapshot):
+    def _open_checkpoint(self, checkpoint: Checkpoint) -> Iterator[Learner]:
+        if isinstance(weights := checkpoint.weights, Snapshot):
             with self._resources.restored(weights) as learner:
                 yield learner
+        elif callable(weights):
+            with weights() as model:
+                yield Learner.of(model)
         else:
             # With the base model's tokenizer, so that every stage is shown the same tokens.
             tokenizer = self._resources.tokenizer.pretrained
             yield Learner.of(self._resources.load_model(weights, tokenizer))
+
+
+def find_checkpoints(resources: RunResources, names: Sequence[str]) -> list[Checkpoint]:
+    """Read each folder or Hub id, and check that it can be compared with the base model."""
+    return list(map(partial(_find, resources), names, _titles(names)))
 
 
 def _titles(names: Sequence[str]) -> list[str]:
@@ -102,14 +117,7 @@ def _titles(names: Sequence[str]) -> list[str]:
 
 
 def _find(resources: RunResources, name: str, title: str) -> Checkpoint:
-    folder = Path(name).expanduser()
-    if not folder.is_dir() and name.count("/") == 1 and not name.startswith((".", "/", "~")):
-        with suppress(HubError):  # then it is no adapter, and `find_model` says what else is wrong
-            commit = fetch_file(name, CONFIG_NAME).parent.name
-            try:
-                folder = fetch_file(name, ADAPTER_WEIGHTS[0], revision=commit).parent
-            except HubFileNotFoundError:
-                folder = fetch_file(name, ADAPTER_WEIGHTS[1], revision=commit).parent
+    folder = local_folder(name)
     if (folder / CONFIG_NAME).is_file():
         adapter = read_starting_point(folder, resources.files)
         return Checkpoint(
@@ -121,7 +129,7 @@ def _find(resources: RunResources, name: str, title: str) -> Checkpoint:
     if own and not vocabulary.items() <= own.get_vocab().items():
         raise InputError(
             f"checkpoint {name}: its vocabulary is not that of {base.name}, so the two cannot be "
-            "compared. Set `model` to the one that it was trained from."
+            "compared. Give the model that it was trained from."
         )
     added = files.folder and added_tokens(files.folder, resources.files)
     return Checkpoint(title, files.stored_digest, files, [f"{name}: {added}"] if added else [])

@@ -15,6 +15,7 @@ from curlora.config.strategies import PlugIn, StrategySettings
 from curlora.config.training import INPUT_SETTINGS
 from curlora.data.inputs import Inputs
 from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.data.texts import TextData
 from curlora.hashing import digest
 from curlora.store.identity import ModelIdentity
 
@@ -53,9 +54,13 @@ class Keys:
             if split is not None
         }
         self._texts = {}
-        for name, text in inputs.texts.items():
-            cut = tokenizer.windows(text)
-            self._texts[name] = digest(text.digest, len(cut.tokens), cut.window, cut.stride)
+        for name, text in (inputs.texts | inputs.drift).items():
+            if isinstance(text, TextData):
+                cut = tokenizer.windows(text)
+                self._texts[name] = digest(text.digest, len(cut.tokens), cut.window, cut.stride)
+            else:
+                how = text.task.spec.load().scoring_identity(text)
+                self._texts[name] = digest(text.eval.digest, how, tokenizer.template_arguments)
 
     def start(self, weights: str | None) -> str:
         """Return the key of the base model, with the saved `weights` that have this digest."""
@@ -106,6 +111,9 @@ class Keys:
     def text(self, weights: str, name: str) -> str:
         """Return the key of a text's perplexity under the weights with the key `weights`."""
         return digest(weights, self._texts[name])
+
+    def drift(self, weights: str, name: str) -> str:
+        return digest(weights, "drift", self._texts[name])
 
     def _options(self, strategy: StrategySettings) -> dict[str, Any]:
         if isinstance(strategy, PlugIn):

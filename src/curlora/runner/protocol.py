@@ -142,4 +142,5 @@ def plan_evaluations(
     for name, text in inputs.texts.items():
         if every_text or text.settings.after_each_task:
             stage.perplexity[name] = keys.text(model_key, name)
+    stage.drift = {name: keys.drift(model_key, name) for name in inputs.drift}
     return stage

@@ -14,6 +14,7 @@ from curlora.config.specs import ADAPTERS, EXTERNAL, AdapterSpec
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
 from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.data.texts import TextData
 from curlora.errors import InputError
 from curlora.evaluation.evaluator import Evaluator
 from curlora.methods.strategies import build_strategy
@@ -27,6 +28,7 @@ from curlora.runner.snapshots import Snapshot
 from curlora.runner.starting import StartingPoint, read_starting_point, refuse_other_settings
 from curlora.store.identity import ModelIdentity
 from curlora.tasks.base import EncodingCache, Task
+from curlora.tasks.checks import CheckTask
 
 
 class RunResources:
@@ -87,7 +89,13 @@ class RunResources:
 
     def evaluator(self, method: Method, progress: Progress) -> Evaluator:
         tasks, texts = self.tasks(method).values(), self.inputs.texts.values()
-        return Evaluator(tasks, texts, self.tokenizer, progress)
+        drift = [
+            each
+            if isinstance(each, TextData)
+            else CheckTask(each, method.training[name], self.tokenizer)
+            for name, each in self.inputs.drift.items()
+        ]
+        return Evaluator(tasks, texts, self.tokenizer, progress, drift)
 
     def strategy(self, method: Method) -> Combined:
         return build_strategy(method, self.inputs)

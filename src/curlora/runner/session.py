@@ -19,12 +19,13 @@ from curlora.data.examples import AbsentSplit, Example, Split, TaskData
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
+from curlora.evaluation.evaluator import Evaluator
 from curlora.hashing import digest
 from curlora.model.loading import quiet_libraries
 from curlora.model.tensors import DivergedError
 from curlora.progress import Progress
 from curlora.runner.execution import Executor, PendingRuns
-from curlora.runner.external import External
+from curlora.runner.external import External, find_checkpoints
 from curlora.runner.old_scores import rescore_stored_answers
 from curlora.runner.protocol import plan_run, run_protocol
 from curlora.runner.resources import RunResources
@@ -93,27 +94,40 @@ class Session:
             device: The value of `--device`.
             overwrite: Replace work in the folder that was done differently.
         """
-        executor, [method] = Executor(device), self.experiment.methods
         with quiet_libraries():
-            resources = self._resources(executor)
-            weights = External(resources, checkpoints)
-            for checkpoint in weights.checkpoints:
-                for notice in checkpoint.notices:
-                    self.progress.say(notice)
-                self._add_findings(checkpoint.findings)
+            resources = self._resources(Executor(device))
             self._add_findings(make_finding("out-of-order", s) for s in falling_steps(checkpoints))
-            plan, evaluator = weights.plan(method), resources.evaluator(method, self.progress)
-            with self._open_folder(resources, executor, [plan], overwrite):
-                store_text = self.experiment.file.store_text
-                writer = RunWriter(self.folder, plan, store_text, shared=resources.evaluations)
-                try:
-                    with weights:
-                        list(run_protocol(plan, weights, evaluator, writer))
-                    plan.status = "done"
-                except DivergedError as error:
-                    plan.status, plan.problem = "diverged", str(error)
-                self.folder.write_run_info(plan)
+            with self._score(
+                resources, External(resources, find_checkpoints(resources, checkpoints)), overwrite
+            ):
                 yield
+
+    @contextmanager
+    def _score(self, resources: RunResources, weights: External, overwrite: bool) -> Iterator[None]:
+        [method] = self.experiment.methods
+        for checkpoint in weights.checkpoints:
+            for notice in checkpoint.notices:
+                self.progress.say(notice)
+            self._add_findings(checkpoint.findings)
+        plan, evaluator = weights.plan(method), resources.evaluator(method, self.progress)
+        with self._open_folder(resources, Executor(str(resources.device)), [plan], overwrite):
+            store_text = self.experiment.file.store_text
+            writer = RunWriter(self.folder, plan, store_text, shared=resources.evaluations)
+            try:
+                with weights:
+                    self._prepare(weights, evaluator, writer)
+                    list(run_protocol(plan, weights, evaluator, writer))
+                plan.status = "done"
+            except DivergedError as error:
+                plan.status, plan.problem = "diverged", str(error)
+            self.folder.write_run_info(plan)
+            yield
+
+    def _prepare(self, weights: External, evaluator: Evaluator, writer: RunWriter) -> None:
+        """Do what must come before the checkpoints are scored."""
+
+    def _manifest(self, resources: RunResources) -> Manifest:
+        return _build_manifest(self.experiment, resources, self.folder, self.findings)
 
     def _add_findings(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
@@ -146,10 +160,15 @@ class Session:
         """Lock the folder, and fit the plans into it."""
         folder, replan = self.folder, partial(self._replan, resources)
         rescore = partial(rescore_stored_answers, self.inputs)
-        manifest = _build_manifest(self.experiment, resources, folder, self.findings)
+        manifest = self._manifest(resources)
         manifest.environment |= executor.environment()
         with locked(folder.path):
-            reconcile_folder(folder, manifest, plans, replan, rescore, overwrite, self.progress)
+            # What a diff replaces is in the cache, so nothing is lost that the user need hear of.
+            told = Progress() if manifest.diff else self.progress
+            reconcile_folder(folder, manifest, plans, replan, rescore, overwrite, told)
+            if not manifest.diff:
+                text = as_yaml(self.experiment, folder.path, resources.files.commit)
+                write_atomically(folder.path / "experiment.yaml", text)
             _write_inputs(self.experiment, resources, folder)
             for info in folder.run_infos(manifest):
                 initial = folder.stages(info)[0]
@@ -217,9 +236,7 @@ def _build_manifest(
 
 
 def _write_inputs(experiment: Experiment, resources: RunResources, folder: RunFolder) -> None:
-    """Write experiment.yaml and, unless `store_text` is false, the evaluation rows."""
-    text = as_yaml(experiment, folder.path, resources.files.commit)
-    write_atomically(folder.path / "experiment.yaml", text)
+    """Write the evaluation rows, unless `store_text` is false."""
     kept = set()
     for name, data in resources.inputs.tasks.items() if experiment.file.store_text else ():
         for role, split in (("eval", data.eval), ("dev", data.dev)):

@@ -22,6 +22,7 @@ from curlora.hashing import digest
 from curlora.store.types import FORMAT, Drift, Manifest, Predictions, Windows
 
 Record = TypeVar("Record", bound=BaseModel)
+_ByWindow = TypeVar("_ByWindow", Windows, Drift)
 
 
 @contextmanager
@@ -181,6 +182,9 @@ def write_windows(path: Path, windows: Windows | Drift, key: str) -> None:
     write_columns(path, columns, key)
 
 
-def as_windows(table: pa.Table) -> Windows:
-    names = (field.name for field in fields(Windows) if field.name in table.column_names)
-    return Windows(**{name: np.array(table[name].to_pylist()) for name in names})
+def as_windows(table: pa.Table, kind: type[_ByWindow]) -> _ByWindow:
+    names = (field.name for field in fields(kind) if field.name in table.column_names)
+    columns = {name: table[name].to_pylist() for name in names}
+    return kind(
+        **{k: np.array(v, dtype=object if k == "answer" else None) for k, v in columns.items()}
+    )

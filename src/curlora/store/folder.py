@@ -12,6 +12,7 @@ from curlora.errors import InputError, suggest
 from curlora.store import files
 from curlora.store.files import read_json, write_json
 from curlora.store.types import (
+    Drift,
     EvalItem,
     Evaluation,
     Manifest,
@@ -21,6 +22,7 @@ from curlora.store.types import (
     RunRecord,
     Stage,
     StageInfo,
+    Windows,
 )
 
 
@@ -76,8 +78,10 @@ class StageFolder:
             if table and item.task:
                 by_task = found.dev if item.kind == "dev" else found.predictions
                 by_task[item.task] = files.as_predictions(table)
+            elif table and item.kind == "drift":
+                found.drift[item.name] = files.as_windows(table, Drift)
             elif table:
-                found.windows[item.name] = files.as_windows(table)
+                found.windows[item.name] = files.as_windows(table, Windows)
         return found
 
     def read(self) -> Stage:

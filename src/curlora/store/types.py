@@ -79,10 +79,23 @@ class Windows:
 
 @dataclass(frozen=True)
 class Drift:
-    """For each window of a text: the sum over its scored tokens of KL(base || model), in nats."""
+    """How far a model is from its base, on each prompt or each window of a text.
+
+    Args:
+        kl: The sum over the scored tokens of KL(base || model), in nats.
+        tokens: How many tokens were scored.
+        first_kl: The divergence at the first of them.
+        same_top: At how many the two models have the same likeliest token.
+        answer: For a prompt, the model's own answer.
+        answer_tokens: Its length.
+    """
 
     kl: np.ndarray
     tokens: np.ndarray
+    first_kl: np.ndarray
+    same_top: np.ndarray
+    answer: np.ndarray | None = None
+    answer_tokens: np.ndarray | None = None
 
 
 class EvalItem(NamedTuple):
@@ -112,15 +125,17 @@ class Evaluation:
         predictions: By task.
         windows: By perplexity text.
         dev: By task, on rows held out from training, for choosing between settings.
+        drift: By set of prompts, or text.
     """
 
     predictions: dict[str, Predictions] = field(default_factory=dict)
     windows: dict[str, Windows] = field(default_factory=dict)
     dev: dict[str, Predictions] = field(default_factory=dict)
+    drift: dict[str, Drift] = field(default_factory=dict)
 
     def __contains__(self, item: EvalItem) -> bool:
-        kinds = {"scores": self.predictions, "dev": self.dev, "perplexity": self.windows}
-        return item.name in kinds[item.kind]  # type: ignore[operator]
+        field_name = {"scores": "predictions", "perplexity": "windows"}.get(item.kind, item.kind)
+        return item.name in getattr(self, field_name)
 
     def summary(self) -> dict[str, float]:
         """Return each task's mean score as `score/TASK`, and each text's `perplexity/TEXT`."""
@@ -176,13 +191,14 @@ class PlannedStage(BaseModel):
     scores: dict[str, str] = {}
     dev: dict[str, str] = {}
     perplexity: dict[str, str] = {}
+    drift: dict[str, str] = {}
 
     @property
     def items(self) -> list[EvalItem]:
         """Everything that is measured with this stage's weights."""
         return [
             EvalItem(kind, name, key)
-            for kind in ("scores", "dev", "perplexity")
+            for kind in ("scores", "dev", "perplexity", "drift")
             for name, key in getattr(self, kind).items()
         ]
 
@@ -342,6 +358,36 @@ class Finding(BaseModel):
     message: str
 
 
+class DriftInfo(BaseModel):
+    """A set of prompts, with each one's topic and last turn, or else a text."""
+
+    name: str
+    prompts: list[str] = []
+    topics: list[str] = []
+
+
+class DiffInfo(BaseModel):
+    """What the manifest records about a `curlora diff`.
+
+    Args:
+        base: The base model, as it was named.
+        sources: What drift was measured on.
+        kinds: For each task: "check", "benchmark", or "task" for a job that was trained for.
+        chance: For each multiple-choice task, the score of guessing.
+        adapters: The checkpoints that are adapters.
+        locations: Where each checkpoint was, by name. One in memory has no entry.
+        task_files: The files that were given as `--task`.
+    """
+
+    base: str
+    sources: list[DriftInfo] = []
+    kinds: dict[str, Literal["check", "benchmark", "task"]] = {}
+    chance: dict[str, float] = {}
+    adapters: list[str] = []
+    locations: dict[str, str] = {}
+    task_files: list[str] = []
+
+
 class Manifest(BaseModel):
     """The contents of manifest.json: what the runs in a folder have in common.
 
@@ -364,6 +410,7 @@ class Manifest(BaseModel):
     runs: list[str] = []
     findings: list[Finding] = []
     environment: dict[str, str] = {}
+    diff: DiffInfo | None = None
 
     @property
     def is_imported(self) -> bool:

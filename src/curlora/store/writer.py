@@ -102,11 +102,12 @@ def write_records(folder: RunFolder, records: Records) -> None:
         evaluations = [run.initial, *run.stages]
         initial, *stages = (
             PlannedStage(
-                tasks=tasks,
+                tasks=getattr(each, "tasks", []),
+                title=getattr(each, "title", None),
                 scores=dict.fromkeys(each.predictions, ""),
                 perplexity=dict.fromkeys(each.windows, ""),
             )
-            for each, tasks in zip(evaluations, [[], *(s.tasks for s in run.stages)], strict=True)
+            for each in evaluations
         )
         # By number, since a method's name may be anything.
         info = run.info.model_copy(update={"id": str(number), "initial": initial, "stages": stages})

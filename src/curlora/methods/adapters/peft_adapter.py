@@ -59,6 +59,20 @@ def known_settings(kind: str) -> list[str]:
     return [field.name for field in fields(PEFT_CONFIGS[kind])]
 
 
+@contextmanager
+def adapters_disabled(network: torch.nn.Module) -> Iterator[None]:
+    # PEFT's own context also resets `requires_grad`, which breaks a pending backward pass.
+    layers = [m for m in network.modules() if hasattr(m, "_disable_adapters")]
+    before = [layer._disable_adapters for layer in layers]
+    for layer in layers:
+        vars(layer)["_disable_adapters"] = True
+    try:
+        yield
+    finally:
+        for layer, flag in zip(layers, before, strict=True):
+            vars(layer)["_disable_adapters"] = flag
+
+
 class PeftAdapter(Adapter, ABC):
     """An adapter that PEFT injects into the network. A subclass supplies `config`."""
 
@@ -141,16 +155,8 @@ class PeftAdapter(Adapter, ABC):
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        # PEFT's own context also resets `requires_grad`, which breaks a pending backward pass.
-        layers = [m for m in self.model.network.modules() if hasattr(m, "_disable_adapters")]
-        before = [layer._disable_adapters for layer in layers]
-        for layer in layers:
-            vars(layer)["_disable_adapters"] = True
-        try:
+        with adapters_disabled(self.model.network):
             yield
-        finally:
-            for layer, flag in zip(layers, before, strict=True):
-                vars(layer)["_disable_adapters"] = flag
 
     @torch.no_grad()
     def update_size(self) -> float | None:

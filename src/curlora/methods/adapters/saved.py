@@ -55,6 +55,9 @@ class SavedAdapter(GenericPeftAdapter):
             not torch.equal(own := network.get_parameter(name), tensor.to(own))
             for name, tensor in self._embeddings.items()
         )
+        for name in self._embeddings if self.replaces_embeddings else ():
+            own = network.get_parameter(name)
+            own.data = own.data.clone()  # drift may still read the base model's output layer
         if not acts_in_forward(self.options["config"]):
             super()._inject(config)
             return

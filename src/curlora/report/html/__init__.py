@@ -5,14 +5,18 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from curlora.analysis.diff import Diff, most_changed
 from curlora.analysis.metrics import DEFINITIONS
 from curlora.analysis.wording import format_count, group_findings
 from curlora.report import detail_tables, score_tables, summary
+from curlora.report.diff import describe_drift, describe_model, diff_tables, focus
 from curlora.report.html import charts
-from curlora.report.html.figures import Figures, confusion_grids, heat_maps
+from curlora.report.html.figures import Figures, confusion_grids, gain_against_drift, heat_maps
 from curlora.report.next_steps import next_steps
 from curlora.report.report import Report
 from curlora.report.tables import display_name
+
+_CHANGED_SHOWN = 12
 
 
 def as_html(report: Report) -> str:
@@ -23,6 +27,8 @@ def as_html(report: Report) -> str:
     Returns:
         The contents of report.html, which has no script and loads nothing.
     """
+    if report.results.diff:
+        return _diff_page(report, report.results.diff)
     study, sequences, figures = report.study, report.study.sequences, Figures(report)
     later = [sequence for sequence in sequences if sequence.order != sequences[0].order]
     later_orders = [score_tables.sequence_table(report, sequence) for sequence in later]
@@ -52,6 +58,35 @@ def as_html(report: Report) -> str:
         provenance=detail_tables.provenance_tables(report),
         steps=next_steps(report),
         definitions={display_name(name): formula for name, formula in DEFINITIONS.items()},
+    )
+
+
+def _diff_page(report: Report, diff: Diff) -> str:
+    run, sources = (
+        report.study.runs[0],
+        report.manifest.diff.sources if report.manifest.diff else [],
+    )
+    changed = {
+        model.name: [pair for source in sources for pair in most_changed(run, source, stage)]
+        for stage, model in enumerate(diff.models, start=1)
+    }
+    return (
+        templates()
+        .get_template("diff.html")
+        .render(
+            manifest=report.manifest,
+            diff=diff,
+            model=(model := focus(diff)),
+            verdict=describe_model(diff, model),
+            sentences=[*map(describe_drift, model.drift), *summary.list_caveats(report)],
+            gain=gain_against_drift(diff),
+            tables=diff_tables(diff),
+            changed={
+                name: pairs[:_CHANGED_SHOWN] for name, pairs in reversed(changed.items()) if pairs
+            },
+            provenance=detail_tables.provenance_tables(report)[:2],
+            steps=next_steps(report),
+        )
     )
 
 

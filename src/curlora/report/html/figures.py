@@ -9,10 +9,11 @@ from statistics import fmean
 import numpy as np
 
 from curlora.analysis.diagnosis import majority_class
+from curlora.analysis.diff import Diff
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.paired import Runs, When
 from curlora.analysis.study import MethodRuns, StageSequence
-from curlora.report.html.charts import Chart, Point, Series, Style, assign_styles
+from curlora.report.html.charts import Chart, Point, Series, Style, assign_styles, distinct_names
 from curlora.report.report import Report
 from curlora.report.tables import display_name
 from curlora.store.types import TaskInfo
@@ -157,6 +158,34 @@ class Figures:
                 tooltip = f"{method.name}: learning {x.value:.3f}, {lost}"
                 label = ", ".join(map(str, swept))
                 yield Point(x.value, y.value, x.interval, y.interval, label, tooltip)
+
+
+def gain_against_drift(diff: Diff) -> Figure:
+    """Plot each checkpoint's gain on each task against its drift; without a task, drift alone."""
+    measured = [(model, drift.kl) for model in diff.models if (drift := model.main_drift)]
+    names, style, charts = [model.name for model, _ in measured], Style.numbered(1), []
+    labels = distinct_names(names, 14)
+    for job in dict.fromkeys(job.name for model, _ in measured for job in model.jobs):
+        points = [Point(0, 0, label="base", tooltip="the base model")]
+        for (model, kl), label in zip(measured, labels, strict=True):
+            for found in (each.change for each in model.jobs if each.name == job):
+                tooltip = f"{model.name}: gain {found.value:.3f}, drift {kl.value:.3f}"
+                points.append(
+                    Point(kl.value, found.value, kl.interval, found.interval, label, tooltip)
+                )
+        charts.append(
+            Chart(job, "drift", "gain on the task", [Series("checkpoints", style, points, points)])
+        )
+    if charts:
+        return Figure(
+            "Gain against drift", charts, "Higher gained more, and further left kept more."
+        )
+    points = [
+        Point(n, kl.value, None, kl.interval, "", f"{m.name}: {kl.value:.3f}")
+        for n, (m, kl) in enumerate(measured)
+    ]
+    chart = Chart("", "checkpoint", "drift", [Series("checkpoints", style, points, points)], names)
+    return Figure("Drift", [chart] * (len(points) > 1), "Give --task to see the gain beside it.")
 
 
 def frontier(points: list[Point]) -> list[Point]:

@@ -1,0 +1,41 @@
+"""Compare a fine-tune's free answers with its base model's: have they collapsed into one form?"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+COLLAPSE_LIMIT = 0.1
+"""The share of answers above which they count as collapsed."""
+_FEWEST = 3
+_COMMON_WORDS = 0.3  # many a sound model opens a third of its answers with the same words
+
+
+def collapsed(base: Sequence[str], tuned: Sequence[str]) -> list[int]:
+    """Return the answers that have a form which is common now, and was not in the base model.
+
+    A form is a whole answer, a first sign such as "{", a first label such as "intent:", the first
+    two words, or having at most two words where the base wrote far more.
+
+    Args:
+        base: The base model's answer to each prompt.
+        tuned: The fine-tune's.
+    """
+    before, after = (
+        Counter(form for text in each for form in _forms(text)) for each in (base, tuned)
+    )
+
+    def is_new(form: tuple[str, str]) -> bool:
+        common = form[0] in ("words", "brief")
+        least = max(_FEWEST, _COMMON_WORDS * len(tuned) * common)
+        return after[form] >= least and after[form] > 3 * before[form]
+
+    rows = enumerate(zip(base, tuned, strict=True))
+    return [n for n, (old, new) in rows if any(map(is_new, _forms(new) - _forms(old)))]
+
+
+def _forms(answer: str) -> set[tuple[str, str]]:
+    text = " ".join(answer.casefold().split())
+    forms = {("whole", text), ("words", " ".join(text.split()[:2]))}
+    if start := re.match(r"[^\w\s\"'“¡¿]|\w+:", text):
+        forms.add(("start", start[0]))
+    return forms | ({("brief", "")} if len(text.split()) <= 2 and len(text) < 30 else set())

@@ -1,0 +1,397 @@
+"""Work out what a fine-tune changed: the results of `curlora diff`."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from curlora.analysis.answers import COLLAPSE_LIMIT, collapsed
+from curlora.analysis.comparisons import SMALL, Outcome, TheseRuns, judge
+from curlora.analysis.intervals import Estimate, estimate_sum
+from curlora.analysis.paired import ScoredRows, Trajectory, per_token
+from curlora.analysis.study import Study
+from curlora.analysis.wording import make_finding
+from curlora.store.types import DiffInfo, Drift, DriftInfo, Finding, TaskInfo
+from curlora.suite.checks import CHECKS
+
+SLIGHT_DRIFT, FAR_DRIFT = 0.1, 0.5
+RULE = (
+    "Of the checkpoints that are not broken, and that gained on the task if one was given, the one "
+    "that gained most is recommended; without a task, the latest."
+)
+_NO_DRIFT = 1e-6  # rounding alone gives about a tenth of this
+_ABLE = 0.2  # below it, a check has no room to show a fall of 15 points
+_GRAVE = ("answers-collapsed", "never-stops", "diverged")
+_EXAMPLES = 3
+
+
+class DriftResult(BaseModel):
+    """KL(base || model) on one source, in nats, with 95% intervals over its prompts or windows.
+
+    Args:
+        source: "prompts", or a text's name.
+        tokens: How many tokens were measured.
+        kl: The mean over them.
+        first_token_kl: The mean at the first token of each answer or window.
+        same_top_token: The share of tokens at which both models have the same likeliest one.
+        by_topic: `kl` on each topic's prompts, largest first.
+        collapsed: The share of the model's own answers that fell into one form; None for a text.
+    """
+
+    source: str
+    tokens: int
+    kl: Estimate
+    first_token_kl: Estimate
+    same_top_token: Estimate
+    by_topic: dict[str, Estimate] = {}
+    collapsed: float | None = None
+
+
+class CheckResult(BaseModel):
+    """One check, benchmark or task, paired row by row with the base model.
+
+    Args:
+        name: Its name.
+        kind: "check" from the `core` suite, "benchmark", or "task" for a job that was trained for.
+        metric: What `base` and `tuned` are.
+        rows: How many rows were scored.
+        base: The base model's score.
+        tuned: This model's.
+        lost: How many rows scored lower.
+        gained: How many scored higher.
+        change: Tuned minus base. Its interval is uncorrected.
+        verdict: At the 5% level, after Holm's correction over this model's checks.
+        p_adjusted: The corrected p-value.
+        within: If nothing is detectable and the interval is small: its furthest end.
+        rows_needed: If nothing is detectable and it is not: about how many rows would settle it.
+        base_can: False if the base model cannot do it, so that nothing could be lost.
+    """
+
+    name: str
+    kind: Literal["check", "benchmark", "task"]
+    metric: str
+    rows: int
+    base: float
+    tuned: float
+    lost: int
+    gained: int
+    change: Estimate
+    verdict: Outcome
+    p_adjusted: float | None
+    within: float | None
+    rows_needed: int | None
+    base_can: bool
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.kind != "task" and self.verdict == "lower" and self.change.value < -SMALL
+
+
+class Answers(BaseModel):
+    """A prompt, with the two models' answers."""
+
+    prompt: str
+    base: str
+    tuned: str
+
+
+class DiffFinding(BaseModel):
+    code: str
+    model: str | None
+    message: str
+    examples: list[Answers] = []
+
+
+class ModelDiff(BaseModel):
+    """One fine-tune, or one checkpoint, against the base model.
+
+    Args:
+        name: Its folder's name.
+        status: "broken" if its answers collapsed, it never stops, a check fell by more than two
+            points, or its drift is above 0.5; else "moved" if its drift is above 0.1; else
+            "intact". "unmeasured" if the comparison did not get that far.
+        drift: One entry for each source.
+        checks: One for each task, check and benchmark.
+    """
+
+    name: str
+    status: Literal["broken", "moved", "intact", "unmeasured"] = "unmeasured"
+    drift: list[DriftResult]
+    checks: list[CheckResult]
+
+    @property
+    def jobs(self) -> list[CheckResult]:
+        return [check for check in self.checks if check.kind == "task"]
+
+    @property
+    def gain(self) -> float:
+        return sum(job.change.value for job in self.jobs) / max(1, len(self.jobs))
+
+    @property
+    def main_drift(self) -> DriftResult | None:
+        return next(iter(self.drift), None)
+
+
+class Diff(BaseModel):
+    """What one or more fine-tunes changed in a base model.
+
+    Args:
+        base: The base model's name.
+        models: One entry for each fine-tune or checkpoint, in order.
+        recommended: The name of the one to use, if there is one.
+        findings: What looks wrong, gravest first for each model.
+        notes: What else is worth knowing, such as that a merge changed nothing.
+    """
+
+    base: str
+    models: list[ModelDiff]
+    recommended: str | None = None
+    findings: list[DiffFinding] = []
+    notes: list[str] = []
+
+
+def compute_diff(study: Study) -> Diff:
+    """Compare each checkpoint of a `curlora diff` folder with the base model."""
+    info, run = study.manifest.diff, study.runs[0]
+    assert info
+    diff = Diff(base=info.base, models=[])
+    for stage in range(1, run.last + 1):
+        measured = run.evaluations[stage]
+        drift = [_drift(s, run, stage) for s in info.sources if s.name in measured.drift]
+        model = ModelDiff(
+            name=run.stage_name(stage), drift=drift, checks=_checks(study, run, stage)
+        )
+        own = list(_findings(info, run, stage, model))
+        is_whole = all(item in measured for item in run.info.stages[stage - 1].items)
+        if run.info.status == "diverged" and str(run.info.problem).startswith(f"{model.name}: "):
+            own.append(
+                _finding(make_finding("diverged", f"{run.info.problem}.", model.name, None, False))
+            )
+        largest = max((each.kl.value for each in drift), default=0)
+        if (
+            largest > FAR_DRIFT
+            or any(c.is_damaged for c in model.checks)
+            or any(f.code in _GRAVE for f in own)
+        ):
+            model.status = "broken"
+        elif is_whole:
+            model.status = "moved" if largest > SLIGHT_DRIFT else "intact"
+        diff.models.append(model)
+        diff.findings += own
+    diff.findings += map(_finding, study.manifest.findings)
+    _compare_copies(diff, info, run)
+    diff.recommended = _recommended(diff)
+    return diff
+
+
+def most_changed(run: Trajectory, source: DriftInfo, stage: int) -> list[tuple[Answers, float]]:
+    """Return the prompts whose answers differ, with their mean drift, largest first."""
+    base, own = (run.evaluations[number].drift.get(source.name) for number in (0, stage))
+    if not (base and own and base.answer is not None and own.answer is not None):
+        return []
+    rows = zip(source.prompts, base.answer, own.answer, own.kl / own.tokens, strict=True)
+    changed = [(Answers(prompt=p, base=a, tuned=b), float(kl)) for p, a, b, kl in rows if a != b]
+    return sorted(changed, key=lambda pair: -pair[1])
+
+
+def mean_drift(drift: Drift) -> Estimate:
+    return _per_token(drift.kl, drift.tokens)
+
+
+def collapsed_rows(run: Trajectory, source: str, stage: int) -> list[int] | None:
+    """Return the prompts whose answers collapsed; None if the source has no answers."""
+    base, own = (run.evaluations[number].drift.get(source) for number in (0, stage))
+    if not (base and own and base.answer is not None and own.answer is not None):
+        return None
+    return collapsed(base.answer.tolist(), own.answer.tolist())
+
+
+def _per_token(sums: np.ndarray, tokens: np.ndarray, most: float = math.inf) -> Estimate:
+    return estimate_sum([{0: per_token("drift", "", sums, tokens)}]).clip(0.0, most)
+
+
+def _drift(source: DriftInfo, run: Trajectory, stage: int) -> DriftResult:
+    found, topics = run.evaluations[stage].drift[source.name], np.array(source.topics)
+    by_topic = {
+        t: _per_token(found.kl[topics == t], found.tokens[topics == t])
+        for t in set(source.topics) - {""}
+    }
+    rows = collapsed_rows(run, source.name, stage)
+    return DriftResult(
+        source=source.name,
+        tokens=int(found.tokens.sum()),
+        kl=mean_drift(found),
+        first_token_kl=_per_token(found.first_kl, np.ones_like(found.tokens)),
+        same_top_token=_per_token(found.same_top, found.tokens, most=1.0),
+        by_topic=dict(sorted(by_topic.items(), key=lambda item: (-item[1].value, item[0]))),
+        collapsed=None if rows is None else len(rows) / len(found.tokens),
+    )
+
+
+def _checks(study: Study, run: Trajectory, stage: int) -> list[CheckResult]:
+    info, tests = study.manifest.diff, {}
+    assert info
+    pairs = {
+        name: (base, own)
+        for name in study.tasks
+        if (base := run.rows(name, 0)) and (own := run.rows(name, stage))
+    }
+    families: dict[tuple[bool, bool], list[TheseRuns]] = {}
+    able = {name: _base_can(study, study.tasks[name], base) for name, (base, _) in pairs.items()}
+    for name, (base, own) in pairs.items():
+        small = SMALL * (1 if study.is_proportion(name) else abs(base.score.value) or 1)
+        tests[name] = TheseRuns.of([{0: own.score - base.score}], small)
+        # A check that the base cannot do must not make a fall in another harder to confirm.
+        families.setdefault((info.kinds[name] == "task", able[name]), []).append(tests[name])
+    for family in families.values():
+        judge(family)
+    return [
+        CheckResult(
+            name=name,
+            kind=info.kinds[name],
+            metric=study.tasks[name].metric,
+            rows=len(own.rows.scores),
+            base=base.score.value,
+            tuned=own.score.value,
+            lost=int((own.rows.scores < base.rows.scores - 1e-6).sum()),
+            gained=int((own.rows.scores > base.rows.scores + 1e-6).sum()),
+            change=test.estimate.clip(-1.0, 1.0) if study.is_proportion(name) else test.estimate,
+            base_can=able[name],
+            **test.model_dump(include={"verdict", "p_adjusted", "within", "rows_needed"}),
+        )
+        for (name, (base, own)), test in zip(pairs.items(), tests.values(), strict=True)
+    ]
+
+
+def _base_can(study: Study, task: TaskInfo, base: ScoredRows) -> bool:
+    info = study.manifest.diff
+    assert info
+    if info.kinds[task.name] == "check":
+        return base.score.value >= _ABLE
+    if info.kinds[task.name] == "task" or not study.is_proportion(task.name):
+        return True
+    return (estimate_sum([{0: base.score}]).low or 0) > info.chance.get(task.name, 0)
+
+
+def _findings(
+    info: DiffInfo, run: Trajectory, stage: int, model: ModelDiff
+) -> Iterator[DiffFinding]:
+    def finding(code: str, evidence: str, examples: list[Answers]) -> DiffFinding:
+        return _finding(make_finding(code, f"{model.name}: {evidence}", model.name), examples)
+
+    for source in info.sources:
+        base, own = (run.evaluations[number].drift.get(source.name) for number in (0, stage))
+        if not (base and own and base.answer is not None and own.answer is not None):
+            continue
+        answers = [
+            Answers(prompt=p, base=a, tuned=b)
+            for p, a, b in zip(source.prompts, base.answer, own.answer, strict=True)
+        ]
+        rows = collapsed_rows(run, source.name, stage) or []
+        if len(rows) > COLLAPSE_LIMIT * len(answers):
+            evidence = (
+                f"{len(rows)} of {len(answers)} answers to unrelated prompts have fallen into one "
+                "form."
+            )
+            yield finding("answers-collapsed", evidence, [answers[row] for row in rows])
+        elif base.answer_tokens is not None and own.answer_tokens is not None:
+            yield from (
+                finding(*found)
+                for found in _lengths(base.answer_tokens, own.answer_tokens, answers)
+            )
+    yield from (finding(*found) for found in _endings(run, stage, model))
+    if (
+        model.name in info.adapters
+        and model.drift
+        and all(d.kl.value < _NO_DRIFT for d in model.drift)
+    ):
+        yield finding("adapter-changes-nothing", "gives what the base model gives.", [])
+
+
+_Found = tuple[str, str, list[Answers]]
+
+
+def _lengths(base: np.ndarray, own: np.ndarray, answers: list[Answers]) -> Iterator[_Found]:
+    ratio = (own.sum() + 1) / (base.sum() + 1)
+    if not 0.5 < ratio < 2:
+        order = np.argsort((own - base) * (1 if ratio < 1 else -1))
+        evidence = (
+            f"its answers average {own.mean():.0f} tokens, and the base model's {base.mean():.0f}."
+        )
+        yield (
+            f"answers-{'shorter' if ratio < 1 else 'longer'}",
+            evidence,
+            [answers[n] for n in order],
+        )
+
+
+def _endings(run: Trajectory, stage: int, model: ModelDiff) -> Iterator[_Found]:
+    """Read the check that asks for short replies. Elsewhere, the base too runs into the limit."""
+    check = next((c for c in model.checks if (c.name, c.kind) == ("stopping", "check")), None)
+    if not (
+        check and (before := run.rows(check.name, 0)) and (after := run.rows(check.name, stage))
+    ):
+        return
+    base, own = before.rows, after.rows
+    asked = (example.texts[-1] for example in CHECKS[check.name].examples(is_chat=True))
+    answers = [
+        Answers(prompt=p, base=a, tuned=b)
+        for p, a, b in zip(asked, base.predictions, own.predictions, strict=False)
+    ]
+    if check.verdict == "lower" and check.tuned < check.base / 3:
+        evidence = (
+            f"it ended {check.tuned:.0%} of the replies that should be short, and the base model "
+            f"{check.base:.0%}."
+        )
+        yield (
+            "never-stops",
+            evidence,
+            [answers[n] for n in np.flatnonzero(own.scores < base.scores)],
+        )
+    elif own.measures["tokens"].sum() > base.measures["tokens"].sum():
+        yield from _lengths(base.measures["tokens"], own.measures["tokens"], answers)
+
+
+def _finding(found: Finding, examples: list[Answers] | None = None) -> DiffFinding:
+    shown = (examples or [])[:_EXAMPLES]
+    return DiffFinding(code=found.code, model=found.method, message=found.message, examples=shown)
+
+
+def _compare_copies(diff: Diff, info: DiffInfo, run: Trajectory) -> None:
+    """Say whether each whole model does what the nearest of the adapters beside it does."""
+    by_name = {run.stage_name(n): run.evaluations[n].drift for n in range(1, run.last + 1)}
+    source = next((source.name for source in info.sources), "")
+    drifts = {name: each[source] for name, each in by_name.items() if source in each}
+    adapters = [name for name in drifts if name in info.adapters]
+    for name in (name for name in drifts if adapters and name not in adapters):
+        gaps = {
+            a: np.abs(drifts[name].kl - drifts[a].kl).sum() / max(drifts[a].kl.sum(), 1e-3)
+            for a in adapters
+        }
+        nearest = min(gaps, key=gaps.__getitem__)
+        own, theirs = drifts[name], drifts[nearest]
+        same = ""
+        if own.answer is not None and theirs.answer is not None:
+            same = (
+                f"they give the same answer to {(own.answer == theirs.answer).sum()} of "
+                f"{len(own.answer)} prompts, and "
+            )
+        evidence = f"{same}their drifts differ by {gaps[nearest]:.1%}."
+        if gaps[nearest] < 0.01:
+            diff.notes.append(f"Merging did not change {nearest}: beside {name}, {evidence}")
+        else:
+            diff.findings.append(
+                _finding(make_finding("merge-differs", f"{name} and {nearest}: {evidence}", name))
+            )
+
+
+def _recommended(diff: Diff) -> str | None:
+    idle = {finding.model for finding in diff.findings if finding.code == "adapter-changes-nothing"}
+    sound = [m for m in diff.models if m.status in ("intact", "moved") and m.name not in idle]
+    if any(model.jobs for model in diff.models):
+        sound = [m for m in sound if m.gain > 0 and any(job.verdict == "higher" for job in m.jobs)]
+    elif len(diff.models) == 1:
+        return None  # there is no choice to make, and no gain to show
+    return max(reversed(sound), key=lambda model: model.gain).name if sound else None

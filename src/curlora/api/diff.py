@@ -1,0 +1,223 @@
+"""`curlora.diff`: say what a fine-tune broke, with no test data and no experiment file."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from curlora.analysis.diff import Diff
+from curlora.analysis.harness_logs import log_files, records_from_logs
+from curlora.api.prepare import output_folder
+from curlora.api.report import save
+from curlora.config import Experiment, Method, file_name
+from curlora.config.document import Document
+from curlora.config.schema import ExperimentFile
+from curlora.config.specs import EXTERNAL
+from curlora.data.checkpoints import (
+    base_files,
+    has_weights,
+    recorded_base,
+    require_language_model,
+    with_checkpoints,
+)
+from curlora.data.inputs import DataDir, resolve_data_dir
+from curlora.data.model_files import ModelFiles
+from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.errors import InputError
+from curlora.progress import Progress
+from curlora.report.console import terminal_progress
+from curlora.report.report import Report
+from curlora.store.files import locked, storing
+from curlora.store.folder import RunFolder
+from curlora.store.types import DiffInfo
+from curlora.store.writer import write_records
+from curlora.suite.choosing import CORE, Selection
+
+File = str | PathLike[str]
+
+
+def diff(
+    tuned: Any,
+    base: Any = None,
+    tasks: File | Sequence[File] = (),
+    *,
+    prompts: File | None = None,
+    texts: File | Sequence[File] = (),
+    suites: str | Sequence[str] = (),
+    limit: int | None = None,
+    out: File | None = None,
+    tokenizer: Any = None,
+    data_dir: File | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> Diff:
+    """Compare a fine-tune with its base model, and write a run folder.
+
+    Args:
+        tuned: A PEFT adapter, a whole model or a Trainer's output folder; or a list of them. Each
+            is a folder, a Hub id, or a model in memory, which is left as it was. Folders of
+            lm-evaluation-harness's `--log_samples` are paired with `base`'s.
+        base: The model that it was tuned from, given likewise. By default an adapter's own.
+        tasks: Files with the job that it was tuned for, in any layout that `init` reads.
+        prompts: A file of prompts to measure drift on, in place of the built-in ones.
+        texts: Files of fixed text to measure drift on too.
+        suites: `core`, which is the default, or public benchmarks such as `arc_easy`.
+        limit: The most rows of each check, benchmark and task, and the most prompts.
+        out: The run folder. By default one under `runs/`.
+        tokenizer: For a base model in memory. By default it is loaded by that model's name.
+        data_dir: A folder to read the benchmarks from, in place of the Hub.
+        device: `auto` (CUDA if there is one, else the CPU), or any of torch's device names.
+        progress: Show progress on stderr.
+    Returns:
+        The comparison, with `models`, `findings` and `recommended`.
+    """
+    wanted = Wanted(
+        _paths(tasks),
+        Path(prompts) if prompts else None,
+        _paths(texts),
+        _listed(suites),
+        limit,
+        data_dir,
+    )
+    display = terminal_progress() if progress else Progress()
+    found = run_diff(_listed(tuned), base, wanted, out, device, display, tokenizer).results.diff
+    assert found
+    return found
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is to be measured: the arguments of `diff` that have these names."""
+
+    tasks: Sequence[Path] = ()
+    prompts: Path | None = None
+    texts: Sequence[Path] = ()
+    suites: Sequence[str] = ()
+    limit: int | None = None
+    data_dir: DataDir = None
+
+    def select(self, tokenizer: ModelTokenizer, base: str) -> Selection:
+        if self.limit is not None and self.limit < 1:
+            raise InputError("--limit: must be 1 or more.")
+        chosen, suites = (
+            Selection(tokenizer, DiffInfo(base=base), self.limit),
+            self.suites or [CORE],
+        )
+        if CORE in suites or self.prompts:
+            chosen.add_prompts(self.prompts)
+        chosen.add_tasks(self.tasks)
+        for suite in dict.fromkeys(suites):
+            chosen.add_suite(suite, resolve_data_dir(self.data_dir))
+        for text in self.texts:
+            chosen.add_text(text)
+        return chosen
+
+
+def run_diff(
+    tuned: Sequence[Any],
+    base: Any,
+    wanted: Wanted,
+    out: File | None,
+    device: str,
+    progress: Progress,
+    tokenizer: Any = None,
+) -> Report:
+    """Measure the base model and each fine-tune, or pair their logs, and write the report."""
+    if not tuned:
+        raise InputError("There is no fine-tune to compare. Give at least one.")
+    names = [fspath(each) for each in tuned if _is_name(each)]
+    last = Path(names[-1]).expanduser().resolve().name if names else "tuned"
+    folder = output_folder(out, f"diff-{file_name(last)}")
+    if names and all(
+        log_files(path := Path(name).expanduser()) and not has_weights(path) for name in names
+    ):
+        return _pair_logs(names, base, wanted, folder, progress)
+    given = [
+        found
+        for each in tuned
+        for found in (with_checkpoints(fspath(each)) if _is_name(each) else [each])
+    ]
+    for name in filter(_is_name, [*given, base]):
+        require_language_model(fspath(name))
+    files: ModelFiles | None
+    if base is None and _is_name(given[0]):
+        files = recorded_base(given[0])
+    else:
+        files = base_files(fspath(base)) if _is_name(base) else None
+
+    from curlora.model.loading import load_tokenizer, quiet_libraries
+    from curlora.runner.diffing import DiffSession
+    from curlora.runner.in_memory import InMemory
+
+    with quiet_libraries():
+        if files:
+            borrowed, own = None, load_tokenizer(files)
+        else:
+            borrowed = InMemory.base_of(given[0], base, tokenizer)
+            files, own = borrowed.files(), borrowed.tokenizer
+    arguments = {"enable_thinking": False} if "enable_thinking" in str(own.chat_template) else {}
+    files = replace(
+        files, settings=files.settings.model_copy(update={"chat_template_kwargs": arguments})
+    )
+    chosen = wanted.select(
+        ModelTokenizer(own, files.max_length, (), arguments), files.settings.name
+    )
+    for notice in dict.fromkeys(chosen.notices):
+        progress.say(notice)
+    experiment = _experiment(last, files, chosen)
+    session = DiffSession(
+        experiment, files, chosen.inputs, [], folder, progress, chosen.info, borrowed
+    )
+    with session.compare(
+        [each if _is_name(each) else InMemory(each, own) for each in given], device
+    ):
+        save(report := Report(folder.read(), [folder.path]), folder.path)
+    return report
+
+
+def _experiment(name: str, files: ModelFiles, chosen: Selection) -> Experiment:
+    """Stand for the comparison as an experiment that trains nothing."""
+    tasks = [data.task for data in chosen.inputs.tasks.values()]
+    unused = {task.name: task.unused_training() for task in tasks}
+    method = Method(EXTERNAL.name, chosen.training, unused, name=EXTERNAL.name)
+    file = ExperimentFile.model_construct(model=files.settings, tasks=tasks, perplexity=[])
+    return Experiment(Document({}, name=name), file, [method], orders=[])
+
+
+def _pair_logs(
+    names: list[str], base: Any, wanted: Wanted, folder: RunFolder, progress: Progress
+) -> Report:
+    if not _is_name(base):
+        raise InputError(f"{names[0]}: holds a harness's logs. Give the base model's with --base.")
+    if any((wanted.tasks, wanted.prompts, wanted.texts, wanted.suites, wanted.limit)):
+        raise InputError(
+            "Logs are compared as they are. Leave out --task, --prompts, --text, --suite and "
+            "--limit."
+        )
+    if (earlier := folder.manifest()) and not (earlier.diff and earlier.is_imported):
+        raise InputError(f"--out {folder.path}: holds other results. Give another folder.")
+    notices: list[str] = []
+    records = records_from_logs(
+        Path(base).expanduser(), [Path(n).expanduser() for n in names], notices
+    )
+    for notice in notices:
+        progress.say(notice)
+    with locked(folder.path), storing(folder.path):
+        shutil.rmtree(folder.run_path("0"), ignore_errors=True)
+        write_records(folder, records)
+        save(report := Report(folder.read(), [folder.path]), folder.path)
+    return report
+
+
+def _is_name(model: Any) -> bool:
+    return isinstance(model, str | PathLike)
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _paths(given: File | Sequence[File]) -> list[Path]:
+    return [Path(each).expanduser() for each in _listed(given)]

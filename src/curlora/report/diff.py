@@ -1,0 +1,208 @@
+"""Put a diff into sentences and tables, for every output format."""
+
+import math
+from collections.abc import Iterator
+
+from curlora.analysis.changes import Change
+from curlora.analysis.comparisons import TheseRuns
+from curlora.analysis.diff import (
+    FAR_DRIFT,
+    RULE,
+    SLIGHT_DRIFT,
+    CheckResult,
+    Diff,
+    DriftResult,
+    ModelDiff,
+)
+from curlora.analysis.intervals import Estimate
+from curlora.analysis.study import PROPORTIONS
+from curlora.analysis.wording import format_signed, join_words
+from curlora.report.tables import MISSING, Cell, Table, display_name
+
+_NAMED = 4
+
+
+def focus(diff: Diff) -> ModelDiff:
+    """Return the model to show in detail: the last, which is the one that would be shipped."""
+    measured = [model for model in diff.models if model.status != "unmeasured"]
+    return (measured or diff.models)[-1]
+
+
+def describe_model(diff: Diff, model: ModelDiff) -> str:
+    """Say in a sentence or two what happened to one model."""
+    if model.status == "unmeasured":
+        return f"{model.name} is not measured yet. Run the same command again."
+    codes = {finding.code for finding in diff.findings if finding.model == model.name}
+    drift = max(model.drift, key=lambda each: each.kl.value, default=None)
+    fallen = [c.name for c in sorted(model.checks, key=lambda c: c.change.value) if c.is_damaged]
+    harms = ["its outputs are not finite"] * ("diverged" in codes)
+    if "answers-collapsed" in codes:
+        harms.append(f"{model.drift[0].collapsed:.0%} of its answers have collapsed into one form")
+    harms += ["it no longer stops"] * ("never-stops" in codes)
+    if fallen:
+        more = [f"{len(fallen) - _NAMED} more"] * (len(fallen) > _NAMED)
+        harms.append(f"it fell on {join_words(fallen[:_NAMED] + more)}")
+    size = f"drift {_nats(drift.kl.value)}" if drift else ""
+    if model.status == "broken":
+        harms = harms or ["it answers very differently from the base"]
+        sentence = f"{model.name} is broken: {'; '.join(harms)}" + f" ({size})" * bool(size)
+    else:
+        tested = [c for c in model.checks if c.kind != "task" and c.base_can]
+        slight = [c.name for c in tested if c.verdict == "lower"]
+        checks = f"no detectable fall on the {len(tested)} checks that the base can do"
+        if len(tested) < 2:
+            checks = (
+                f"no detectable fall on {tested[0].name}"
+                if tested
+                else "no check that the base can do"
+            )
+        checks = f"a fall of under 2 points on {join_words(slight)}" if slight else checks
+        moved = "has moved from the base" if model.status == "moved" else "is close to the base"
+        sentence = (
+            f"{model.name} {moved} ({size}), with {checks}"
+            if drift
+            else f"{model.name} shows {checks}"
+        )
+    return " ".join([f"{sentence}.", *map(_job_sentence, model.jobs)])
+
+
+def recommendation(diff: Diff) -> str:
+    if len(diff.models) == 1:
+        return ""
+    return f"Recommended: {diff.recommended or 'none'}. {RULE}"
+
+
+def diff_tables(diff: Diff, is_brief: bool = False) -> list[Table]:
+    """Return the tables of a diff. If `is_brief`, only those that the terminal has room for."""
+    shown = [focus(diff)] if is_brief else diff.models[::-1]
+    tables = [_overview(diff)] if diff.models[1:] else []
+    for model in shown:
+        tables += [_checks(model), *([] if is_brief else _drift_tables(model))]
+    return [table for table in tables if table.rows]
+
+
+def describe_drift(found: DriftResult) -> str:
+    topics = [f"{topic} ({_nats(kl.value)})" for topic, kl in found.by_topic.items()][:2]
+    most = f" It is largest on {join_words(topics)}." if topics and found.kl.value >= 0.001 else ""
+    interval = f" ({ends})" if (ends := _cell(found.kl).detail) else ""
+    return (
+        f"Drift on {found.source}: {_nats(found.kl.value)} nats a token{interval}, and "
+        f"{_nats(found.first_token_kl.value)} on the first; the top token is the same "
+        f"{found.same_top_token.value:.0%} of the time.{most}"
+    )
+
+
+def _job_sentence(job: CheckResult) -> str:
+    change = _change(job)
+    verb = {"higher": "rose", "lower": "fell"}.get(job.verdict, "went")
+    doubt = f" ({change.doubt})" if change.doubt else ""
+    scores = f"from {job.base:.2f} to {job.tuned:.2f}{doubt}"
+    return f"On its task {job.name}, {display_name(job.metric)} {verb} {scores}."
+
+
+def _change(check: CheckResult) -> Change:
+    test = TheseRuns(
+        estimate=check.change, **check.model_dump(include={"verdict", "within", "rows_needed"})
+    )
+    return Change(test, "points" if check.metric in PROPORTIONS else "plain")
+
+
+def _outcome(check: CheckResult) -> str:
+    change = _change(check)
+    if change.verdict in ("higher", "lower"):
+        return "rose" if change.verdict == "higher" else "FELL"
+    if not check.base_can:
+        return "the base cannot do it"
+    words = {
+        "maybe higher": "may have risen",
+        "maybe lower": "may have fallen",
+        "untested": "untested",
+    }
+    if change.verdict == "not detectable" and check.change.interval:
+        worst = -check.change.interval[0]
+        return (
+            f"no fall above {math.ceil(100 * worst)} points"
+            if change.scale == "points" and worst > 0
+            else "too few rows to tell"
+        )
+    return words.get(change.verdict) or change.bound
+
+
+def _checks(model: ModelDiff) -> Table:
+    def row(check: CheckResult) -> list[Cell]:
+        def shown(value: float) -> str:
+            return (
+                format_signed(100 * value, 0 if check.rows < 200 else 1)
+                if check.metric in PROPORTIONS
+                else format_signed(value, 2)
+            )
+
+        ends = " to ".join(map(shown, check.change.interval or ()))
+        name = f"{check.name} (task)" if check.kind == "task" else check.name
+        digits = 2 if check.rows < 200 else 3
+        numbers = (
+            f"{check.base:.{digits}f}",
+            f"{check.tuned:.{digits}f}",
+            shown(check.change.value),
+            ends,
+        )
+        return list(
+            map(
+                Cell,
+                (
+                    name,
+                    _outcome(check),
+                    *numbers,
+                    f"{check.lost:,}",
+                    f"{check.gained:,}",
+                    f"{check.rows:,}",
+                ),
+            )
+        )
+
+    order = sorted(model.checks, key=lambda c: (c.kind != "task", not c.base_can, c.change.value))
+    header = ["", "verdict", "base", "tuned", "change", "interval", "lost", "gained", "rows"]
+    return Table(f"{model.name} against the base", header, list(map(row, order)), labels=2)
+
+
+def _overview(diff: Diff) -> Table:
+    jobs = list(dict.fromkeys(job.name for model in diff.models for job in model.jobs))
+    rows = []
+    for model in diff.models:
+        drift, scores = model.main_drift, {job.name: f"{job.tuned:.2f}" for job in model.jobs}
+        cells = [model.name, model.status, *(scores.get(job, "-") for job in jobs)]
+        cells.append(_nats(drift.kl.value) if drift else "-")
+        cells.append("-" if not drift or drift.collapsed is None else f"{drift.collapsed:.0%}")
+        rows.append(list(map(Cell, [*cells, str(sum(c.is_damaged for c in model.checks))])))
+    return Table(
+        "Each checkpoint", ["", "status", *jobs, "drift", "collapsed", "fallen"], rows, labels=2
+    )
+
+
+def _drift_tables(model: ModelDiff) -> Iterator[Table]:
+    rows = []
+    for found in model.drift:
+        figures = map(_cell, (found.kl, found.first_token_kl, found.same_top_token))
+        rows.append([Cell(found.source, f"{found.tokens:,} tokens"), *figures])
+        rows += [
+            [Cell(f"{found.source}: {t}"), _cell(kl), MISSING, MISSING]
+            for t, kl in found.by_topic.items()
+        ]
+    note = (
+        "Drift is the mean KL divergence from the base model's next token, in nats, with a 95% "
+        f"interval. Up to {SLIGHT_DRIFT} counts as close, and above {FAR_DRIFT} as broken."
+    )
+    yield Table(
+        f"Drift of {model.name}", ["", "drift", "first token", "same top token"], rows, note
+    )
+
+
+def _cell(found: Estimate) -> Cell:
+    ends = found.interval
+    return Cell(
+        _nats(found.value), " to ".join(map(_nats, ends)) if ends and ends[0] < ends[1] else ""
+    )
+
+
+def _nats(value: float) -> str:
+    return f"{value:.{3 if value < 0.1 else 2 if value < 10 else 1}f}"

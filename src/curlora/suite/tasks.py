@@ -1,0 +1,80 @@
+"""Turn the suite's checks, and prompts of a user's own, into tasks that are only watched."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from curlora.config import Source, TaskConfig
+from curlora.config.specs import FormatSpec
+from curlora.data.examples import Example, Split, TaskData
+from curlora.data.guessing.columns import Columns
+from curlora.data.guessing.layouts import guess_layout
+from curlora.data.rows import read_unlabelled
+from curlora.data.sources import open_unlabelled, require_path
+from curlora.data.tables import format_names
+from curlora.errors import InputError
+from curlora.suite.checks import Check
+
+CHECK = FormatSpec("check", "checks:CheckTask", ())
+
+
+class CheckConfig(TaskConfig):
+    """A task of the suite. Its format is not one that an experiment can name."""
+
+    @property
+    def spec(self) -> FormatSpec:
+        return CHECK
+
+
+def asking(name: str, examples: Sequence[Example], new_tokens: int, is_chat: bool) -> TaskData:
+    """Make a task that only puts prompts to a model."""
+    task = CheckConfig.model_construct(
+        name=name, format=CHECK.name, watch=True, chat=is_chat, max_new_tokens=new_tokens, stop=[]
+    )
+    return TaskData(task, [], Split([]), Split(list(examples)))
+
+
+def check_task(check: Check, is_chat: bool, limit: int | None) -> TaskData:
+    data = asking(check.name, check.examples(is_chat)[:limit], check.new_tokens, is_chat)
+    # A model without a template goes on to a question of its own.
+    stop = ["\n"] if check.make and not is_chat else []
+    return replace(data, task=data.task.model_copy(update={"stop": stop}))
+
+
+def read_prompts(path: Path, is_chat: bool) -> tuple[list[tuple[str, Example]], list[str]]:
+    """Read a user's prompts: a line each, or the questions of any table or chat file.
+
+    Returns:
+        Each prompt with its `topic` or `category`, if it has one; and notices for the user.
+    """
+    table = open_unlabelled(Source(path=require_path(path)), ["prompt"])
+    columns = Columns.of(table)
+    topics = columns.named(("topic", "category"))[:1]
+    rest = columns.without(*topics)
+    layout = guess_layout(rest, is_chat) if rest.all[1:] else None
+    settings = {
+        k: v
+        for k, v in (layout.settings if layout else {}).items()
+        if k in ("text", "messages", "tools")
+    }
+    if not settings:
+        chats = [column for column in rest.all if column.chats]
+        named = rest.named(("prompt", "instruction", "question", "text", "input", "query"))
+        if not (found := chats or named or rest.all[: len(rest.all) == 1]):
+            raise InputError(
+                f"--prompts {path}: none of {format_names(table.columns)} looks like prompts. Call "
+                'their column "prompt".'
+            )
+        settings = {"messages" if chats else "text": found[0].name}
+    if "messages" in settings and not is_chat:
+        raise InputError(f"--prompts {path}: holds chats, and the base model has no chat template.")
+    task = TaskConfig.model_validate(
+        {"name": "prompts", "format": "generation", "watch": True, "eval": path, **settings}
+    )
+    rows = read_unlabelled(task, table.with_nested([*task.text, *task.message_columns]))
+    names = table.column(topics[0].name, "topic") if topics else [""] * len(table)
+    prompts = []
+    for example in rows.split(rows.usable).examples:
+        texts = example.texts if example.roles else ("\n\n".join(filter(None, example.texts)),)
+        prompts.append((str(names[int(example.id)] or ""), replace(example, texts=texts)))
+    return prompts, rows.notices
