@@ -13,6 +13,7 @@ from curlora.config import load_experiment
 from curlora.config.specs import ADAPTERS
 from curlora.data.inputs import load_inputs
 from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.evaluation.drift import drift as as_a_loss
 from curlora.evaluation.evaluator import Evaluator
 from curlora.model.learner import Learner
 from curlora.model.loading import borrow, prepare_model
@@ -36,7 +37,7 @@ def evaluator(tmp_path):
     inputs, tokenizer = load_inputs(experiment, None), ModelTokenizer(TOKENIZER, 256)
     training = experiment.methods[0].training
     built = [d.task.spec.load()(d, training[name], tokenizer) for name, d in inputs.tasks.items()]
-    return Evaluator(built, inputs.texts.values(), tokenizer)
+    return Evaluator(built, inputs.texts.values(), tokenizer, drift=inputs.texts.values())
 
 
 @pytest.fixture
@@ -61,7 +62,8 @@ def test_a_borrowed_model_gives_what_its_own_forward_gives(evaluator, ids, famil
     tuned, base = with_lora(tiny_network(family)).train(), tiny_network(family)
     with borrow(tuned, TOKENIZER) as model, borrow(base, TOKENIZER) as reference:
         windows = evaluator.run(Learner.of(model), EvalItem("perplexity", "prose"))
-        drift = evaluator.run(Learner.of(model), EvalItem("drift", "prose"), reference)
+        evaluator.record_base(Learner.of(reference), "prose")
+        drift = evaluator.run(Learner.of(model), EvalItem("drift", "prose"))
         rows = evaluator.run(Learner.of(model), EvalItem("scores", "pick"))
 
     output = tuned.eval()(ids, labels=ids)
@@ -74,7 +76,7 @@ def test_a_borrowed_model_gives_what_its_own_forward_gives(evaluator, ids, famil
     assert rows.measures["log_likelihood"][0] == pytest.approx(expected, abs=1e-4)
 
 
-def test_drift_is_from_the_disabled_adapter_by_default(evaluator, ids):
+def test_drift_from_the_recorded_base_is_that_from_the_disabled_adapter(evaluator, ids):
     model = prepare_model(tiny_network("llama"), TOKENIZER)
     options = {"rank": 2, "alpha": 1, "target_modules": None, "init": "peft"}
     learner = Learner(model, ADAPTERS["lora"].load()(model, options, 0))
@@ -84,6 +86,9 @@ def test_drift_is_from_the_disabled_adapter_by_default(evaluator, ids):
     expected = plain_kl(tiny_network("llama")(ids).logits, model.network(ids).logits)
     assert expected > 0.1
     assert evaluator.run(learner, EvalItem("drift", "prose")).kl == pytest.approx([expected], 1e-3)
+    assert as_a_loss(learner, [ids[0, :-1].tolist()], [19]).sum().item() == pytest.approx(
+        expected, 1e-3
+    )
 
 
 @pytest.mark.parametrize("adapt", [with_lora, lambda network: network], ids=["lora", "full"])

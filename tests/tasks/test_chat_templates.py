@@ -12,13 +12,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import trl
 from transformers.utils import chat_template_utils
 
 from curlora import InputError
 from curlora.config import TrainingConfig
 from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.data.prompts import Prompts
+from curlora.store.types import DiffInfo
+from curlora.suite.checks import CHECKS
+from curlora.suite.choosing import Selection
 from curlora.tasks import generation
+from curlora.tasks.checks import CheckTask
 from curlora.tasks.generation import GenerationTask
 from curlora.tasks.label_words import LabelWordsTask
 from tests.data.helpers import read_task
@@ -195,3 +200,25 @@ def test_template_arguments_reach_the_template():
 def test_a_template_that_cannot_be_split_is_refused(source):
     with pytest.raises(InputError, match="cannot be split into a prompt and a reply"):
         Parrot(source).trained_on([ASKED, said("shed")])
+
+
+@pytest.mark.parametrize(
+    ("template", "thinking", "skipping"),
+    [
+        ("qwen3", "<think>\nFirst, add", "<think>\n\n</think>\n\n4"),
+        ("qwen3_6", "First, add", "\n</think>\n\n4"),
+    ],
+)
+def test_the_thinking_check_sees_a_model_that_stopped_thinking(template, thinking, skipping):
+    pretrained = tiny_tokenizer()
+    pretrained.chat_template = (
+        Path(trl.__file__).parent / f"chat_templates/{template}.jinja"
+    ).read_text()
+    chosen = Selection(
+        ModelTokenizer(pretrained, 1024, (), {"enable_thinking": False}), DiffInfo(base="")
+    )
+    chosen.add_suite("core", None)
+    task = CheckTask(chosen.inputs.tasks["thinking"], chosen.training["thinking"], chosen.tokenizer)
+    assert "</think>" not in pretrained.decode(task.encoded(task.data.eval)[0].tokens)
+    replies = (task._read(pretrained.encode(text)) for text in (thinking, skipping))
+    assert [CHECKS["thinking"].mark(reply, []) for reply in replies] == [True, False]

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from curlora.analysis.answers import COLLAPSE_LIMIT, collapsed
 from curlora.analysis.comparisons import SMALL, Outcome, TheseRuns, judge
-from curlora.analysis.intervals import Estimate, estimate_sum
+from curlora.analysis.intervals import Estimate, estimate_share, estimate_sum
 from curlora.analysis.paired import ScoredRows, Trajectory, per_token
 from curlora.analysis.study import Study
 from curlora.analysis.wording import make_finding
@@ -272,7 +272,7 @@ def _base_can(study: Study, task: TaskInfo, base: ScoredRows) -> bool:
         return base.score.value >= _ABLE
     if info.kinds[task.name] == "task" or not study.is_proportion(task.name):
         return True
-    return (estimate_sum([{0: base.score}]).low or 0) > info.chance.get(task.name, 0)
+    return (estimate_share({0: base.score}).low or 0) > info.chance.get(task.name, 0)
 
 
 def _findings(
@@ -365,7 +365,8 @@ def _compare_copies(diff: Diff, info: DiffInfo, run: Trajectory) -> None:
     source = next((source.name for source in info.sources), "")
     drifts = {name: each[source] for name, each in by_name.items() if source in each}
     adapters = [name for name in drifts if name in info.adapters]
-    for name in (name for name in drifts if adapters and name not in adapters):
+    others = (n for n in drifts if n not in adapters and info.locations.get(n) != info.base)
+    for name in others if adapters else ():
         gaps = {
             a: np.abs(drifts[name].kl - drifts[a].kl).sum() / max(drifts[a].kl.sum(), 1e-3)
             for a in adapters

@@ -21,7 +21,7 @@ REMEDIES = {
     "tokenizer-differs": "Both were measured with the base's, so no new token was shown.",
     "end-token-differs": "A server may not stop it where it should. Correct `eos_token_id` in its "
     "generation_config.json.",
-    "prompts-differ": "Part of the change may come from the prompts. Run the harness alike on both.",
+    "prompts-differ": "The change may come from the prompts. Run the harness alike on both.",
     "scores-outdated": "Run the same command again: it scores anew, and trains nothing.",
     "other-base": "Unless these are one model, the scores are not the adapter's own. Use the model "
     "that it was trained on.",

@@ -54,7 +54,7 @@ def describe_model(diff: Diff, model: ModelDiff) -> str:
             checks = (
                 f"no detectable fall on {tested[0].name}"
                 if tested
-                else "no check that the base can do"
+                else "no result, since the base can do none of the checks"
             )
         checks = f"a fall of under 2 points on {join_words(slight)}" if slight else checks
         moved = "has moved from the base" if model.status == "moved" else "is close to the base"

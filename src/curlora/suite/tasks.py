@@ -69,7 +69,13 @@ def read_prompts(path: Path, is_chat: bool) -> tuple[list[tuple[str, Example]], 
     if "messages" in settings and not is_chat:
         raise InputError(f"--prompts {path}: holds chats, and the base model has no chat template.")
     task = TaskConfig.model_validate(
-        {"name": "prompts", "format": "generation", "watch": True, "eval": path, **settings}
+        {
+            "name": "prompts",
+            "format": "generation",
+            "watch": True,
+            "eval": {"path": path},
+            **settings,
+        }
     )
     rows = read_unlabelled(task, table.with_nested([*task.text, *task.message_columns]))
     names = table.column(topics[0].name, "topic") if topics else [""] * len(table)
