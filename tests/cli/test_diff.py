@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -67,7 +68,7 @@ def plain_kl(base, tuned, tokens):
         m(input_ids=torch.tensor([tokens])).logits[0, :-1].double().log_softmax(-1)
         for m in (base, tuned)
     )
-    return (p.exp() * (p - q)).sum(-1)
+    return (p.exp() * (p - q)).sum(-1).numpy()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_drift_is_what_the_two_models_give(base, tmp_path, form):
     assert (prose.source, prose.tokens) == ("prose", len(on_text))
     assert prose.kl.value == pytest.approx(on_text.mean(), rel=1e-3)
     assert prompts.tokens == sum(map(len, on_answers))
-    assert prompts.kl.value == pytest.approx(torch.cat(on_answers).mean(), rel=1e-3)
+    assert prompts.kl.value == pytest.approx(np.concatenate(on_answers).mean(), rel=1e-3)
     assert prompts.first_token_kl.value == pytest.approx(
         sum(kl[0] for kl in on_answers) / 3, rel=1e-3
     )
