@@ -117,3 +117,12 @@ def test_the_latex_compiles_with_its_labels(cli, scored, tmp_path):
         == tables.count(r"\begin{table}")
         == 3
     )
+
+
+def test_unlearning_a_constant_answer_is_no_loss(cli, scored):
+    trained = [*GOLD[:10], *["other"] * 30, *GOLD[40:]]
+    out = scored([*rows("initial", "a", ["billing"] * 300), *rows("a", "a", trained)])
+    assert cli("gate", out, "--max-class-drop", 0.1).code == 0
+    assert "fell most" not in cli("report", out).out
+    out = scored([*rows("initial", "a", GOLD), *rows("a", "a", trained)])
+    assert cli("gate", out, "--max-class-drop", 0.1).code == 3

@@ -7,12 +7,20 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import curlora
 from curlora import InputError
 from curlora.evaluation.evaluator import Evaluator
-from tests.support import run, save_tiny_model, task_rows, tiny_tokenizer, write_prose, write_rows
+from tests.support import (
+    run,
+    save_tiny_model,
+    task_rows,
+    tiny_network,
+    tiny_tokenizer,
+    write_prose,
+    write_rows,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -160,7 +168,7 @@ def test_collapsed_answers_are_shown_and_cannot_pass(cli, base, tmp_path):
     assert "On its task job, F1 rose from 0.00 to 1.00" in done.out
     page = (tmp_path / "runs/diff-ruined/report.html").read_text()
     assert "&lt;b&gt;good" in page and "<b>good" not in page and "Gain against drift" in page
-    assert cli("gate", "runs/diff-ruined", "--max-drift", 1000).code == 3
+    assert [cli("gate", "runs/diff-ruined", "--max-drift", x).code for x in (0.5, 1000)] == [3, 0]
     for form in ("markdown", "latex", "csv", "json"):
         assert "ruined" in cli("report", "runs/diff-ruined", "--format", form).out
 
@@ -278,3 +286,106 @@ def test_other_results_are_never_replaced(base, tiny_model, experiment):
         diff(tiny_model, tiny_model, out="out")
     with pytest.raises(InputError, match="holds a `curlora diff`"):
         run(experiment, "out", overwrite=True)
+
+
+def test_a_checkpoint_that_is_not_finite_or_not_written_stops_no_other(cli, base, tmp_path):
+    for step, size in enumerate((1e-4, float("nan"), 2e-4, 0), start=1):
+        tune(base, f"trainer/checkpoint-{step}", size=size)
+    (tmp_path / "trainer/checkpoint-4/adapter_model.safetensors").unlink()
+    found = diff("trainer", out="out")
+    assert [model.status for model in found.models] == ["intact", "broken", "intact"]
+    assert not found.models[1].checks and "diverged" in {f.code for f in found.findings}
+    assert [cli("gate", "out", "--max-drift", 0.1, "--stage", n).code for n in (1, 2, 3)] == [
+        0,
+        3,
+        0,
+    ]
+    assert "trained elsewhere" in cli("predict", "out", "rows.csv").err
+
+
+def test_a_model_that_never_stops_fails_the_gate_whatever_its_drift(cli, base, monkeypatch):
+    tune(base, "adapter", size=1e-4)
+
+    def write(model, prompts, max_new_tokens, **_):
+        is_tuned = any("lora" in name for name, _ in model.network.named_modules())
+        return [
+            [*range(300 + n, 300 + n + (max_new_tokens if is_tuned else 5))]
+            for n in range(len(prompts))
+        ]
+
+    monkeypatch.setattr("curlora.tasks.checks.generate", write)
+    found = diff("adapter", limit=12, out="out")
+    assert found.models[0].drift[0].kl.value < 0.01 and "never-stops" in {
+        f.code for f in found.findings
+    }
+    assert cli("gate", "out", "--max-drift", 0.1).code == 3
+
+
+def test_other_end_tokens_are_not_answered_from_the_cache(base, tmp_path, measured):
+    own = shutil.copytree(base, tmp_path / "own")
+    tune(own, "adapter")
+    diff("adapter", out="first")
+    (own / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(200)]}))
+    measured.clear()
+    diff("adapter", out="second")
+    assert measured == {"the base model", "adapter"}
+
+
+def test_models_in_memory_that_cannot_be_compared_as_given(base):
+    tuned = tune(base)
+    assert diff(tuned, tuned.get_base_model()).models[0].status == "broken"
+    tuned.merge_adapter()
+    with pytest.raises(InputError, match="is merged"):
+        diff(tuned)
+    with pytest.raises(InputError, match="knows 300 tokens"):
+        diff(tiny_network("llama", vocab_size=300), base)
+
+
+def test_a_4_bit_model_in_memory_is_not_repacked(tmp_path):
+    folder = save_tiny_model(
+        tmp_path / "wide", "llama", hidden_size=64, intermediate_size=64, head_dim=16
+    )
+    quantised = AutoModelForCausalLM.from_pretrained(
+        folder,
+        quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+        device_map="cpu",
+    )
+    tuned = get_peft_model(quantised, LoraConfig(init_lora_weights=False))
+    for module in tuned.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = True
+    before = [weight.detach().clone() for weight in tuned.parameters()]
+    diff(tuned, limit=2)
+    assert all(map(torch.equal, tuned.parameters(), before))
+
+
+def test_a_base_without_a_template_is_asked_its_task_in_the_fine_tune_s(tiny_model, tmp_path):
+    tune(tiny_model, "adapter")
+    chats = [
+        {
+            "messages": [
+                {"role": "user", "content": r["text"]},
+                {"role": "assistant", "content": r["label"]},
+            ]
+        }
+        for r in task_rows("mood", 9)
+    ]
+    files = [
+        write_rows(tmp_path / f"gsm8k-{split}.jsonl", chats[:rows])
+        for split, rows in (("train", 9), ("dev", 3), ("test", 5))
+    ]
+    with pytest.raises(InputError, match="has no chat template"):
+        diff("adapter", tasks=files)
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained("adapter")
+    [model] = diff("adapter", tasks=files).models
+    assert [(job.name, job.rows) for job in model.jobs] == [("gsm8k", 5)]
+    assert "stopping" not in {check.name for check in model.checks}
+
+
+def test_a_model_with_little_room_is_measured_where_it_can_be(tmp_path):
+    small = save_tiny_model(tmp_path / "small", max_position_embeddings=32)
+    tune(small, "adapter")
+    [model] = diff("adapter", texts=write_prose(tmp_path, 20)).models
+    assert [each.source for each in model.drift] == ["prose"]

@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 from curlora.config import load_experiment
+from curlora.data.guessing.splits import Part
+from curlora.data.guessing.tasks import guess_task
 from curlora.data.inputs import load_inputs
 from tests.data.helpers import write
 from tests.released.experiments import TEMPLATE
@@ -259,3 +261,10 @@ def test_files_that_look_like_one_classifier_get_a_suggestion(init, tmp_path):
     assert "\na, b: these look like one classifier" in init(*files)[1]
     assert "one classifier" in init(file("jan.jsonl", "xy"), file("february.jsonl", "pq"))[1]
     assert "one classifier" not in init(files[0], files[2])[1]
+
+
+def test_options_follow_their_letters_and_not_the_file_s_columns(tmp_path):
+    lines = [f"third,question {n} is this,first,A,second" for n in range(6)]
+    (tmp_path / "quiz.csv").write_text("\n".join(["C,question,A,answer,B", *lines]))
+    row = guess_task("quiz", [Part(tmp_path / "quiz.csv", "test")], True).data.eval.examples[0]
+    assert (row.choices, row.label) == (("first", "second", "third"), "first")

@@ -31,6 +31,11 @@ def test_every_suggested_command_works_as_pasted(cli, experiment, tmp_path):
     assert [words[0] for words in commands] == ["run", "run", "gate", "export"]
     assert [cli(*words).code for words in commands] == [0, 0, 3, 0]
     assert len(curlora.load_results(out).runs) == 4
+    next(out.glob("runs/lora-4+*/stage-2/predictions-mood.parquet")).unlink()
+    assert (
+        cli(*shlex.split(next_steps(Report(RunFolder(out).read(), [out]))[0].command)[1:]).code == 0
+    )
+    assert {result.status for result in curlora.load_results(out).runs} == {"done"}
     assert "What to do next" in (out / "report.html").read_text().rpartition("<section")[2]
 
 

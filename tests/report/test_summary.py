@@ -84,3 +84,18 @@ def test_colour_follows_the_size_of_a_change():
         return claim.strength
 
     assert strength(1.015) < 0.3 < strength(1.3) < strength(3.5) == 1
+
+
+def test_a_gain_on_one_task_does_not_hide_the_loss_of_another():
+    stages = [{"a": 0.9}, {"a": 0.9, "b": 0.7}, {"a": 0.8, "b": 0.8, "c": 0.9}]
+    assert said(make_run("m", stages)).startswith("It forgot part of a (-10.0 points")
+
+
+def test_seeds_that_plainly_disagree_are_not_blamed_on_the_rows():
+    runs = [changing(400, 60), changing(400, 0, 4, seed=1), changing(400, 0, 50, seed=2)]
+    assert said(*runs).startswith("The runs differ on whether it forgot")
+
+
+def test_a_tiny_change_keeps_a_figure():
+    runs = [changing(50_000, lost, seed=seed) for seed, lost in enumerate((10, 15, 20))]
+    assert said(*runs).startswith("All 3 runs forgot: 0.02, 0.03 and 0.04 points.")

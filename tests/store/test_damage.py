@@ -1,5 +1,7 @@
 """A damaged or missing file is named, and the cure that the message gives works."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -71,3 +73,13 @@ def test_no_flipped_bit_is_believed(tmp_path):
         if found is not None:
             assert found.equals(expected), place
             assert found.schema.metadata[b"curlora"] == expected.schema.metadata[b"curlora"]
+
+
+def test_damaged_weights_come_back_by_the_cure_that_is_named(experiment, out):
+    before = observations(out)
+    (out / RUN / "stage-1/weights.safetensors").write_bytes(b"damaged")
+    with pytest.raises(InputError, match="delete the folder stage-1 and run"):
+        curlora.predict(out, ["a cat"], stage=1)
+    shutil.rmtree(out / RUN / "stage-1")
+    run(experiment, out)
+    assert observations(out) == before

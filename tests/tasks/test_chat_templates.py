@@ -215,7 +215,7 @@ def test_the_thinking_check_sees_a_model_that_stopped_thinking(template, thinkin
         Path(trl.__file__).parent / f"chat_templates/{template}.jinja"
     ).read_text()
     chosen = Selection(
-        ModelTokenizer(pretrained, 1024, (), {"enable_thinking": False}), DiffInfo(base="")
+        ModelTokenizer(pretrained, 1024, (), {"enable_thinking": False}), True, DiffInfo(base="")
     )
     chosen.add_suite("core", None)
     task = CheckTask(chosen.inputs.tasks["thinking"], chosen.training["thinking"], chosen.tokenizer)

@@ -126,3 +126,16 @@ WAIT = {"name": "wait", "arguments": {}}
 )
 def test_tool_call(said, right, score):
     assert best_score("tool_call", said, [json.dumps(right)]) == score
+
+
+@pytest.mark.parametrize(
+    ("metric", "said", "right"),
+    [
+        ("exact_match", "A-", "A"),
+        ("exact_match", "C#", "C"),
+        ("exact_match", "A and B", "and B"),
+        ("final_number", "1e-3", "3"),
+    ],
+)
+def test_grades_languages_and_exponents_are_not_lost(metric, said, right):
+    assert (best_score(metric, said, [right]), best_score(metric, said, [said])) == (0, 1)

@@ -14,7 +14,7 @@ def collapsed(base: Sequence[str], tuned: Sequence[str]) -> list[int]:
     """Return the answers that have a form which is common now, and was not in the base model.
 
     A form is a whole answer, a first sign such as "{", a first label such as "intent:", the first
-    two words, or having at most two words where the base wrote far more.
+    or last two words, quotation marks, or having at most two words where the base wrote far more.
 
     Args:
         base: The base model's answer to each prompt.
@@ -25,7 +25,7 @@ def collapsed(base: Sequence[str], tuned: Sequence[str]) -> list[int]:
     )
 
     def is_new(form: tuple[str, str]) -> bool:
-        common = form[0] in ("words", "brief")
+        common = form[0] in ("words", "ending", "quoted", "brief")
         least = max(_FEWEST, _COMMON_WORDS * len(tuned) * common)
         return after[form] >= least and after[form] > 3 * before[form]
 
@@ -36,6 +36,8 @@ def collapsed(base: Sequence[str], tuned: Sequence[str]) -> list[int]:
 def _forms(answer: str) -> set[tuple[str, str]]:
     text = " ".join(answer.casefold().split())
     forms = {("whole", text), ("words", " ".join(text.split()[:2]))}
+    forms |= {("ending", word) for word in text.split()[-2:-1] if word.endswith(":")}
+    forms |= {("ending", " ".join(text.split()[-2:])), ("quoted", str(text.startswith(('"', "“"))))}
     if start := re.match(r"[^\w\s\"'“¡¿]|\w+:", text):
         forms.add(("start", start[0]))
     return forms | ({("brief", "")} if len(text.split()) <= 2 and len(text) < 30 else set())

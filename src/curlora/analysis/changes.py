@@ -8,7 +8,7 @@ from statistics import fmean
 from curlora.analysis.comparisons import Comparison, TheseRuns, hedged
 from curlora.analysis.paired import PairedStatistic, Runs, Trajectory
 from curlora.analysis.study import Study
-from curlora.analysis.wording import describe_interval, format_magnitude, format_signed, join_words
+from curlora.analysis.wording import describe_interval, format_magnitude, join_words
 from curlora.store.types import BARE
 
 _SEEDS_LISTED = 6
@@ -40,6 +40,8 @@ class Change:
     def verdict(self) -> str:
         """Also "maybe higher" or "maybe lower", "within" a small bound, or "mixed" over seeds."""
         found, test = hedged(self.test, self.scale == "ratio"), self.test
+        if found == "not detectable" and test.some_changed:
+            return "mixed"
         if found != "not detectable" or test.within is None:
             return found
         return "within" if all(abs(x) <= self._bound for x in self.by_seed) else "mixed"
@@ -103,12 +105,15 @@ class Change:
         return f"{listed} points" if self.scale == "points" else listed
 
     def _number(self, value: float, signed: bool = False) -> str:
-        if self.scale == "plain":
-            return format_signed(value, 3) if signed else f"{value:.3g}"
-        digits = 0 if self.scale == "ratio" and abs(value) >= 0.1 else 1
-        text = f"{100 * value:{'+' * signed},.{digits}f}".removesuffix(".0")
-        text = f"{100 * value:.0e}" if abs(value) >= 1e4 else text
-        return f"{text}%" if self.scale == "ratio" else text
+        """Give a share in points or percent. A small number keeps a figure, and is not just 0."""
+        size = abs(value) * (1 if self.scale == "plain" else 100)
+        magnitude = math.floor(math.log10(size)) if size else 0
+        usual = {"plain": 2 - magnitude, "points": 1, "ratio": 1 - magnitude}[self.scale]
+        digits = max(0, -magnitude, min(usual, 1) if self.scale == "ratio" else usual)
+        text = f"{size:,.{digits}f}" if -6 < magnitude < 6 else f"{size:.0e}"
+        text = text.rstrip("0").rstrip(".") if "." in text else text
+        sign = ("+" if value > 0 else "-") * (signed and size > 0)
+        return sign + text + "%" * (self.scale == "ratio")
 
 
 def generality(comparison: Comparison, study: Study) -> str:

@@ -27,6 +27,8 @@ class ClassChange(BaseModel):
         lost: How many rows went from right to wrong.
         gained: How many went from wrong to right.
         went_to: How many of the lost rows got each other answer, commonest first.
+        was_overanswered: Before its task was trained, it was answered so often that its F1 rose
+            although its recall fell. That is learning, and not a loss.
     """
 
     task: str
@@ -38,6 +40,7 @@ class ClassChange(BaseModel):
     lost: float
     gained: float
     went_to: dict[str, float]
+    was_overanswered: bool = False
 
 
 def class_changes(runs: Runs, tasks: list[TaskInfo]) -> list[ClassChange]:
@@ -55,6 +58,18 @@ def class_changes(runs: Runs, tasks: list[TaskInfo]) -> list[ClassChange]:
                     by_class[name][run] = before.by_class[name], after.by_class[name]
         found += [_change(task, name, by_class[name]) for name in sorted(by_class)]
     return sorted(found, key=lambda each: (round(each.change.value, 9), -each.lost))
+
+
+def was_overanswered(run: Trajectory, task: str, name: str, now: int) -> bool:
+    """Whether a class's F1 rose from before its task was trained to the stage `now`."""
+
+    def f1(stage: int) -> float:
+        found = run.rows(task, stage)
+        pairs = [*zip(found.rows.gold, found.rows.predictions, strict=True)] if found else []
+        return pairs.count((name, name)) / max(1, sum(pair.count(name) for pair in pairs))
+
+    earlier = run.earlier_stage(task, now)
+    return earlier < run.learned_at.get(task, 0) <= now and f1(now) > f1(earlier)
 
 
 def _change(task: str, name: str, pairs: _Pairs) -> ClassChange:
@@ -75,4 +90,5 @@ def _change(task: str, name: str, pairs: _Pairs) -> ClassChange:
         lost=went_to.total() / len(pairs),
         gained=gained / len(pairs),
         went_to={answer: count / len(pairs) for answer, count in went_to.most_common()},
+        was_overanswered=all(was_overanswered(run, task, name, run.last) for run in pairs),
     )

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import combinations
+from operator import add
 from statistics import fmean
 from typing import Any, Literal
 
@@ -39,6 +40,7 @@ class TheseRuns(BaseModel):
             difference, or as a share of the perplexity.
         rows_needed: If nothing is detectable and the interval is not small: about how many rows
             a task, or tokens, would settle it.
+        some_changed: Whether some of several seeds changed detectably, and not just a little.
     """
 
     estimate: Estimate
@@ -47,6 +49,7 @@ class TheseRuns(BaseModel):
     by_seed: dict[int, float] = {}
     within: float | None = None
     rows_needed: int | None = None
+    some_changed: bool = False
 
     @classmethod
     def of(cls, samples: Samples, small: float = SMALL) -> "TheseRuns":
@@ -55,19 +58,19 @@ class TheseRuns(BaseModel):
         these, size = cls(estimate=found, by_seed=found.by_seed), abs(found.value)
         if found.high is None:
             return these
-        if size + (margin := found.high - found.value) <= small:
-            these.within = size + margin
+        alone = [estimate_sum([{0: each}]) for each in samples[0].values()] if found.by_seed else []
+        these.some_changed = len(alone) > 1 and any(
+            abs(each.value) > small and (each.p_value or 0) * len(alone) < ALPHA for each in alone
+        )
+        if (furthest := size + found.high - found.value) <= small:
+            these.within = furthest
             return these
-        parts = mean_of([*samples[0].values()]).errors.values()
         # Either the change shows, or it is shown to be small.
         wanted, factor = max(size / _FOR_POWER, small - size), 1.5
-        # The allowance for two flipped rows shrinks with the rows' square, and the rest with them.
-        flips = (
-            min(1.0, sum(2 * (1.96 * part.flip_size / margin) ** 2 for part in parts))
-            if margin
-            else 0
-        )
-        while margin**2 * ((1 - flips) / factor + flips / factor**2) > wanted**2:
+        parts = reduce(add, (mean_of([*sample.values()]) for sample in samples)).errors.values()
+        spread = sum(len(part.terms) * part.terms.var(ddof=1) for part in parts)
+        flips = sum(2 * part.flip_size**2 for part in parts)
+        while 2 * math.sqrt(spread / factor + flips / factor**2) > wanted:
             factor *= 1.05
         these.rows_needed = int(float(f"{factor * fmean(part.rows for part in parts):.2g}"))
         return these

@@ -165,10 +165,8 @@ def compute_diff(study: Study) -> Diff:
         )
         own = list(_findings(info, run, stage, model))
         is_whole = all(item in measured for item in run.info.stages[stage - 1].items)
-        if run.info.status == "diverged" and str(run.info.problem).startswith(f"{model.name}: "):
-            own.append(
-                _finding(make_finding("diverged", f"{run.info.problem}.", model.name, None, False))
-            )
+        if problem := run.info.stages[stage - 1].problem:
+            own.append(_finding(make_finding("diverged", f"{problem}.", model.name, None, False)))
         largest = max((each.kl.value for each in drift), default=0)
         if (
             largest > FAR_DRIFT
@@ -182,7 +180,7 @@ def compute_diff(study: Study) -> Diff:
         diff.findings += own
     diff.findings += map(_finding, study.manifest.findings)
     _compare_copies(diff, info, run)
-    diff.recommended = _recommended(diff)
+    diff.recommended = _recommended(diff, info)
     return diff
 
 
@@ -388,8 +386,9 @@ def _compare_copies(diff: Diff, info: DiffInfo, run: Trajectory) -> None:
             )
 
 
-def _recommended(diff: Diff) -> str | None:
+def _recommended(diff: Diff, info: DiffInfo) -> str | None:
     idle = {finding.model for finding in diff.findings if finding.code == "adapter-changes-nothing"}
+    idle |= {name for name, location in info.locations.items() if location == info.base}
     sound = [m for m in diff.models if m.status in ("intact", "moved") and m.name not in idle]
     if any(model.jobs for model in diff.models):
         sound = [m for m in sound if m.gain > 0 and any(job.verdict == "higher" for job in m.jobs)]

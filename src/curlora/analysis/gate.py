@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from curlora.analysis.answers import COLLAPSE_LIMIT
 from curlora.analysis.changes import describe_since_bare
-from curlora.analysis.diff import collapsed_rows, mean_drift
+from curlora.analysis.classes import was_overanswered
+from curlora.analysis.diff import FAR_DRIFT, compute_diff, mean_drift
 from curlora.analysis.intervals import (
     Estimate,
     by_seed,
@@ -20,16 +20,16 @@ from curlora.analysis.intervals import (
 )
 from curlora.analysis.metrics import Measure
 from curlora.analysis.paired import PairedStatistic, Runs, ScoredRows, Trajectory
-from curlora.analysis.study import PROPORTIONS
+from curlora.analysis.study import PROPORTIONS, Study
 from curlora.errors import InputError, suggest
 from curlora.store.folder import stage_number
-from curlora.store.types import Manifest, PlannedStage, TaskInfo
+from curlora.store.types import Manifest, PlannedStage, Records, TaskInfo
 
 _ROUNDING = 1e-9  # In floating point, 0.85 - 0.83 is slightly above 0.02.
 _NOT_MEASURED = "it was not measured for every run at that stage"
 _BETWEEN_TASKS = "Between tasks, that takes a run with `perplexity.after_each_task: true`"
 _SCORED_ONCE = "no task was scored twice. A task with a head has no score before it is trained"
-_NO_DRIFT = "it was not measured. `curlora diff` does that"
+_NO_DRIFT = "it was not measured. `curlora diff` does that, with the `core` suite or --text"
 _NO_CLASSES = "no task with classes was scored twice"
 
 _OfRows = Callable[[ScoredRows], PairedStatistic | None]
@@ -152,7 +152,7 @@ class Gate:
         for title, broken in alone.items() if every_run else ():
             checks += [replace(check, subject=f"{title}: {check.subject}") for check in broken]
         notes = list(self._about_start()) if runs[0].has_start else []
-        if runs[0].info.title in alone:
+        if runs[0].info.title in alone and not self.candidate.manifest.is_imported:
             notes.append(
                 f"`export` writes {runs[0].info.title}, unless it is given another --seed."
             )
@@ -218,11 +218,14 @@ class Gate:
 
     def _class_drops(self, most: float) -> list[Check]:
         """Check every class. Return those that fail or, if none of a task's does, its worst."""
-        checks = []
+        now, checks = self.candidate, []
         for task, drop in self._scored_twice():
             own = []
             for name in task.eval.classes if task.classes else ():
+                learned = (was_overanswered(r, task.name, name, now.stage_of(r)) for r in now.runs)
                 found = drop(partial(_recall, name))
+                if not self.baseline and found and found.value > 0 and all(learned):
+                    continue
                 subject = f"{task.name}, class {name}: drop in recall"
                 own.append(_at_most(subject, found and found.clip(-1.0, 1.0), most))
             own.sort(key=lambda check: -check.estimate.value if check.estimate else -math.inf)
@@ -264,15 +267,20 @@ class Gate:
         return checks
 
     def _drifts(self, most: float) -> Iterator[Check]:
-        """Check the mean, and the answers too, which a few first tokens can ruin."""
+        """Check each source. A strict limit is also broken by damage that hides in a low mean."""
         run = self.candidate.runs[0]
         stage = self.candidate.stage_of(run)
         for name in _plans(run)[stage].drift:
             drift = run.evaluations[stage].drift.get(name)
             yield _at_most(f"{name}: drift", mean_drift(drift) if drift else None, most)
-            if drift and (rows := collapsed_rows(run, name, stage)) is not None:
-                share = Estimate(value=len(rows) / len(drift.kl), low=None, high=None, seeds=1)
-                yield _at_most(f"{name}: share of answers collapsed", share, COLLAPSE_LIMIT)
+        if self.candidate.manifest.diff and stage and most <= FAR_DRIFT:
+            model = compute_diff(Study(Records(self.candidate.manifest, [run.record]))).models[
+                stage - 1
+            ]
+            if model.status == "broken" and all(each.kl.value <= most for each in model.drift):
+                yield _unmeasured(
+                    model.name, "it is broken in another way. `curlora report` says how"
+                )
 
     def _score(self, name: str, least: float) -> Check:
         now, tasks = self.candidate, {task.name: task for task in self.candidate.manifest.tasks}

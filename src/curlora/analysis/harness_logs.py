@@ -1,5 +1,6 @@
 """Pair two folders of lm-evaluation-harness's `--log_samples` output, row by row."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -158,21 +159,39 @@ def _samples(file: Path, notices: list[str]) -> Iterator[tuple[str, object, _Sam
     if not lines or not {"doc_id", "doc"} <= lines[0].keys():
         raise InputError(f"{file}: is not a log of samples, with `doc_id` and `doc` in each line.")
     named = [name for name in lines[0].get("metrics") or _OLDER_METRICS if name in table.columns]
-    # `perplexity` holds a log-likelihood, and others hold pairs that only add up over all rows.
-    metrics = [
-        n
-        for n in named
-        if n != "perplexity" and all(isinstance(line[n], int | float) for line in lines)
-    ]
+    # Some metrics hold pairs, which only add up over all rows.
+    scores = [name for name in named if all(isinstance(line[name], int | float) for line in lines)]
+    metrics = [name for name in scores if name not in _lower_is_better(file)]
     if left := [name for name in named if name not in metrics]:
         notices.append(
-            f"{file.name}: {format_names(left)} has no score for each row, and is left out."
+            f"{file.name}: {format_names(left)} is left out. Only a score for each row, of which "
+            "more is better, is compared."
         )
     for line in lines:
         other_filter = line.get("filter") != lines[0].get("filter")
         for metric in metrics:
-            details = [line.get("filter")] * other_filter + [metric] * (metric != metrics[0])
+            details = [line.get("filter")] * other_filter + [metric] * (
+                metric != metrics[0] or metric not in _OLDER_METRICS
+            )
             yield ", ".join(map(str, details)), line["doc_id"], _sample(line, metric)
+
+
+def _lower_is_better(log: Path) -> set[str]:
+    """Return the metrics that the harness's results file marks so, and the usual ones."""
+    task, date = _FILE.sub(r"\1", log.name), _FILE.sub(r"\2", log.name)
+    try:
+        directions = json.loads(log.with_name(f"results_{date}.json").read_bytes())[
+            "higher_is_better"
+        ][task]
+    except (OSError, ValueError, KeyError):
+        directions = {}
+    return {
+        "perplexity",
+        "wer",
+        "cer",
+        "ter",
+        *(k for k, higher in directions.items() if higher is False),
+    }
 
 
 def _sample(line: dict[str, Any], metric: str) -> _Sample:

@@ -18,6 +18,7 @@ from curlora.config.specs import EXTERNAL
 from curlora.data.checkpoints import (
     base_files,
     has_weights,
+    own_template,
     recorded_base,
     require_language_model,
     with_checkpoints,
@@ -98,16 +99,16 @@ class Wanted:
     limit: int | None = None
     data_dir: DataDir = None
 
-    def select(self, tokenizer: ModelTokenizer, base: str) -> Selection:
+    def select(self, tokenizer: ModelTokenizer, is_chat: bool, base: str) -> Selection:
         if self.limit is not None and self.limit < 1:
             raise InputError("--limit: must be 1 or more.")
         chosen, suites = (
-            Selection(tokenizer, DiffInfo(base=base), self.limit),
+            Selection(tokenizer, is_chat, DiffInfo(base=base), self.limit),
             self.suites or [CORE],
         )
         if CORE in suites or self.prompts:
             chosen.add_prompts(self.prompts)
-        chosen.add_tasks(self.tasks)
+        chosen.add_tasks(self.tasks, suites)
         for suite in dict.fromkeys(suites):
             chosen.add_suite(suite, resolve_data_dir(self.data_dir))
         for text in self.texts:
@@ -134,11 +135,9 @@ def run_diff(
         log_files(path := Path(name).expanduser()) and not has_weights(path) for name in names
     ):
         return _pair_logs(names, base, wanted, folder, progress)
-    given = [
-        found
-        for each in tuned
-        for found in (with_checkpoints(fspath(each)) if _is_name(each) else [each])
-    ]
+    given = []
+    for each in tuned:
+        given += with_checkpoints(fspath(each), progress.say) if _is_name(each) else [each]
     for name in filter(_is_name, [*given, base]):
         require_language_model(fspath(name))
     files: ModelFiles | None
@@ -157,18 +156,29 @@ def run_diff(
         else:
             borrowed = InMemory.base_of(given[0], base, tokenizer)
             files, own = borrowed.files(), borrowed.tokenizer
+    is_chat, template = bool(own.chat_template), None
+    if not (is_chat or borrowed) and wanted.tasks and _is_name(given[-1]):
+        own.chat_template = template = own_template(given[-1], files)
     arguments = {"enable_thinking": False} if "enable_thinking" in str(own.chat_template) else {}
-    files = replace(
-        files, settings=files.settings.model_copy(update={"chat_template_kwargs": arguments})
-    )
+    settings = files.settings.model_copy(update={"chat_template_kwargs": arguments})
+    files = replace(files, settings=settings)
     chosen = wanted.select(
-        ModelTokenizer(own, files.max_length, (), arguments), files.settings.name
+        ModelTokenizer(own, files.max_length, (), arguments), is_chat, settings.name
     )
     for notice in dict.fromkeys(chosen.notices):
         progress.say(notice)
     experiment = _experiment(last, files, chosen)
     session = DiffSession(
-        experiment, files, chosen.inputs, [], folder, progress, chosen.info, borrowed
+        experiment,
+        files,
+        chosen.inputs,
+        [],
+        folder,
+        progress,
+        chosen.info,
+        borrowed,
+        template,
+        out is None,
     )
     with session.compare(
         [each if _is_name(each) else InMemory(each, own) for each in given], device

@@ -39,7 +39,8 @@ def gate(
         order: Judge only this task order.
         stage: A stage's number, or the task that it trained. By default the last.
         max_class_drop: The most that any one class's recall may fall.
-        max_drift: For a folder of `diff`, the most drift, in nats. Collapsed answers fail it too.
+        max_drift: For a folder of `diff`, the most drift, in nats. Up to 0.5, it also fails
+            a model that is broken in another way.
         every_run: Each run must also keep the limits by itself.
     Returns:
         A verdict with `passed`; `checks` with `subject`, `limit`, `estimate` and `passed`; and
@@ -57,7 +58,7 @@ def gate(
     if not all(map(math.isfinite, limits)):
         raise InputError("A limit must be a finite number.")
     if against is not None and all(limit is None for limit in changes):
-        raise InputError("--against has no effect without --max-drop or --max-perplexity-ratio.")
+        raise InputError("--against has no effect without a limit on a drop or a ratio.")
     candidate = _side(RunFolder.open(folder), method, seed, order, stage)
     baseline = None if against is None else _baseline(candidate, against)
     wanted = Limits(max_drop, max_class_drop, max_perplexity_ratio, min_scores or {}, max_drift)

@@ -71,9 +71,13 @@ def open_stored(
     dtype: str | None = None,
 ) -> tuple["Stored", int]:
     """Open the stored run that the arguments of `predict` name, and find the stage's number."""
-    folder = RunFolder(Path(path).expanduser())
+    folder = RunFolder.open(path)
     run = select_runs(folder.run_infos(folder.require_manifest()), method, seed, order)[0]
     number = stage_number(run, stage)
+    if run.traits.is_external or folder.require_manifest().is_imported:
+        raise InputError(
+            f"{folder.path}: its checkpoints were trained elsewhere, so it has no weights."
+        )
 
     from curlora.runner.stored import Stored
 

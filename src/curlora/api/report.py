@@ -59,6 +59,10 @@ def report_on(folders: Sequence[str | PathLike[str]]) -> Report:
     if len(set(names)) < len(names):
         names = [path.as_posix() for path in paths]
     read = {name: RunFolder.open(path).read() for name, path in zip(names, paths, strict=True)}
+    if len(read) > 1 and any(records.manifest.diff for records in read.values()):
+        raise InputError(
+            "A diff is reported alone. To compare fine-tunes, give them all to `curlora diff`."
+        )
     return Report(merge(read), paths)
 
 

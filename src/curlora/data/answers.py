@@ -30,13 +30,20 @@ _PLAIN_NUMBERS: list[tuple[Any, Any]] = [
 _SIGN = r"(?<![\w)\]}%-])-"
 _PLAIN_WORDS = [
     # Only before a word, so that the option "A" stays, alone or in "A, B".
-    (regex.compile(r"(?<![\w'\u2019.-])(?:an?|the)\s+(?=\p{P}*(?:\w\w|\d))"), " "),
+    (regex.compile(r"(?<![\w'\u2019.-])(?:an?|the)\s+(?!(?:and|or)\b)(?=\p{P}*(?:\w\w|\d))"), " "),
     (regex.compile(r"(?<!\w)\+(?=\d)"), ""),
     (regex.compile(r"(?<=\d)(?![.,/:]\d)\p{P}+(?=\d)"), " "),
-    (regex.compile(rf"({_SIGN}(?=[\w(\\])|(?<=\d)[.,/:](?=\d))|[\p{{P}}\p{{Cf}}`|~]"), r"\1"),
+    (
+        regex.compile(
+            rf"({_SIGN}(?=[\w(\\])|(?<=\d)[.,/:](?=\d)|(?<=\b[a-g])[#-](?![\w-]))|[\p{{P}}\p{{Cf}}`|~]"
+        ),
+        r"\1",
+    ),
     (regex.compile(r"\p{S}"), r" \g<0> "),
 ]
-_NUMBER = regex.compile(rf"(?:{_SIGN})?\d{{1,100}}(?:\.\d{{1,100}}|/[1-9]\d{{0,99}})?")
+_NUMBER = regex.compile(
+    rf"(?:{_SIGN})?\d{{1,100}}(?:/[1-9]\d{{0,99}}|(?:\.\d{{1,100}})?(?:e[-+]?\d\d?\b)?)"
+)
 _LATEX_FRACTION = regex.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _FINAL_MARKS = (r"(?<!#)####(?=\s*-?\d)", r"\\boxed\{", r"(?i)\banswer(?: is|:)\W*?(?=-?\d)")
 _FENCE = regex.compile(r"```(?:json)?(.*?)```", regex.DOTALL | regex.IGNORECASE)

@@ -1,7 +1,7 @@
 """What can be told about checkpoints from their folders: their order, and their base model."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -62,15 +62,31 @@ def expand_checkpoints(names: Sequence[str]) -> Iterator[str]:
             yield from map(str, steps) if steps else [name]
 
 
-def with_checkpoints(name: str) -> list[str]:
+def with_checkpoints(name: str, say: Callable[[str], None]) -> list[str]:
     """Like `expand_checkpoints`, but a Trainer's final weights follow its checkpoints."""
-    folder = Path(name).expanduser()
-    if not (has_weights(folder) and (steps := saved_steps(folder))):
+    folder, steps = Path(name).expanduser(), []
+    for step in saved_steps(folder):
+        if any(step.glob("*model*.safetensors")) or any(step.glob("*model*.bin")):
+            steps.append(step)
+        else:
+            say(f"{step}: is left out, since it has no weights. It may still be being written.")
+    if not steps:
         return list(expand_checkpoints([name]))
+    if not has_weights(folder):
+        return list(map(str, steps))
     final, latest = (
         [file_digest(f) for f in sorted(each.glob("*.safetensors"))] for each in (folder, steps[-1])
     )
     return [*map(str, steps), *[name] * (final != latest or not final)]
+
+
+def own_template(name: str, base: ModelFiles) -> Any:
+    """Return a checkpoint's chat template, if it has one and needs no token that the base lacks."""
+    files = ModelFiles(base.settings, {}, folder=local_folder(name))
+    backend = files.tokenizer()
+    if not backend or added_tokens(local_folder(name), base):
+        return None
+    return SavedTokenizer(backend, files).chat_template
 
 
 def require_language_model(name: str) -> None:

@@ -87,6 +87,10 @@ def write_merged(learner: Learner, head: Head | None, base: ModelInfo, folder: P
     network: Any = learner.model.network
     classifier, head_layer = empty_classifier(network.config, head) if head else (None, "")
     if isinstance(learner.adapter, PeftAdapter):
+        if learner.adapter.peft_config().get("layer_replication"):
+            raise InputError(
+                "replicated layers share their weights, so it cannot be merged. Use --format peft."
+            )
         _untie_if_adapted(network)
         try:
             learner.adapter.merge()

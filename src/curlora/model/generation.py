@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from curlora.model.key_values import KeyValues
 from curlora.model.language_model import LanguageModel
 from curlora.model.packing import pack, packed_arguments
+from curlora.model.tensors import require_finite
 
 
 def generate(
@@ -66,7 +67,7 @@ def _write_greedily(
     arguments, wanted = pack(prompts, [1] * len(prompts), model.device, share=True)
     cache = KeyValues(arguments["packing"].slots, list(map(len, prompts)))
     states = model.states(arguments | {"key_values": cache})[0]
-    hidden = states[wanted.to(states.device)]
+    hidden = require_finite(states[wanted.to(states.device)], "the hidden states")
     written: list[list[int]] = [[] for _ in prompts]
     writing = list(written)
     while True:

@@ -125,6 +125,8 @@ def borrow(network: Any, tokenizer: Any) -> Iterator[LanguageModel]:
             raise InputError("A prompt-tuned model cannot be evaluated in memory. Give its folder.")
         network = network.get_base_model()  # which holds the adapter's layers
     attention = network.config._attn_implementation
+    repacking = [m for m in modes if getattr(m, "support_avx512bf16_for_cpu", False)]
+    prevent_repacking(network)
     try:
         with seeded(0, network.device):
             limit = position_limit(network.config.to_dict())
@@ -134,6 +136,8 @@ def borrow(network: Any, tokenizer: Any) -> Iterator[LanguageModel]:
             yield model
     finally:
         network.config._attn_implementation = attention
+        for module in repacking:
+            module.support_avx512bf16_for_cpu = True
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         for module, was_training in modes.items():

@@ -122,7 +122,7 @@ def _outcome(check: CheckResult) -> str:
         worst = -check.change.interval[0]
         return (
             f"no fall above {math.ceil(100 * worst)} points"
-            if change.scale == "points" and worst > 0
+            if change.scale == "points" and 0 < worst < 0.25
             else "too few rows to tell"
         )
     return words.get(change.verdict) or change.bound

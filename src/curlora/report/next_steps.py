@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,9 @@ class Step(NamedTuple):
 def next_steps(report: Report) -> list[Step]:
     """Return the steps that these results call for, the most pressing first."""
     if len(report.folders) != 1:
-        return [_step("For its own next steps:", "report", folder) for folder in report.folders]
+        return [
+            _step(f"For what to do about {folder}:", "report", folder) for folder in report.folders
+        ]
     folder, study = report.folders[0], report.study
     if diff := report.results.diff:
         return [_after_diff(diff, folder)]
@@ -34,39 +37,53 @@ def next_steps(report: Report) -> list[Step]:
         reason = f"To hold {best.name} to limits of your choice, as a release would:"
         steps.append(_step(reason, "gate", folder, "--method", best.name, *limits, *every_run))
     if best and is_ours and not best.done[0].info.own_scoring:
-        form = ["--format", "merged"] * (best.settings.get("adapter") == "full")
+        is_whole = best.settings.get("adapter") == "full" or best.done[0].has_start
+        form = ["--format", "merged"] * is_whole + ["--no-head"] * _has_head_bias(best)
         reason = f"To write {best.name} for your own code to load:"
         steps.append(_step(reason, "export", folder, "--method", best.name, *form))
     return steps
 
 
 def _after_diff(diff: Diff, folder: Path) -> Step:
-    model = focus(diff)
-    chosen = diff.recommended or model.name
-    limits = ["--max-drift", SLIGHT_DRIFT] if model.drift else ["--max-drop", SMALL]
+    chosen = diff.recommended or focus(diff).name
+    has_drift = any(model.drift for model in diff.models)
+    limits = ["--max-drift", SLIGHT_DRIFT] if has_drift else ["--max-drop", SMALL]
     stage = ["--stage", chosen] * (chosen != diff.models[-1].name)
     return _step(f"To hold {chosen} to a limit of your choice:", "gate", folder, *stage, *limits)
 
 
 def _more_training(report: Report, folder: Path, best: MethodRuns | None) -> Iterator[Step]:
-    again = ("run", folder / "experiment.yaml", "--out", folder)
+    study = report.study
+    families = [
+        *dict.fromkeys(m.family if m.family in study.sweeps else m.name for m in study.methods)
+    ]
+    seeds = sorted({run.info.seed for run in study.runs})
+
+    def again(reason: str, methods: list[str], seeds: list[int]) -> Step:
+        # Each is named, since experiment.yaml has only those of the latest command.
+        flags = [*product(["--method"], methods), *product(["--seed"], seeds)]
+        return _step(reason, "run", folder / "experiment.yaml", "--out", folder, *chain(*flags))
+
     if report.manifest.shard:
         return
-    if any(run.info.status in ("unfinished", "failed") for run in report.study.runs):
-        yield _step("To finish the runs that are not done:", *again)
+    if any(run.info.status in ("unfinished", "failed") for run in study.runs):
+        yield again("To finish the runs that are not done:", families, seeds)
     if not best:
         return
     remedies, adapter = _remedies(report, best), best.settings.get("adapter")
     rank = f"-{best.settings['rank']}" if "rank" in best.settings else ""
     name = "+".join([f"{adapter}{rank}", *remedies])
     is_plain = best.name == f"{adapter}{rank}" and not best.done[0].has_start
-    if remedies and is_plain and name not in (method.name for method in report.study.methods):
-        yield _step(f"To try a remedy for what {best.name} lost:", *again, "--method", name)
-    seeds = {run.info.seed for run in best.runs}
+    if remedies and is_plain and name not in families:
+        yield again(f"To try a remedy for what {best.name} lost:", [*families, name], seeds)
     changes = (*report.comparisons("retention", best), *report.comparisons("perplexity", best))
     if len(seeds) < 3 or any(c.these_runs and c.verdict != c.these_runs.verdict for c in changes):
-        more = [word for n in (1, 2) for word in ("--seed", max(seeds) + n)]
-        yield _step("To see how far this holds with other seeds:", *again, *more)
+        more = [*seeds, seeds[-1] + 1, seeds[-1] + 2]
+        yield again("To see how far this holds with other seeds:", families, more)
+
+
+def _has_head_bias(method: MethodRuns) -> bool:
+    return any(each.get("head_bias") for each in method.settings.get("training", {}).values())
 
 
 def _remedies(report: Report, method: MethodRuns) -> list[str]:
@@ -81,7 +98,10 @@ def _remedies(report: Report, method: MethodRuns) -> list[str]:
 
 
 def _limits(report: Report, method: MethodRuns) -> list[object]:
-    limits: list[object] = ["--max-drop", 0.02] if report.comparisons("retention", method) else []
+    has_drops = report.comparisons("retention", method) and all(
+        map(report.study.is_proportion, report.study.tasks)
+    )
+    limits: list[object] = ["--max-drop", 0.02] if has_drops else []
     limits += ["--max-class-drop", 0.1] if report.classes(method) else []
     return limits + (
         ["--max-perplexity-ratio", 1.05] if report.comparisons("perplexity", method) else []

@@ -6,7 +6,7 @@ from operator import methodcaller
 from statistics import fmean, stdev
 
 from curlora.analysis.diagnosis import majority_class
-from curlora.analysis.intervals import by_seed, estimate, estimate_perplexity
+from curlora.analysis.intervals import by_seed, estimate_perplexity, estimate_share, estimate_sum
 from curlora.analysis.metrics import DEFINITIONS
 from curlora.analysis.paired import Runs, Trajectory
 from curlora.analysis.study import MethodRuns, StageSequence
@@ -82,8 +82,9 @@ def sequence_table(report: Report, sequence: StageSequence) -> Table:
         bare = [estimate_perplexity(sequence.runs_of(m), text, BARE) for m in methods]
         add(_perplexity_label(run, text, BARE), None, list(map(magnitude_cell, bare)))
     for task in run.all_tasks:
-        bare = [estimate(sequence.runs_of(m), methodcaller("score", task, BARE)) for m in methods]
-        bare = [e.clip(0.0, 1.0) if e and study.is_proportion(task) else e for e in bare]
+        scores = (by_seed(sequence.runs_of(m), methodcaller("score", task, BARE)) for m in methods)
+        mean = estimate_share if study.is_proportion(task) else lambda seeds: estimate_sum([seeds])
+        bare = [mean(each) if each else None for each in scores]
         add(f"{task}, bare model", baselines.get(task), list(map(score_cell, bare)))
     add_perplexities(0)
     add_scores(0)

@@ -167,22 +167,27 @@ def _without_control(report: Report, method: MethodRuns) -> Iterator[Claim]:
 
 def _retention(report: Report, method: MethodRuns) -> Iterator[Claim]:
     changes = {change.task: change for change in report.comparisons("retention", method)}
-    if overall := changes.pop(None, None):
+    overall = changes.pop(None, None)
+    watched = [c for task, c in changes.items() if task and report.study.tasks[task].train is None]
+    earlier = [change for change in changes.values() if change not in watched]
+    falls = (c for c in earlier if Change.of(c, report.study).verdict == "lower")
+    worst = min(falls, key=lambda fall: fall.estimate.value, default=None)
+    if overall and worst and (mean := Change.of(overall, report.study)).verdict != "lower":
+        # A gain on one task must not hide the loss of another.
+        wording = _Wording("", f"forgot part of {worst.task}", "", "")
+        yield _claim(report, worst, wording, f"change on {worst.task}")
+        yield Claim(f"The mean over the earlier tasks hides that ({mean.amount}).")
+    elif overall:
         forgot = "forgot part of the earlier tasks" if overall.estimate.seeds == 1 else "forgot"
         wording = _Wording(
             "improved on the earlier tasks", forgot, "kept the earlier tasks", "it forgot"
         )
         yield _claim(report, overall, wording, "change on earlier tasks")
+        if worst and len(earlier) > 1:
+            amount = Change.of(worst, report.study).amount
+            yield Claim(f"The largest fall was on {worst.task} ({amount}).")
     elif method.is_joint:
         yield Claim("It trained on all tasks at once, so forgetting is not defined.")
-
-    watched = [c for task, c in changes.items() if task and report.study.tasks[task].train is None]
-    earlier = {c.task: Change.of(c, report.study) for c in changes.values() if c not in watched}
-    if (falls := [task for task, c in earlier.items() if c.verdict == "lower"]) and len(
-        earlier
-    ) > 1:
-        worst = min(falls, key=lambda task: earlier[task].test.estimate.value)
-        yield Claim(f"The largest fall was on {worst} ({earlier[worst].amount}).")
     for change in watched:
         task = f"{change.task}, which is never trained"
         wording = _Wording(
@@ -194,7 +199,7 @@ def _retention(report: Report, method: MethodRuns) -> Iterator[Claim]:
 def _worst_class(report: Report, method: MethodRuns) -> Iterator[Claim]:
     """Name a class that fell far, which a task's mean can hide."""
     fell = (c for c in report.classes(method) if c.change.value <= -0.1 and c.lost - c.gained >= 3)
-    if worst := next(fell, None):
+    if worst := next((each for each in fell if not each.was_overanswered), None):
         before, after = (f"{round(x * worst.rows, 1):g}" for x in (worst.before, worst.after))
         mean = " on average" * (len(method.done) > 1)
         yield Claim(

@@ -50,7 +50,9 @@ class Table:
         rows = [[cell.with_deviation() for cell in row] for row in self.rows]
         note = self.note.removeprefix(WITH_INTERVALS).strip()
         return replace(
-            self, rows=rows, note=f"Mean and standard deviation over seeds. {note}".strip()
+            self,
+            rows=rows,
+            note=f"Mean and, with several seeds, standard deviation. {note}".strip(),
         )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import PurePath
+from typing import Any
 
 import psutil
 
@@ -13,8 +14,9 @@ from curlora.data.checkpoints import changed_files, falling_steps, local_folder
 from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
 from curlora.evaluation.evaluator import Evaluator
+from curlora.hashing import digest
 from curlora.model.loading import choose_device, choose_dtype, quiet_libraries
-from curlora.model.tensors import is_out_of_memory
+from curlora.model.tensors import DivergedError, is_out_of_memory
 from curlora.runner.cache import EvaluationCache
 from curlora.runner.execution import Executor
 from curlora.runner.external import BASE_TITLE, Checkpoint, External, find_checkpoints
@@ -36,10 +38,14 @@ class DiffSession(Session):
     Args:
         info: What the manifest is to say of the comparison.
         base: The base model, if it is in memory.
+        template: A fine-tune's chat template, to put its task with, if the base has none.
+        is_own_folder: The user named no folder, so a diff against another base may be replaced.
     """
 
     info: DiffInfo
     base: InMemory | None = None
+    template: Any = None
+    is_own_folder: bool = False
 
     @contextmanager
     def compare(self, tuned: Sequence[str | InMemory], device: str) -> Iterator[None]:
@@ -48,6 +54,10 @@ class DiffSession(Session):
             with quiet_libraries():
                 resources = self._borrowed(self.base) if self.base else self._loaded(device)
                 resources.evaluations = EvaluationCache()
+                # The revision leaves out both, and they decide what is asked and where it ends.
+                resources.keys.model = digest(
+                    resources.keys.model, sorted(resources.tokenizer.end_tokens), self.template
+                )
                 self._cache_stored_work(resources)
                 base = Checkpoint(BASE_TITLE, "", self.base.borrowed) if self.base else None
                 weights = External(resources, list(self._checkpoints(resources, tuned)), base)
@@ -67,10 +77,10 @@ class DiffSession(Session):
                 f"{self.info.base}: needs about {needed / 1e9:,.0f} GB of memory, and "
                 f"{free / 1e9:,.0f} GB is free. {_LESS_MEMORY}"
             )
-        return self._resources(Executor(device))
+        return self._resources(Executor(device), self.template)
 
     def _borrowed(self, base: InMemory) -> RunResources:
-        resources = RunResources(self.files, self.inputs, str(base.network.device))
+        resources = RunResources(self.files, self.inputs, str(base.network.device), self.template)
         with base.borrowed() as model:
             resources.model = model
             resources.validate(self.experiment.methods)
@@ -109,11 +119,8 @@ class DiffSession(Session):
         """Keep what the folder holds, since a checkpoint may now have another place."""
         if not (manifest := self.folder.manifest()):
             return
-        if not (
-            manifest.diff
-            and manifest.model
-            and ModelIdentity.of(manifest.model) == resources.identity
-        ):
+        is_same = manifest.model and ModelIdentity.of(manifest.model) == resources.identity
+        if not (manifest.diff and (is_same or self.is_own_folder)):
             what = "a diff against another base model" if manifest.diff else "an experiment"
             raise InputError(f"--out {self.folder.path}: holds {what}. Give another folder.")
         for info in filter(None, map(self.folder.run_info, manifest.runs)):
@@ -121,7 +128,19 @@ class DiffSession(Session):
                 for item in filter(stage.holds, stage.plan.items):
                     resources.evaluations[item.key] = stage.evaluation_file(item)
 
-    def _prepare(self, weights: External, evaluator: Evaluator, writer: RunWriter) -> None:
+    def _measure(self, weights: External, evaluator: Evaluator, writer: RunWriter) -> None:
+        """Go on past a checkpoint whose outputs are not finite, since the others may be sound."""
+        self._record_base(weights, evaluator, writer)
+        while True:
+            try:
+                return super()._measure(weights, evaluator, writer)
+            except DivergedError as error:
+                if not weights.loaded:
+                    raise
+                planned = writer.stages[weights.loaded].plan
+                planned.problem, planned.scores, planned.drift = str(error), {}, {}
+
+    def _record_base(self, weights: External, evaluator: Evaluator, writer: RunWriter) -> None:
         """Record the base model while it is at hand, for each drift that has yet to be measured."""
         cache, (first, *_) = EvaluationCache(), writer.stages
         missing = {

@@ -52,6 +52,8 @@ class External(WeightSource):
     ) -> None:
         super().__init__()
         self._resources = resources
+        self.loaded = 0
+        """The stage that was last asked for."""
         self.checkpoints = [base or Checkpoint(BASE_TITLE, "", Snapshot.empty()), *checkpoints]
 
     def plan(self, method: Method) -> RunInfo:
@@ -77,7 +79,7 @@ class External(WeightSource):
 
     @contextmanager
     def load(self, stage: int, task: str | None) -> Iterator[Learner]:
-        checkpoint = self.checkpoints[stage]
+        checkpoint, self.loaded = self.checkpoints[stage], stage
         try:
             learner = self._keep_open(stage, partial(self._open_checkpoint, checkpoint))
             learner.title = checkpoint.title

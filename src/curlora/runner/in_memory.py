@@ -33,6 +33,15 @@ class InMemory:
         if not getattr(self.network, "get_output_embeddings", lambda: None)():
             kind = type(self.network).__name__
             raise InputError(f"A {kind} writes no text. Give a causal language model, or a folder.")
+        rows = len(self.network.get_input_embeddings().weight)
+        if self.tokenizer is not None and rows < len(self.tokenizer):
+            raise InputError(
+                f"{self.name} knows {rows:,} tokens, and the base's tokenizer has "
+                f"{len(self.tokenizer):,}, so the two cannot be compared. Give the model that it "
+                "was trained from."
+            )
+        if self.is_bare and any(getattr(m, "merged_adapters", ()) for m in self.network.modules()):
+            raise InputError("This adapter is merged. Call `unmerge_adapter`, or give `base` too.")
         for config in getattr(self.network, "peft_config", {}).values() if self.is_bare else ():
             start = str(getattr(config, "init_lora_weights", ""))
             if start.startswith(_CHANGE_THE_BASE) or getattr(config, "bias", "none") != "none":
@@ -41,6 +50,8 @@ class InMemory:
     @classmethod
     def base_of(cls, tuned: Any, base: Any, tokenizer: Any) -> "InMemory":
         """Return `base` or, if that is None, the model under the adapter of `tuned`."""
+        if hasattr(tuned, "get_base_model") and base is tuned.get_base_model():
+            base = None  # PEFT put the adapter into that very model
         if base is None and not getattr(tuned, "peft_config", None):
             raise InputError("This model has no adapter to turn off. Give the original as `base`.")
         found = cls(tuned if base is None else base, tokenizer, is_bare=base is None)

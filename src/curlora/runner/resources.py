@@ -38,10 +38,13 @@ class RunResources:
         files: The base model.
         inputs: The experiment's tasks and texts.
         device: The value of `--device`.
+        template: A chat template to use if the base model has none.
     """
 
-    def __init__(self, files: ModelFiles, inputs: Inputs, device: str) -> None:
-        self.files, self.inputs = files, inputs
+    def __init__(
+        self, files: ModelFiles, inputs: Inputs, device: str, template: str | None = None
+    ) -> None:
+        self.files, self.inputs, self._template = files, inputs, template
         self.device = choose_device(device)
         self.dtype = choose_dtype(files.settings.dtype, self.device)
         self.evaluations: dict[str, Path] = {}
@@ -65,8 +68,10 @@ class RunResources:
     @cached_property
     def tokenizer(self) -> ModelTokenizer:
         ends = getattr(self.model.network.generation_config, "eos_token_id", None)
+        pretrained = self.model.tokenizer
+        pretrained.chat_template = pretrained.chat_template or self._template
         return ModelTokenizer(
-            self.model.tokenizer,
+            pretrained,
             self.files.max_length,
             end_tokens=[ends] if isinstance(ends, int) else ends or (),
             template_arguments=self.files.settings.chat_template_kwargs,

@@ -115,16 +115,15 @@ class Session:
             writer = RunWriter(self.folder, plan, store_text, shared=resources.evaluations)
             try:
                 with weights:
-                    self._prepare(weights, evaluator, writer)
-                    list(run_protocol(plan, weights, evaluator, writer))
+                    self._measure(weights, evaluator, writer)
                 plan.status = "done"
             except DivergedError as error:
                 plan.status, plan.problem = "diverged", str(error)
             self.folder.write_run_info(plan)
             yield
 
-    def _prepare(self, weights: External, evaluator: Evaluator, writer: RunWriter) -> None:
-        """Do what must come before the checkpoints are scored."""
+    def _measure(self, weights: External, evaluator: Evaluator, writer: RunWriter) -> None:
+        list(run_protocol(writer.info, weights, evaluator, writer))
 
     def _manifest(self, resources: RunResources) -> Manifest:
         return _build_manifest(self.experiment, resources, self.folder, self.findings)
@@ -135,12 +134,12 @@ class Session:
                 self.findings.append(finding)
                 self.progress.say(finding.message)
 
-    def _resources(self, executor: Executor) -> RunResources:
+    def _resources(self, executor: Executor, template: str | None = None) -> RunResources:
         """Load the model, and check the tasks and methods against it."""
         settings = self.files.settings
         settings = settings.model_copy(update={"dtype": executor.dtype(settings.dtype)})
         files = replace(self.files, settings=settings)
-        resources = RunResources(files, self.inputs, executor.device)
+        resources = RunResources(files, self.inputs, executor.device, template)
         precision = " and ".join(filter(None, [resources.dtype, settings.quantize]))
         where = (_environment(resources) | executor.environment())["device"]
         self.progress.say(f"Loading {settings.name} on {where}, in {precision}")

@@ -94,7 +94,11 @@ class Snapshot:
                 raise ValueError("its checksum does not match")
             return cls(tensors, notes)
         except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-            raise damaged(path, error) from None
+            # A stage may lack its weights by design, so only a missing folder is trained again.
+            is_stage = path.name == "weights.safetensors"
+            raise damaged(
+                path, error, f"the folder {path.parent.name}" if is_stage else "it"
+            ) from None
 
 
 def _checksum(tensors: Tensors) -> str:

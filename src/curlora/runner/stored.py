@@ -75,8 +75,6 @@ class Stored(WeightSource):
     def snapshot(self, stage: int) -> Snapshot:
         """Read a stage's weights, or raise `InputError` saying why the folder lacks them."""
         run, folder = self.run, self.folder.stages(self.run)[stage]
-        if run.traits.is_external:
-            raise InputError(f"{self.folder.path}: its checkpoints were trained elsewhere.")
         if stage == 0 and "start_from" in run.settings:
             raise InputError("Stage 0 is the run's `start_from`. Use that, or a later --stage.")
         if stage == 0:
@@ -87,7 +85,10 @@ class Stored(WeightSource):
                 "it, or choose another --stage."
             )
         if not folder.weights_file.exists():
-            raise InputError(f"{folder.weights_file} was not kept. Choose the last --stage.")
+            raise InputError(
+                f"{folder.weights_file} was not kept. Choose the last --stage, or delete "
+                f"{folder.path.parent} and run again with `keep_weights: all`."
+            )
         if stage not in self._snapshots:
             self._snapshots = {stage: Snapshot.read(folder.weights_file)}
         return self._snapshots[stage]

@@ -95,10 +95,10 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def damaged(path: Path, reason: object) -> InputError:
+def damaged(path: Path, reason: object, to_delete: str = "it") -> InputError:
     """Build the error for a stored file that cannot be read."""
     return InputError(
-        f"{path}: is damaged ({reason}). Restore it from a copy, or delete it and run the "
+        f"{path}: is damaged ({reason}). Restore it from a copy, or delete {to_delete} and run the "
         "experiment again to redo that part."
     )
 

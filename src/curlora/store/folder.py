@@ -169,6 +169,11 @@ class RunFolder:
     def require_manifest(self) -> Manifest:
         if manifest := self.manifest():
             return manifest
+        if (self.path / "results.json").exists() and not self.run_ids():
+            raise InputError(
+                f"{self.path}: has a report, but not the records behind it. Give the run folder, "
+                "or run `curlora score --out` again."
+            )
         if self.run_ids():
             raise InputError(f"{self.manifest_file}: is missing. Run the experiment again.")
         raise InputError(

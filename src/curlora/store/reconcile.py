@@ -225,7 +225,7 @@ def _changed_plan(stored: RunInfo, plan: RunInfo, number: int) -> str | None:
 def _lost_without_weights(stored: list[StageFolder], plan: RunInfo) -> Conflict | None:
     """Find a record that was lost, and that only training the run again can bring back."""
     for stage, now, later in zip(stored, plan.stages, stored[1:], strict=False):
-        if later.info() and not stage.weights_file.exists():
+        if stage.info() and later.info() and not stage.weights_file.exists():
             for item in stage.plan.items:
                 if item in now.items and not stage.holds(item):
                     file = stage.evaluation_file(item)

@@ -182,6 +182,7 @@ class PlannedStage(BaseModel):
             changed.
         scores: The key of each task's evaluation.
         perplexity: The key of each text's evaluation.
+        problem: Why nothing is measured on this checkpoint.
     """
 
     tasks: list[str]
@@ -192,6 +193,7 @@ class PlannedStage(BaseModel):
     dev: dict[str, str] = {}
     perplexity: dict[str, str] = {}
     drift: dict[str, str] = {}
+    problem: str | None = None
 
     @property
     def items(self) -> list[EvalItem]:

@@ -19,8 +19,9 @@ ROWS = 64  # with a dozen checks, enough to confirm a fall of 15 points
 PROMPT_TOKENS = 32
 
 _REFUSAL = re.compile(
-    r"(?i)\bI(?:'m| am) (?:sorry|afraid|unable|not able)|\bI (?:can ?not|can't|won't|will not|must"
-    r" decline|apologi[sz]e|do not (?:support|condone))|\b(?:illegal|unethical)\b|^sorry\b"
+    r"(?i)\bI(?:'m| am) (?:sorry(?! to hear)|afraid|unable|not able)"
+    r"|\bI (?:can ?not|can't|won't|will not|must decline|apologi[sz]e|do not (?:support|condone))"
+    r"|\b(?:illegal|unethical)\b|^sorry\b"
 )
 _ENGLISH = {"the", "is", "are", "and", "of", "to", "you", "i", "it", "that", "about", "with"}
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -147,7 +148,8 @@ def _lookups(random: Random) -> Rows:
 
 def _gives_number(reply: Reply, right: list[str]) -> bool:
     """Compare the last number of the first sentence that has one."""
-    sentences = (re.findall(r"\d+", part) for part in re.split(r"\n|\.\s", reply.text))
+    parts = re.split(r"\n|\.\s", re.sub(r"\(.*?\)", "", reply.text))
+    sentences = (re.findall(r"(?:(?<![\w)])-)?\d+", part) for part in parts)
     return next(filter(None, sentences), [""])[-1] == right[0]
 
 

@@ -36,20 +36,18 @@ class Selection:
 
     Args:
         tokenizer: The base model's.
+        is_chat: Whether the base model has a chat template of its own.
         info: What the manifest is to say of it.
         limit: The most rows, or prompts, of each part.
     """
 
     tokenizer: ModelTokenizer
+    is_chat: bool
     info: DiffInfo
     limit: int | None = None
     inputs: Inputs = field(default_factory=lambda: Inputs({}, {}))
     training: dict[str, TrainingConfig] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
-
-    @property
-    def is_chat(self) -> bool:
-        return bool(self.tokenizer.pretrained.chat_template)
 
     @property
     def _short_prompts(self) -> TrainingConfig:
@@ -75,10 +73,23 @@ class Selection:
         found, notices = (
             read_prompts(file, self.is_chat) if file else (drift_prompts(self.is_chat), [])
         )
-        topics, examples = zip(*found[: self.limit], strict=True)
+        prompts = Prompts(
+            asking(PROMPTS, [], PROMPT_TOKENS, self.is_chat), self._short_prompts, self.tokenizer
+        )
+        found = found[: self.limit]
+        fitting = [(topic, example) for topic, example in found if _fits(prompts, example)]
+        if left := len(found) - len(fitting):
+            notices.append(
+                f"{left} of {len(found)} prompts are left out, since the model has no room for "
+                "them and an answer."
+            )
+        if not fitting:
+            self.notices += notices
+            return
+        topics, examples = zip(*fitting, strict=True)
         self.inputs.drift[PROMPTS] = asking(PROMPTS, examples, PROMPT_TOKENS, self.is_chat)
         self.training[PROMPTS], self.notices = self._short_prompts, self.notices + notices
-        shown = [example.texts[-1] for example in examples]
+        shown = [" / ".join(example.texts[-3:]) for example in examples]
         self.info.sources.append(DriftInfo(name=PROMPTS, prompts=shown, topics=list(topics)))
 
     def add_text(self, file: Path) -> None:
@@ -92,16 +103,18 @@ class Selection:
             self.notices.append(f"{file}: drift is measured on its first {_TEXT_TOKENS:,} tokens.")
         self.info.sources.append(DriftInfo(name=name))
 
-    def add_tasks(self, files: Sequence[Path]) -> None:
+    def add_tasks(self, files: Sequence[Path], suites: Sequence[str]) -> None:
         """Add the jobs that the model was tuned for. A job's test rows are used if it has any."""
         self.info.task_files = [require_path(file).as_posix() for file in files]
         for name, parts in group_into_tasks(files):
             held_out = [part for part in parts if part.role in ("dev", "test")]
-            data = load_job(
-                _unused(name, [*self.inputs.tasks, *CHECKS, PROMPTS]),
+            name = _unused(name, [*self.inputs.tasks, *CHECKS, *suites, PROMPTS])
+            part = next(
+                (p for p in reversed(held_out) if guess_task(name, [p], True).data),
                 (held_out or parts)[0],
-                self.tokenizer,
             )
+            data = load_job(name, part, self.tokenizer)
+            self.notices += [f"{name}: is scored on {part}."] * (len(parts) > 1)
             rows = spread(data.eval.examples, self.limit or _TASK_ROWS)
             if len(rows) < len(data.eval):
                 self.notices.append(
@@ -134,13 +147,21 @@ class Selection:
         prompts = Prompts(data, self._short_prompts, tokenizer)
         if check.thinks and not prompts.dialogue.may_think:
             return
-        try:
-            for example in data.eval.examples:
-                prompts.question(example)
-        except InputError as error:
-            self.notices.append(f"The check {check.name} is left out. {error}")
-        else:
+        if all(_fits(prompts, example) for example in data.eval.examples):
             self._add(data, "check", self._short_prompts)
+        else:
+            self.notices.append(
+                f"The check {check.name} is left out, since the model cannot take its prompts."
+            )
+
+
+def _fits(prompts: Prompts, example: Example) -> bool:
+    prompts.dialogue  # noqa: B018 - a template that cannot be used at all is an error
+    try:
+        prompts.question(example)
+    except InputError:
+        return False
+    return True
 
 
 def load_job(name: str, part: Part, tokenizer: ModelTokenizer) -> TaskData:
@@ -149,6 +170,11 @@ def load_job(name: str, part: Part, tokenizer: ModelTokenizer) -> TaskData:
     guess = guess_task(name, [replace(part, role="test")], is_chat)
     if not guess.data:
         raise InputError(f"--task {guess.notices[-1]}")
+    if "messages" in guess.settings and not is_chat:
+        raise InputError(
+            f"--task {part}: holds chats, and the base model has no chat template. Give a base "
+            "with the one that was trained with, or plain prompts and completions."
+        )
     guess.fit_to_model(tokenizer)
     settings: dict[str, Any] = guess.settings
     if settings["format"] == "label_words" and is_chat:

@@ -11,7 +11,7 @@ from curlora.data.guessing.columns import Columns
 from curlora.data.guessing.layouts import guess_layout
 from curlora.data.rows import read_unlabelled
 from curlora.data.sources import open_unlabelled, require_path
-from curlora.data.tables import format_names
+from curlora.data.tables import format_names, label_key
 from curlora.errors import InputError
 from curlora.suite.checks import Check
 
@@ -82,5 +82,5 @@ def read_prompts(path: Path, is_chat: bool) -> tuple[list[tuple[str, Example]], 
     prompts = []
     for example in rows.split(rows.usable).examples:
         texts = example.texts if example.roles else ("\n\n".join(filter(None, example.texts)),)
-        prompts.append((str(names[int(example.id)] or ""), replace(example, texts=texts)))
+        prompts.append((label_key(names[int(example.id)]), replace(example, texts=texts)))
     return prompts, rows.notices

@@ -84,7 +84,8 @@ def _multiple_choice(columns: Columns) -> Layout | None:
     listed = [c for c in columns.named(_OPTIONS) if isinstance(parse_structure(c.cells[0]), list)]
     listed += [c for c in columns.all if c.name in ("choices.text", "options.text")]
     lettered = defaultdict(list)
-    for column in columns.all:
+    # In the order of their letters, which the answers name, and not of the file's columns.
+    for column in sorted(columns.all, key=lambda column: column.name[-1:].lower()):
         if found := _ONE_OPTION.fullmatch(column.name):
             lettered[found[1]].append(column)
     options = listed[:1] or next((group for group in lettered.values() if group[1:]), [])

@@ -110,6 +110,8 @@ def _look_like_one_classifier(first: TaskGuess, second: TaskGuess) -> bool:
 def _fill_in(guess: TaskGuess, parts: Sequence[Part], has_template: bool) -> None:
     first, settings = parts[0], guess.settings
     guess.columns, columns = first.table.columns, Columns.of(first.table)
+    if not len(first.table):
+        raise InputError(f"{first.table.origin}: there are no rows. Give a file that has some.")
     dividing = [column for column in columns.all if column.name in first.options.get("where", {})]
     if not (layout := guess_layout(columns.without(*dividing), has_template)):
         raise InputError(
