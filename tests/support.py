@@ -33,6 +33,10 @@ SHAPES = {
     "opt": _SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 16},
     "bloom": _SMALL,
 }
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 
 
 def tiny_tokenizer(*, bos=False):

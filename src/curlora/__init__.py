@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from curlora.api.export import export_model as export_model
     from curlora.api.gate import gate as gate
     from curlora.api.predict import predict as predict
+    from curlora.api.repair import repair as repair
     from curlora.api.report import compare as compare
     from curlora.api.report import load_results as load_results
     from curlora.api.run import run as run
@@ -26,7 +27,10 @@ _MODULES = {
     "Strategy": "methods.strategies.base",
     **dict.fromkeys(["compute_accuracy", "compute_perplexity"], "analysis.metrics"),
     **dict.fromkeys(["compare", "load_results"], "api.report"),
-    **{name: f"api.{name}" for name in ("diff", "evaluate", "gate", "predict", "run", "score")},
+    **{
+        name: f"api.{name}"
+        for name in ("diff", "evaluate", "gate", "predict", "repair", "run", "score")
+    },
     "export_model": "api.export",
 }
 __all__ = sorted(_MODULES)

@@ -13,6 +13,7 @@ import curlora
 from curlora import InputError
 from curlora.evaluation.evaluator import Evaluator
 from tests.support import (
+    TEMPLATE,
     run,
     save_tiny_model,
     task_rows,
@@ -23,11 +24,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}"
-)
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,9 @@ REMEDIES = {
     "tokenizer-differs": "Both were measured with the base's, so no new token was shown.",
     "end-token-differs": "A server may not stop it where it should. Correct `eos_token_id` in its "
     "generation_config.json.",
+    "prompts-alike": "No model can do the task on those and not on the rest. The cure is a system "
+    "prompt: put one before each of the task's prompts, fine-tune again, and send it when the task "
+    "is wanted.",
     "prompts-differ": "The change may come from the prompts. Run the harness alike on both.",
     "scores-outdated": "Run the same command again: it scores anew, and trains nothing.",
     "other-base": "Unless these are one model, the scores are not the adapter's own. Use the model "

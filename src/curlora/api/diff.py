@@ -75,9 +75,9 @@ def diff(
         The comparison, with `models`, `findings` and `recommended`.
     """
     wanted = Wanted(
-        _paths(tasks),
+        as_paths(tasks),
         Path(prompts) if prompts else None,
-        _paths(texts),
+        as_paths(texts),
         _listed(suites),
         limit,
         data_dir,
@@ -124,6 +124,7 @@ def run_diff(
     device: str,
     progress: Progress,
     tokenizer: Any = None,
+    with_steps: bool = True,
 ) -> Report:
     """Measure the base model and each fine-tune, or pair their logs, and write the report."""
     if not tuned:
@@ -135,14 +136,17 @@ def run_diff(
         log_files(path := Path(name).expanduser()) and not has_weights(path) for name in names
     ):
         return _pair_logs(names, base, wanted, folder, progress)
-    given = []
+    given: list[Any] = []
     for each in tuned:
-        given += with_checkpoints(fspath(each), progress.say) if _is_name(each) else [each]
+        is_folder = with_steps and _is_name(each)
+        given += with_checkpoints(fspath(each), progress.say) if is_folder else [each]
     for name in filter(_is_name, [*given, base]):
         require_language_model(fspath(name))
     files: ModelFiles | None
     if base is None and _is_name(given[0]):
         files = recorded_base(given[0])
+    elif isinstance(base, ModelFiles):
+        files = base
     else:
         files = base_files(fspath(base)) if _is_name(base) else None
 
@@ -156,15 +160,10 @@ def run_diff(
         else:
             borrowed = InMemory.base_of(given[0], base, tokenizer)
             files, own = borrowed.files(), borrowed.tokenizer
-    is_chat, template = bool(own.chat_template), None
-    if not (is_chat or borrowed) and wanted.tasks and _is_name(given[-1]):
-        own.chat_template = template = own_template(given[-1], files)
-    arguments = {"enable_thinking": False} if "enable_thinking" in str(own.chat_template) else {}
-    settings = files.settings.model_copy(update={"chat_template_kwargs": arguments})
-    files = replace(files, settings=settings)
-    chosen = wanted.select(
-        ModelTokenizer(own, files.max_length, (), arguments), is_chat, settings.name
-    )
+    is_chat, is_saved = bool(own.chat_template), not borrowed and _is_name(given[-1])
+    files, template = as_asked(files, own, given[-1] if is_saved and wanted.tasks else None)
+    encoder = ModelTokenizer(own, files.max_length, (), files.settings.chat_template_kwargs)
+    chosen = wanted.select(encoder, is_chat, files.settings.name)
     for notice in dict.fromkeys(chosen.notices):
         progress.say(notice)
     experiment = _experiment(last, files, chosen)
@@ -185,6 +184,20 @@ def run_diff(
     ):
         save(report := Report(folder.read(), [folder.path]), folder.path)
     return report
+
+
+def as_asked(base: ModelFiles, tokenizer: Any, tuned: str | None) -> tuple[ModelFiles, Any]:
+    """Turn a base's thinking off. If its tokenizer has no template, give it that of `tuned`.
+
+    Returns:
+        The base model with those settings, and the template if it was taken from `tuned`.
+    """
+    template = None
+    if tuned and not tokenizer.chat_template:
+        tokenizer.chat_template = template = own_template(tuned, base)
+    thinks = "enable_thinking" in str(tokenizer.chat_template)
+    arguments = {"chat_template_kwargs": {"enable_thinking": False} if thinks else {}}
+    return replace(base, settings=base.settings.model_copy(update=arguments)), template
 
 
 def _experiment(name: str, files: ModelFiles, chosen: Selection) -> Experiment:
@@ -229,5 +242,5 @@ def _listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _paths(given: File | Sequence[File]) -> list[Path]:
+def as_paths(given: File | Sequence[File]) -> list[Path]:
     return [Path(each).expanduser() for each in _listed(given)]

@@ -1,4 +1,4 @@
-"""The command line. Exit codes: 0 done, 1 a run failed, 2 bad input, 3 a gate failed.
+"""The command line. Exit codes: 0 done, 1 a run failed, 2 bad input, 3 a check failed.
 
 Commands import what they need when they run, so that `--help` answers at once.
 """
@@ -11,13 +11,26 @@ from typing import Annotated, NoReturn
 from typer import Exit, Option, Typer
 
 from curlora.cli.experiments import check, evaluate, init, run, schema
-from curlora.cli.fine_tunes import diff
+from curlora.cli.fine_tunes import diff, repair
 from curlora.cli.results import export, gate, predict, report, score
 from curlora.errors import InputError, StorageError
 from curlora.report.escaping import spelled_out
 
 app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (diff, run, check, init, schema, report, score, evaluate, predict, export, gate):
+for command in (
+    diff,
+    repair,
+    run,
+    check,
+    init,
+    schema,
+    report,
+    score,
+    evaluate,
+    predict,
+    export,
+    gate,
+):
     app.command()(command)
 
 

@@ -71,3 +71,44 @@ def diff(
     progress.say(f"The records, results.json and report.html are in {report.folders[0]}")
     if report.results.runs[0].status != "done":
         raise Exit(1)
+
+
+def repair(
+    tuned: Annotated[
+        str, Argument(metavar="TUNED", help="A LoRA, a CURLoRA, a whole model, or a run's stage.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the result.")],
+    tasks: Tasks = None,
+    base: Base = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="Your own general prompts to train on.")
+    ] = None,
+    scale: Annotated[
+        float | None, Option(metavar="S", help="Only multiply the update by this, from 0 to 1.")
+    ] = None,
+    as_json: AsJson = False,
+    data_dir: options.DataDir = None,
+    device: options.Device = "auto",
+) -> None:
+    """Mend a fine-tune, and check it. Exits with 3 if it is not mended. Resumes if stopped."""
+    from curlora.api.repair import repair as run_repair
+    from curlora.report.console import stdout, terminal_progress
+    from curlora.report.terminal import show_repair
+
+    result = run_repair(
+        tuned,
+        tasks or (),
+        out,
+        base=base,
+        prompts=prompts,
+        scale=scale,
+        data_dir=data_dir,
+        device=device,
+    )
+    if as_json:
+        print(json.dumps(result.model_dump(mode="json"), indent=1))
+    else:
+        show_repair(stdout(), result)
+    terminal_progress().say(f"The model, its card and repair.json are in {out}")
+    if not result.mended:
+        raise Exit(3)

@@ -31,6 +31,11 @@ class StrategySettings(Settings):
         """Return the settings as plain values, for run.json."""
         return {"name": self.name, **self.options()}
 
+    def _without_default(self, summary: dict[str, Any], *keys: str) -> dict[str, Any]:
+        """Leave out settings that the first release lacked, so that its runs are the same runs."""
+        fields = type(self).model_fields
+        return {k: v for k, v in summary.items() if k not in keys or v != fields[k].default}
+
 
 class Plain(StrategySettings):
     """The strategies that have no settings."""
@@ -58,6 +63,11 @@ class DistillSettings(StrategySettings):
     name: Literal["distill"]
     weight: NotNegative = 1.0
     temperature: Positive = 2.0
+    rows: Count = 128
+    """How many of an earlier task's prompts are asked again, where tasks answer in words."""
+
+    def summary(self) -> dict[str, Any]:
+        return self._without_default(super().summary(), "rows")
 
 
 class AnchorSettings(StrategySettings):
@@ -67,19 +77,29 @@ class AnchorSettings(StrategySettings):
     """General text, given as for `perplexity`. By default the base model writes it."""
     passages: Count = 128
     length: Annotated[int, Field(ge=2)] = 48
-    """Tokens in a passage."""
+    """Tokens in a passage or, under `chat`, the most in an answer."""
     batch_size: Count = 2
     """Passages at each step."""
+    chat: bool = False
+    """Have the base model answer general prompts in its chat template, as `repair` does."""
+    fresh: bool = False
+    """Have it write new passages for every step, and use none twice."""
 
     @model_validator(mode="after")
     def _refuse_measuring_settings(self) -> Self:
         measuring = {"max_tokens", "window", "stride", "after_each_task"}
         for key in measuring.intersection(self.text.given() if self.text else ()):
             raise config_error(f"`{key}` has no effect on an anchor. Remove it.", "text")
+        if self.text and (self.chat or self.fresh):
+            key = "chat" if self.chat else "fresh"
+            raise config_error(f"`{key}` has the base model write the text. Remove one.", "text")
+        if self.fresh and self.passages != type(self).model_fields["passages"].default:
+            raise config_error("has no effect, since `fresh` is set. Remove one.", "passages")
         return self
 
     def summary(self) -> dict[str, Any]:
-        return super().summary() | {"text": self.text and self.text.title}
+        summary = super().summary() | {"text": self.text and self.text.title}
+        return self._without_default(summary, "chat", "fresh")
 
 
 class OrthogonalSettings(StrategySettings):
@@ -118,7 +138,6 @@ class StrategySpec(MethodPartSpec):
         one_stage: It trains all tasks at once, so their order does not matter.
         adapter_per_task: It keeps an adapter for each task.
         isolates_tasks: Each task is scored by its own adapter alone.
-        needs_heads: Every trained task must have a head.
         needs_shared_weights: It has an effect only if later tasks train what earlier ones did.
         only_adapter: The one adapter that it works with, if not all.
         extra_batches: Batches of task rows that it adds to each step, for the memory forecast.
@@ -131,7 +150,6 @@ class StrategySpec(MethodPartSpec):
     one_stage: bool = False
     adapter_per_task: bool = False
     isolates_tasks: bool = False
-    needs_heads: bool = False
     needs_shared_weights: bool = False
     only_adapter: str | None = None
     extra_batches: int = 0
@@ -164,10 +182,9 @@ STRATEGIES = by_name(
         "distillation:Distill",
         DistillSettings,
         looks_back=True,
-        needs_heads=True,
         needs_shared_weights=True,
     ),
-    StrategySpec("anchor", "distillation:Anchor", AnchorSettings),
+    StrategySpec("anchor", "anchor:Anchor", AnchorSettings),
     StrategySpec(
         "orthogonal",
         "adapter_per_task:Orthogonal",

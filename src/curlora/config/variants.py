@@ -214,7 +214,6 @@ def misfit(method: Method, file: ExperimentFile) -> str | None:
     """Say why a method has no meaning for the experiment's tasks or model, if it has none."""
     heads = [task.head_name for task in file.tasks if task.spec.has_head]
     shares_head = len(set(heads)) < len(heads)
-    in_words = [task.name for task in file.tasks if not (task.spec.has_head or task.watch)]
     if method.spec.trains_all_weights and file.model.quantize:
         return (
             f"`{method.adapter}` cannot train quantised weights. Remove `model.quantize`, or this "
@@ -222,11 +221,6 @@ def misfit(method: Method, file: ExperimentFile) -> str | None:
         )
     for spec in method.strategy_specs:
         name = f"`{spec.name}`"
-        if spec.needs_heads and in_words:
-            return (
-                f"{name} keeps the outputs of heads, and {in_words[0]} has none. Use `replay` or "
-                "`anchor` for tasks that answer in words."
-            )
         if spec.isolates_tasks and shares_head:
             return f"{name} keeps tasks apart, and some share a head. Remove it, or their `head`."
         if spec.needs_shared_weights and not (method.spec.changes_model or shares_head):

@@ -17,6 +17,7 @@ from curlora.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+STAGE_WEIGHTS = "weights.safetensors"
 
 _STEP = re.compile(r"(?:checkpoint|step|epoch)[-_]?(\d+)$")
 _MARKS = re.compile(r"\s|\{%-?\s*(end)?generation\s*-?%\}")
@@ -24,7 +25,7 @@ _CACHED = re.compile(r"models--(.+?)--(.+?)/snapshots/(\w+)")
 
 
 def has_weights(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
+    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, STAGE_WEIGHTS))
 
 
 def local_folder(name: str) -> Path:

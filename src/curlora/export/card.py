@@ -1,12 +1,18 @@
-"""An export's model card: what it is, how to load it, and what was measured."""
+"""The card of an export or a repair: what the model is, how to load it, and what was measured."""
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from curlora.analysis.repair import Repair
 from curlora.config import TrainingConfig
+from curlora.data.checkpoints import ADAPTER_CONFIG
+from curlora.data.model_files import ModelFiles
 from curlora.model.loading import auto_class
 from curlora.report.escaping import escape_markdown
+from curlora.report.formats import markdown_table
+from curlora.report.repair import describe_outcome, describe_task, repair_table, what_was_done
 from curlora.runner.stored import Stored
 from curlora.store.types import TaskInfo
 
@@ -24,7 +30,7 @@ def model_card(
     peft_type = (weights.snapshot(stage).notes["peft_config"] or {}).get("peft_type")
     loader = auto_class(weights.model_files).__name__
     sections = [
-        "\n".join(["---", *(f"{k}: {json.dumps(v)}" for k, v in header.items()), "---"]),
+        _front_matter(header),
         f"# {escape_markdown(run.method)} for {escape_markdown(task.name)}",
         f"{escape_markdown(base.name)} (revision {base.revision}{quantised}), fine-tuned with seed "
         f"{run.seed} on: {escape_markdown(', '.join(trained)) or 'nothing yet'}.",
@@ -101,3 +107,29 @@ def _results_table(weights: Stored, stage: int, exported: TaskInfo) -> Iterator[
     for key, title in titles.items():
         cells = (f"{values[key]:.3f}" if key in values else "" for values in (before, after))
         yield f"| {escape_markdown(title)} | {' | '.join(cells)} |"
+
+
+def repair_card(repair: Repair, base: ModelFiles, folder: Path) -> str:
+    """Return the README.md of the repaired model in `folder`."""
+    is_adapter = (folder / ADAPTER_CONFIG).exists()
+    header = {"library_name": "peft" if is_adapter else "transformers"}
+    header |= {} if base.folder else {"base_model": repair.base}
+    said = [
+        f"{repair.before.name}, a fine-tune of {repair.base}, after curlora repair. "
+        f"{what_was_done(repair)} It loads as the fine-tune did.",
+        " ".join([describe_outcome(repair), *map(describe_task, repair.tasks)]),
+        *(finding.message for finding in repair.findings),
+    ]
+    sections = [
+        _front_matter(header),
+        f"# {escape_markdown(repair.before.name)}, repaired",
+        *map(escape_markdown, said),
+        markdown_table(repair_table(repair)),
+        "Drift is the mean KL divergence from the base model's next token, in nats. The repair "
+        "trained on none of the prompts that are measured here. repair.json has every figure.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _front_matter(header: dict[str, str]) -> str:
+    return "\n".join(["---", *(f"{k}: {json.dumps(v)}" for k, v in header.items()), "---"])

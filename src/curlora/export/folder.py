@@ -1,6 +1,8 @@
 """Write an export's folder: weights, tokenizer and model card."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,7 +16,7 @@ from curlora.model.loading import load_config
 from curlora.model.tensors import copied
 from curlora.runner.stored import Stored
 from curlora.store.files import storing
-from curlora.store.types import TaskInfo
+from curlora.store.types import ModelInfo, TaskInfo
 from curlora.tasks.prompted import PromptedTask
 
 
@@ -31,29 +33,21 @@ def write_export(
         with_head: Write a classifier, if the task has a head, and not the language model.
         out: A new or empty folder.
     """
-    base = weights.base
-    if base.folder:  # its name may be relative to the experiment file
-        base = base.model_copy(update={"name": str(Path(weights.model_files.location).resolve())})
-    with weights, weights.load(stage, task.name) as learner, storing(out):
+    base = portable_base(weights)
+    with weights, weights.load(stage, task.name) as learner:
         own_head = learner.heads[task.head] if task.head else None
         head, tokenizer = own_head if with_head else None, learner.model.tokenizer
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         tokenizer.padding_side = "right" if head else tokenizer.padding_side
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-            folder = Path(scratch, "export")
-            folder.mkdir()
-            try:
-                if form == "merged":
-                    write_merged(learner, head, base, folder)
-                else:
-                    config = load_config(weights.model_files)
-                    write_adapter(learner, head, base, config, folder, as_lora=form == "lora")
-                if own_head and not head:
-                    save_file(copied(own_head.state_dict()), folder / "head.safetensors")
-            except SafetensorError as error:
-                raise OSError(str(error)) from None
+        with whole_or_not_at_all(out) as folder:
+            if form == "merged":
+                write_merged(learner, head, base, folder)
+            else:
+                config = load_config(weights.model_files)
+                write_adapter(learner, head, base, config, folder, as_lora=form == "lora")
+            if own_head and not head:
+                save_file(copied(own_head.state_dict()), folder / "head.safetensors")
             if own_head:
                 (folder / "labels.json").write_text(json.dumps(own_head.classes), encoding="utf-8")
             copy_tokenizer(weights.model_files, tokenizer, folder)
@@ -62,9 +56,30 @@ def write_export(
                 write_end_tokens(own, _end_tokens(weights), folder)
             card = model_card(weights, stage, task, form, head.classes if head else None)
             (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+@contextmanager
+def whole_or_not_at_all(out: Path) -> Iterator[Path]:
+    """Give a folder to write in, which becomes `out` only if the context ends well."""
+    with storing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
+            (folder := Path(scratch, "export")).mkdir()
+            try:
+                yield folder
+            except SafetensorError as error:
+                raise OSError(str(error)) from None
             if out.exists():
                 out.rmdir()
             folder.rename(out)
+
+
+def portable_base(weights: Stored) -> ModelInfo:
+    """Name a run's base model in a way that does not depend on where its experiment file is."""
+    if not weights.base.folder:
+        return weights.base
+    location = Path(weights.model_files.location).resolve()
+    return weights.base.model_copy(update={"name": str(location)})
 
 
 def _end_tokens(weights: Stored) -> set[int]:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,17 @@ _PROCESSOR_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
 )
+SERVING_FILES = (*_TOKENIZER_FILES, *_PROCESSOR_FILES, "generation_config.json")
+"""Patterns for the files that a server reads besides the weights and their configuration."""
 _OLDER_NAMES = {
     "gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 }
+
+
+def copy_files(source: Path, patterns: Iterable[str], folder: Path) -> None:
+    for file in filter(Path.is_file, {file for each in patterns for file in source.glob(each)}):
+        (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def copy_tokenizer(base: ModelFiles, tokenizer: Any, folder: Path) -> None:
@@ -32,13 +40,8 @@ def copy_tokenizer(base: ModelFiles, tokenizer: Any, folder: Path) -> None:
         folder: The export.
     """
     source = (base.find("config.json") or Path()).parent
-    files = {file for pattern in _TOKENIZER_FILES for file in source.glob(pattern)}
-    files |= set(
-        filter(None, map(base.find, _PROCESSOR_FILES if "text_config" in base.config else ()))
-    )
-    for file in filter(Path.is_file, files):
-        (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, copy)
+    processor = map(base.find, _PROCESSOR_FILES if "text_config" in base.config else ())
+    copy_files(source, [*_TOKENIZER_FILES, *(file.name for file in processor if file)], folder)
     if not (folder / "tokenizer.json").exists():
         tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     with _edited(folder / "tokenizer_config.json") as settings:

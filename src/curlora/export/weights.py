@@ -84,8 +84,25 @@ def write_merged(learner: Learner, head: Head | None, base: ModelInfo, folder: P
             "merging into quantised weights rounds much of the update away. Use --format peft or "
             "lora."
         )
+    config = learner.model.network.config
+    classifier, head_layer = empty_classifier(config, head) if head else (None, "")
+    network = merged(learner)
+    if head and classifier:
+        setattr(classifier, classifier.base_model_prefix, network.base_model)
+        getattr(classifier, head_layer).weight = head.weight
+        classifier.config.get_text_config().pad_token_id = learner.model.tokenizer.pad_token_id
+        network = classifier
+    save_model(network, folder)
+
+
+def save_model(network: Any, folder: Path) -> None:
+    network.save_pretrained(folder)
+    add_older_rope_settings(folder / "config.json")
+
+
+def merged(learner: Learner) -> Any:
+    """Merge a learner's adapter into its network, and return that."""
     network: Any = learner.model.network
-    classifier, head_layer = empty_classifier(network.config, head) if head else (None, "")
     if isinstance(learner.adapter, PeftAdapter):
         if learner.adapter.peft_config().get("layer_replication"):
             raise InputError(
@@ -98,13 +115,7 @@ def write_merged(learner: Learner, head: Head | None, base: ModelInfo, folder: P
             raise InputError(
                 f"PEFT cannot merge this adapter ({error}). Use --format peft."
             ) from None
-    if head and classifier:
-        setattr(classifier, classifier.base_model_prefix, network.base_model)
-        getattr(classifier, head_layer).weight = head.weight
-        classifier.config.get_text_config().pad_token_id = learner.model.tokenizer.pad_token_id
-        network = classifier
-    network.save_pretrained(folder)
-    add_older_rope_settings(folder / "config.json")
+    return network
 
 
 def _untie_if_adapted(network: Any) -> None:

@@ -1,4 +1,4 @@
-"""Have a model write: by our own greedy loop where it packs, and otherwise by Transformers'."""
+"""Have a model write: by our own loop where it packs, and otherwise by Transformers'."""
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import takewhile
@@ -20,6 +20,7 @@ def generate(
     max_new_tokens: int,
     end_tokens: Collection[int],
     stop_strings: Sequence[str] = (),
+    is_sampled: bool = False,
     **decoding: Any,
 ) -> list[list[int]]:
     """Continue prompts, ignoring the model's own generation_config.json.
@@ -30,6 +31,7 @@ def generate(
         max_new_tokens: The most tokens to add to each.
         end_tokens: The tokens that end an answer.
         stop_strings: An answer also ends with the token that completes one of these.
+        is_sampled: Draw each token from the model's whole distribution, with torch's own seed.
         **decoding: Arguments for `GenerationConfig`. By default decoding is greedy.
     Returns:
         Each prompt's new tokens, up to but not including the first end token.
@@ -42,7 +44,8 @@ def generate(
             return any(stop in text for stop in stop_strings)
 
         with model.eval_mode():
-            return _write_greedily(model, prompts, max_new_tokens, end_tokens, is_stopped)
+            return _write_packed(model, prompts, max_new_tokens, end_tokens, is_stopped, is_sampled)
+    decoding |= {"do_sample": True, "top_k": 0} if is_sampled else {}
     config = GenerationConfig(
         **{"do_sample": False, "use_cache": True} | decoding,
         max_new_tokens=max_new_tokens,
@@ -56,12 +59,13 @@ def generate(
     return [list(takewhile(lambda token: token not in end_tokens, row)) for row in rows]
 
 
-def _write_greedily(
+def _write_packed(
     model: LanguageModel,
     prompts: Sequence[list[int]],
     max_new_tokens: int,
     end_tokens: Collection[int],
     is_stopped: Callable[[list[int]], bool],
+    is_sampled: bool,
 ) -> list[list[int]]:
     """Read a shared start of the prompts once, and spend nothing on a row that has ended."""
     arguments, wanted = pack(prompts, [1] * len(prompts), model.device, share=True)
@@ -72,7 +76,9 @@ def _write_greedily(
     writing = list(written)
     while True:
         going = []
-        for place, token in enumerate(model.logits(hidden).argmax(1).tolist()):
+        logits = model.logits(hidden)
+        chosen = logits.softmax(1).multinomial(1)[:, 0] if is_sampled else logits.argmax(1)
+        for place, token in enumerate(chosen.tolist()):
             if token not in end_tokens:
                 (row := writing[place]).append(token)
                 if len(row) < max_new_tokens and not is_stopped(row):

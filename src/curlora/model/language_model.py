@@ -45,7 +45,7 @@ class LanguageModel:
         self.network, self.tokenizer = network, tokenizer
         self.max_length, self.packs = max_length, packs
         self._dropout = Dropout(network)
-        self._is_training = False
+        self._is_training = self._always_shares = False
         self._graph_forward: GraphForward | None = None
         self.vocabulary, self.width = self._output_layer.get_parameter("weight").shape
         self._has_plain_logits = self._probe_logits()
@@ -78,6 +78,15 @@ class LanguageModel:
             yield
 
     @contextmanager
+    def sharing_starts(self) -> Iterator[None]:
+        """Compute a start that sequences share, and its dropout, only once even in training."""
+        before, self._always_shares = self._always_shares, True
+        try:
+            yield
+        finally:
+            self._always_shares = before
+
+    @contextmanager
     def use_graph_forward(self, forward: GraphForward | None) -> Iterator[None]:
         """Route `hidden()` through CUDA graphs; use the ordinary forward if they return None."""
         self._graph_forward = forward
@@ -99,7 +108,8 @@ class LanguageModel:
         if self._graph_forward and (states := self._graph_forward(sequences, last)) is not None:
             return states
         if self.packs:
-            arguments, wanted = pack(sequences, last, self.device, not self._is_training)
+            shares = self._always_shares or not self._is_training
+            arguments, wanted = pack(sequences, last, self.device, shares)
             states = self.states(arguments)[0]
             return states[wanted.to(states.device)]
         states = self.states(self.padded(sequences, max(map(len, sequences)), "right"))

@@ -42,7 +42,7 @@ def describe_model(diff: Diff, model: ModelDiff) -> str:
     if fallen:
         more = [f"{len(fallen) - _NAMED} more"] * (len(fallen) > _NAMED)
         harms.append(f"it fell on {join_words(fallen[:_NAMED] + more)}")
-    size = f"drift {_nats(drift.kl.value)}" if drift else ""
+    size = f"drift {format_nats(drift.kl.value)}" if drift else ""
     if model.status == "broken":
         harms = harms or ["it answers very differently from the base"]
         sentence = f"{model.name} is broken: {'; '.join(harms)}" + f" ({size})" * bool(size)
@@ -82,12 +82,12 @@ def diff_tables(diff: Diff, is_brief: bool = False) -> list[Table]:
 
 
 def describe_drift(found: DriftResult) -> str:
-    topics = [f"{topic} ({_nats(kl.value)})" for topic, kl in found.by_topic.items()][:2]
+    topics = [f"{topic} ({format_nats(kl.value)})" for topic, kl in found.by_topic.items()][:2]
     most = f" It is largest on {join_words(topics)}." if topics and found.kl.value >= 0.001 else ""
     interval = f" ({ends})" if (ends := _cell(found.kl).detail) else ""
     return (
-        f"Drift on {found.source}: {_nats(found.kl.value)} nats a token{interval}, and "
-        f"{_nats(found.first_token_kl.value)} on the first; the top token is the same "
+        f"Drift on {found.source}: {format_nats(found.kl.value)} nats a token{interval}, and "
+        f"{format_nats(found.first_token_kl.value)} on the first; the top token is the same "
         f"{found.same_top_token.value:.0%} of the time.{most}"
     )
 
@@ -171,7 +171,7 @@ def _overview(diff: Diff) -> Table:
     for model in diff.models:
         drift, scores = model.main_drift, {job.name: f"{job.tuned:.2f}" for job in model.jobs}
         cells = [model.name, model.status, *(scores.get(job, "-") for job in jobs)]
-        cells.append(_nats(drift.kl.value) if drift else "-")
+        cells.append(format_nats(drift.kl.value) if drift else "-")
         cells.append("-" if not drift or drift.collapsed is None else f"{drift.collapsed:.0%}")
         rows.append(list(map(Cell, [*cells, str(sum(c.is_damaged for c in model.checks))])))
     return Table(
@@ -200,9 +200,10 @@ def _drift_tables(model: ModelDiff) -> Iterator[Table]:
 def _cell(found: Estimate) -> Cell:
     ends = found.interval
     return Cell(
-        _nats(found.value), " to ".join(map(_nats, ends)) if ends and ends[0] < ends[1] else ""
+        format_nats(found.value),
+        " to ".join(map(format_nats, ends)) if ends and ends[0] < ends[1] else "",
     )
 
 
-def _nats(value: float) -> str:
+def format_nats(value: float) -> str:
     return f"{value:.{3 if value < 0.1 else 2 if value < 10 else 1}f}"

@@ -11,6 +11,7 @@ from curlora.analysis.diff import SLIGHT_DRIFT, Diff
 from curlora.analysis.study import MethodRuns
 from curlora.report.diff import focus
 from curlora.report.report import Report
+from curlora.store.types import DiffInfo
 
 
 class Step(NamedTuple):
@@ -26,7 +27,7 @@ def next_steps(report: Report) -> list[Step]:
         ]
     folder, study = report.folders[0], report.study
     if diff := report.results.diff:
-        return [_after_diff(diff, folder)]
+        return [*_to_mend(diff, report.manifest.diff), _after_diff(diff, folder)]
     methods = [method for method in study.main_methods if method.done and not method.is_control]
     best = max(methods, key=lambda method: _average(report, method), default=None)
     is_ours = all(map(study.is_trained_here, study.methods))
@@ -42,6 +43,15 @@ def next_steps(report: Report) -> list[Step]:
         reason = f"To write {best.name} for your own code to load:"
         steps.append(_step(reason, "export", folder, "--method", best.name, *form))
     return steps
+
+
+def _to_mend(diff: Diff, info: DiffInfo | None) -> Iterator[Step]:
+    model = focus(diff)
+    is_harmed = model.status in ("broken", "moved") and model.drift
+    if info and is_harmed and (location := info.locations.get(model.name)):
+        tasks = chain(*product(["--task"], info.task_files or ["ITS-TRAINING-FILE"]))
+        base = ["--base", info.base] * (model.name not in info.adapters)
+        yield _step("To mend it:", "repair", location, *base, *tasks, "--out", "repaired")
 
 
 def _after_diff(diff: Diff, folder: Path) -> Step:

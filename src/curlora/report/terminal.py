@@ -11,13 +11,15 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from curlora.analysis.diff import Diff, most_changed
+from curlora.analysis.diff import Diff, DiffFinding, most_changed
 from curlora.analysis.gate import Check, Verdict
+from curlora.analysis.repair import Repair
 from curlora.analysis.wording import group_findings
 from curlora.report import summary
 from curlora.report.diff import describe_drift, describe_model, diff_tables, focus
 from curlora.report.escaping import printable
 from curlora.report.next_steps import next_steps
+from curlora.report.repair import describe_outcome, describe_task, repair_table, what_was_done
 from curlora.report.report import Report
 from curlora.report.score_tables import main_tables
 from curlora.report.tables import PLUS_MINUS, Cell, Table
@@ -61,6 +63,21 @@ def show(console: Console, report: Report, spread: str = "interval") -> None:
         console.line(number == 0)
         _say(console, step.reason, style="dim")
         console.print(f"  {step.command}", soft_wrap=True)
+
+
+def show_repair(console: Console, repair: Repair) -> None:
+    """Print whether a fine-tune was mended, and its figures before and after."""
+    _say(console, describe_outcome(repair), style="bold")
+    for sentence in (what_was_done(repair), *map(describe_task, repair.tasks)):
+        _say(console, sentence)
+    _print_table(console, repair_table(repair))
+    _print_findings(console, repair.findings)
+
+
+def _print_findings(console: Console, findings: list[DiffFinding]) -> None:
+    for number, finding in enumerate(findings):
+        console.line(number == 0)
+        _say(console, (f"[{finding.code}] ", "bold yellow"), finding.message)
 
 
 def _show_run(console: Console, report: Report, spread: str) -> None:
@@ -110,10 +127,7 @@ def _show_diff(console: Console, report: Report, diff: Diff) -> None:
             line = Text(printable(" ".join(text.split())) or "(nothing)")
             line.truncate(room, overflow="ellipsis")
             say((f"{label:>6}  ", "dim"), (line.plain, "bold" if label == "prompt" else ""))
-    own = [finding for finding in diff.findings if finding.model in (None, model.name)]
-    for number, finding in enumerate(own):
-        console.line(number == 0)
-        say((f"[{finding.code}] ", "bold yellow"), finding.message)
+    _print_findings(console, [f for f in diff.findings if f.model in (None, model.name)])
 
 
 def _say(console: Console, *parts: str | tuple[str, str], indent: int = 0, style: str = "") -> None:

@@ -14,11 +14,10 @@ from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.methods.adapters.peft_adapter import adapters_disabled
+from curlora.methods.adapters.saved import changes_base
 from curlora.model.language_model import LanguageModel
 from curlora.model.loading import borrow, load_tokenizer
 from curlora.runner.external import Checkpoint
-
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,7 @@ class InMemory:
         if self.is_bare and any(getattr(m, "merged_adapters", ()) for m in self.network.modules()):
             raise InputError("This adapter is merged. Call `unmerge_adapter`, or give `base` too.")
         for config in getattr(self.network, "peft_config", {}).values() if self.is_bare else ():
-            start = str(getattr(config, "init_lora_weights", ""))
-            if start.startswith(_CHANGE_THE_BASE) or getattr(config, "bias", "none") != "none":
+            if changes_base(vars(config)):
                 raise InputError("This adapter has changed the model under it. Give `base` too.")
 
     @classmethod

@@ -59,11 +59,14 @@ class RunResources:
 
     def load_model(self, files: ModelFiles, tokenizer: Any = None) -> LanguageModel:
         """Free the base model, which is loaded again when next needed, and load another."""
+        self.free_model()
+        self._has_loaded = True
+        return load_model(files, self.device, self.dtype, tokenizer)
+
+    def free_model(self) -> None:
         vars(self).pop("model", None)
         if self._has_loaded:
             gc.collect()  # hooks tie a network into reference cycles
-        self._has_loaded = True
-        return load_model(files, self.device, self.dtype, tokenizer)
 
     @cached_property
     def tokenizer(self) -> ModelTokenizer:

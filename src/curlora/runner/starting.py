@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from curlora.analysis.wording import make_finding
 from curlora.config import Method
-from curlora.data.checkpoints import ADAPTER_WEIGHTS, added_tokens, other_base
+from curlora.data.checkpoints import ADAPTER_WEIGHTS, STAGE_WEIGHTS, added_tokens, other_base
 from curlora.data.model_files import ModelFiles, file_digest
 from curlora.data.tables import format_names
 from curlora.errors import InputError
@@ -57,10 +57,10 @@ class StartingPoint:
 
 def read_starting_point(folder: Path, base: ModelFiles) -> StartingPoint:
     """Read a saved PEFT adapter, or a stage of a run, that is to be put on `base`."""
+    if (folder / STAGE_WEIGHTS).is_file():  # first, since a repaired stage is in both forms
+        return _from_stage(folder, base)
     if (folder / CONFIG_NAME).is_file():
         return _from_peft(folder, base)
-    if (folder / "weights.safetensors").is_file():
-        return _from_stage(folder, base)
     raise InputError(
         f"{folder}: holds no saved weights. Give a folder with an {CONFIG_NAME}, or a stage of a "
         "run, such as DIR/runs/lora-16-seed0/stage-2."
@@ -93,13 +93,11 @@ def _from_stage(folder: Path, base: ModelFiles) -> StartingPoint:
             f"{folder}: was trained on another model ({manifest.model.name}, revision "
             f"{manifest.model.revision}). Use that model."
         )
-    stored = Snapshot.read(folder / "weights.safetensors")
+    stored = Snapshot.read(folder / STAGE_WEIGHTS)
     if strip_prefix("strategy/isolated", stored.tensors):
         raise InputError(f"{folder}: holds an adapter for each task. Export one, and give that.")
     tensors = {k: v for k, v in stored.tensors.items() if not k.startswith("strategy/")}
-    return StartingPoint(
-        Snapshot(tensors, stored.notes), file_digest(folder / "weights.safetensors")
-    )
+    return StartingPoint(Snapshot(tensors, stored.notes), file_digest(folder / STAGE_WEIGHTS))
 
 
 def _from_peft(folder: Path, base: ModelFiles) -> StartingPoint:

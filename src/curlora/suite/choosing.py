@@ -25,8 +25,8 @@ from curlora.suite.checks import CHECKS, PROMPT_TOKENS, Check
 from curlora.suite.tasks import asking, check_task, read_prompts
 
 CORE, PROMPTS = "core", "prompts"
-_TASK_ROWS, _TEXT_TOKENS = 100, 32_768
-_LONG_ANSWER = 25  # words; beyond that, overlap says little and generating is slow
+TASK_ROWS, _TEXT_TOKENS = 100, 32_768
+LONG_ANSWER = 25  # words; beyond that, overlap says little and generating is slow
 _BATCH_ROWS = 100
 
 
@@ -77,7 +77,7 @@ class Selection:
             asking(PROMPTS, [], PROMPT_TOKENS, self.is_chat), self._short_prompts, self.tokenizer
         )
         found = found[: self.limit]
-        fitting = [(topic, example) for topic, example in found if _fits(prompts, example)]
+        fitting = [(topic, example) for topic, example in found if fits(prompts, example)]
         if left := len(found) - len(fitting):
             notices.append(
                 f"{left} of {len(found)} prompts are left out, since the model has no room for "
@@ -94,7 +94,7 @@ class Selection:
 
     def add_text(self, file: Path) -> None:
         text = load_text(TextConfig(source=Source(path=file), max_tokens=_TEXT_TOKENS), None)
-        name = _unused(text.name, [*self.inputs.drift, *self.inputs.tasks, PROMPTS])
+        name = unused_name(text.name, [*self.inputs.drift, *self.inputs.tasks, PROMPTS])
         self.inputs.drift[name] = text = replace(
             text, settings=text.settings.model_copy(update={"name": name})
         )
@@ -108,14 +108,14 @@ class Selection:
         self.info.task_files = [require_path(file).as_posix() for file in files]
         for name, parts in group_into_tasks(files):
             held_out = [part for part in parts if part.role in ("dev", "test")]
-            name = _unused(name, [*self.inputs.tasks, *CHECKS, *suites, PROMPTS])
+            name = unused_name(name, [*self.inputs.tasks, *CHECKS, *suites, PROMPTS])
             part = next(
                 (p for p in reversed(held_out) if guess_task(name, [p], True).data),
                 (held_out or parts)[0],
             )
             data = load_job(name, part, self.tokenizer)
             self.notices += [f"{name}: is scored on {part}."] * (len(parts) > 1)
-            rows = spread(data.eval.examples, self.limit or _TASK_ROWS)
+            rows = spread(data.eval.examples, self.limit or TASK_ROWS)
             if len(rows) < len(data.eval):
                 self.notices.append(
                     f"{data.name}: {len(rows):,} of its {len(data.eval):,} rows are scored. "
@@ -147,7 +147,7 @@ class Selection:
         prompts = Prompts(data, self._short_prompts, tokenizer)
         if check.thinks and not prompts.dialogue.may_think:
             return
-        if all(_fits(prompts, example) for example in data.eval.examples):
+        if all(fits(prompts, example) for example in data.eval.examples):
             self._add(data, "check", self._short_prompts)
         else:
             self.notices.append(
@@ -155,7 +155,8 @@ class Selection:
             )
 
 
-def _fits(prompts: Prompts, example: Example) -> bool:
+def fits(prompts: Prompts, example: Example) -> bool:
+    """Whether the model's template takes a prompt, and its context has room for the answer."""
     prompts.dialogue  # noqa: B018 - a template that cannot be used at all is an error
     try:
         prompts.question(example)
@@ -179,16 +180,16 @@ def load_job(name: str, part: Part, tokenizer: ModelTokenizer) -> TaskData:
     settings: dict[str, Any] = guess.settings
     if settings["format"] == "label_words" and is_chat:
         settings["chat"] = True
-    if settings.get("metric") == "f1" and _mean_words(guess.data.eval.examples) > _LONG_ANSWER:
+    if settings.get("metric") == "f1" and mean_words(guess.data.eval.examples) > LONG_ANSWER:
         settings = {k: v for k, v in settings.items() if k not in ("max_new_tokens", "stop")}
         settings["metric"] = "log_likelihood"
     return replace(guess.data, task=Document({}, origin=name).validate(TaskConfig, settings))
 
 
-def _mean_words(examples: Sequence[Example]) -> float:
+def mean_words(examples: Sequence[Example]) -> float:
     return fmean(len(example.label.split()) for example in examples)
 
 
-def _unused(name: str, taken: Sequence[str]) -> str:
+def unused_name(name: str, taken: Sequence[str]) -> str:
     names = (name + (f"-{number}" if number > 1 else "") for number in range(1, len(taken) + 2))
     return next(each for each in names if each not in taken)

@@ -47,8 +47,11 @@ class CheckTask(PromptedTask):
         return Prompts(self.data, self.training, thinking)
 
     def encode(self, examples: Sequence[Example]) -> list[Row]:
-        """Encode each prompt with whatever precedes an answer, so that no model stops to think."""
-        return [Row(self.prompts.question(example) + self._lead) for example in examples]
+        return [Row(self.question(example)) for example in examples]
+
+    def question(self, example: Example) -> list[int]:
+        """Encode a prompt with whatever precedes an answer, so that no model stops to think."""
+        return super().question(example) + self._lead
 
     @cached_property
     def _lead(self) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curlora.data.examples import TaskData
+from curlora.data.examples import Example, TaskData
 from curlora.data.prompts import Prompts
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
@@ -56,6 +56,10 @@ class PromptedTask(TokenTask):
     @cached_property
     def prompts(self) -> Prompts:
         return Prompts(self.data, self.training, self.tokenizer)
+
+    def question(self, example: Example) -> list[int]:
+        """Encode what the model is shown before it answers."""
+        return self.prompts.question(example)
 
     def validate(self, model: LanguageModel) -> list[str]:
         return super().validate(model) + self.prompts.validate()

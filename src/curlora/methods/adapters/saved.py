@@ -1,7 +1,7 @@
 """Rebuild a trained PEFT adapter, so that it computes what it does in stock PEFT."""
 
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from peft import PeftConfig, PeftModelForCausalLM
@@ -16,6 +16,7 @@ from curlora.model.tensors import Tensors
 # Where a decoder's weights lie: alone, in a multimodal model, and in one before Transformers 4.52.
 _ALONE, _INSIDE, _INSIDE_EARLIER = "model.", "model.language_model.", "language_model.model."
 _WRAPPED = "base_model.model."
+_Value = TypeVar("_Value")
 
 
 class SavedAdapter(GenericPeftAdapter):
@@ -91,7 +92,14 @@ def acts_in_forward(settings: dict[str, Any]) -> bool:
     return any(map(settings.get, ("num_virtual_tokens", "adapter_len", "alora_invocation_tokens")))
 
 
-def renamed_for(network: nn.Module, state: Tensors) -> Tensors:
+def changes_base(settings: dict[str, Any]) -> bool:
+    """Whether an adapter alters the weights under it: as it is made, or by training biases."""
+    start = str(settings.get("init_lora_weights"))
+    is_taken_out = start.startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
+    return is_taken_out or settings.get("bias", "none") != "none"
+
+
+def renamed_for(network: nn.Module, state: dict[str, _Value]) -> dict[str, _Value]:
     """Give an adapter's weights the names that they have on another class of the same model.
 
     Args:

@@ -1,0 +1,98 @@
+"""`curlora.repair`: mend a fine-tune, and check that it is mended."""
+
+from collections.abc import Sequence
+from os import PathLike, fspath
+from pathlib import Path
+
+from curlora.analysis.repair import Repair
+from curlora.api.diff import File, as_paths
+from curlora.data.checkpoints import (
+    STAGE_WEIGHTS,
+    has_weights,
+    require_language_model,
+    saved_steps,
+)
+from curlora.errors import InputError
+from curlora.progress import Progress
+from curlora.report.console import terminal_progress
+from curlora.store.folder import RunFolder
+
+
+def repair(
+    tuned: File,
+    tasks: File | Sequence[File] = (),
+    out: File = "repaired",
+    *,
+    base: File | None = None,
+    prompts: File | None = None,
+    scale: float | None = None,
+    data_dir: File | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> Repair:
+    """Make a fine-tune answer like its base model again, except on its task.
+
+    Args:
+        tuned: A LoRA, a CURLoRA or a whole model, as a folder or Hub id; or a stage of a run.
+        tasks: Files with the job that it was tuned for. Their answers are only used to check.
+        out: A new or empty folder. It gets a model of the same kind, even one that is not mended.
+        base: The model that it was tuned from. By default an adapter's own.
+        prompts: A file of general prompts to train on, in place of the built-in ones.
+        scale: Only multiply the update by this, from 0 to 1, and train nothing.
+        data_dir: For a run's stage, a folder to read built-in data sets from.
+        device: `auto` (CUDA if there is one, else the CPU), or any of torch's device names.
+        progress: Show progress on stderr.
+    Returns:
+        What was done, with `mended`, `problems`, and the measurements `before` and `after`.
+    """
+    display, files = terminal_progress() if progress else Progress(), as_paths(tasks)
+    if not isinstance(tuned, str | PathLike):
+        raise InputError(
+            f"A {type(tuned).__name__} cannot be repaired. Save it, and give the folder."
+        )
+    if scale is not None and not 0 <= scale <= 1:
+        raise InputError(f"--scale {scale}: must be from 0 to 1.")
+    if scale is not None and prompts:
+        raise InputError("--prompts has no effect with --scale, which trains nothing. Remove one.")
+    name, target = _last_saved(fspath(tuned), display), Path(out).expanduser()
+    require_language_model(name)
+    for given in filter(None, (tuned, base)):
+        if target.resolve().is_relative_to(Path(given).expanduser().resolve()):
+            raise InputError(
+                f"--out {out}: is inside {given}, which is never written to. Give another folder."
+            )
+    if target.is_file() or (target.is_dir() and any(target.iterdir())):
+        raise InputError(f"--out {out}: is there already. Give a new or empty folder.")
+    is_stage = (Path(name).expanduser() / STAGE_WEIGHTS).is_file()
+    if not (files or is_stage or scale is not None):
+        raise InputError(
+            "--task is needed: give the file that it was tuned on, so that what it learned is kept."
+        )
+
+    from curlora.api.repair_attempts import run_attempts
+    from curlora.api.repair_sources import from_elsewhere, from_stage
+    from curlora.model.loading import quiet_libraries
+
+    with quiet_libraries():
+        named = None if base is None else fspath(base)
+        if is_stage:
+            source = from_stage(Path(name).expanduser(), named, data_dir, device, display)
+            if files:
+                display.say("--task is not used, since a stage brings its run's own tasks.")
+        else:
+            source = from_elsewhere(name, named, files, device, display)
+        own_prompts = Path(prompts).expanduser() if prompts else None
+        return run_attempts(source, own_prompts, scale, target, display)
+
+
+def _last_saved(name: str, progress: Progress) -> str:
+    """Stand for a Trainer's folder that has no final weights by its last checkpoint."""
+    folder = Path(name).expanduser()
+    if RunFolder(folder).manifest_file.exists():
+        stages = sorted(folder.glob(f"runs/*/stage-*/{STAGE_WEIGHTS}"))
+        example = f", such as {stages[-1].parent}" if stages else ""
+        raise InputError(f"{name}: is a run folder. Give one of its stages{example}.")
+    if has_weights(folder) or not (steps := saved_steps(folder)):
+        return name
+    progress.say(f"{name}: has no final weights, so {steps[-1].name} is repaired.")
+    return str(steps[-1])

@@ -1,0 +1,146 @@
+"""Open what `repair` was given: a fine-tune that was made elsewhere, or a stage of a run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+
+import torch
+
+from curlora.api.diff import as_asked
+from curlora.config import TrainingConfig, load_experiment
+from curlora.data.checkpoints import base_files, local_folder, recorded_base
+from curlora.data.examples import AbsentSplit, Split, spread
+from curlora.data.inputs import DataDir, Inputs, load_inputs, resolve_data_dir
+from curlora.data.model_files import ModelFiles
+from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.errors import InputError
+from curlora.export.repaired import (
+    saved_dtype,
+    write_like_adapter,
+    write_like_model,
+    write_like_stage,
+)
+from curlora.model.learner import Learner
+from curlora.model.loading import load_tokenizer
+from curlora.progress import Progress
+from curlora.runner.external import Checkpoint, find_checkpoints
+from curlora.runner.repairing import Job
+from curlora.runner.resources import RunResources
+from curlora.runner.scaled import require_scalable
+from curlora.runner.stored import Stored
+from curlora.store.folder import RunFolder
+from curlora.store.stored_tasks import StoredTaskLoader
+from curlora.suite.holding_out import held_out_jobs
+
+_STAGE_ROWS = 500
+
+
+@dataclass(frozen=True)
+class Source:
+    """A fine-tune to repair.
+
+    Args:
+        name: Its folder or Hub id.
+        tuned: Its weights.
+        resources: Its base model.
+        is_chat: Whether the base has a chat template of its own.
+        jobs: The tasks that it must keep.
+        write: Given a learner, the scale of its update and a folder, writes a model of its kind.
+    """
+
+    name: str
+    tuned: Checkpoint
+    resources: RunResources
+    is_chat: bool
+    jobs: list[Job]
+    write: Callable[[Learner, float, Path], None]
+
+
+def from_elsewhere(
+    name: str, base: str | None, tasks: Sequence[Path], device: str, progress: Progress
+) -> Source:
+    files = base_files(base) if base else recorded_base(name)
+    own = load_tokenizer(files)
+    is_chat = bool(own.chat_template)
+    files, template = as_asked(files, own, name)
+    arguments = files.settings.chat_template_kwargs
+    found = held_out_jobs(tasks, ModelTokenizer(own, files.max_length, (), arguments))
+    for notice in (notice for data in found for notice in data.notices):
+        progress.say(notice)
+    resources = RunResources(files, Inputs({}, {}), device, template)
+    [tuned] = find_checkpoints(resources, [name])
+    require_scalable(tuned)
+    weights, limit = tuned.weights, files.max_length
+    if isinstance(weights, ModelFiles) and saved_dtype(weights) != torch.bfloat16:
+        resources.free_model()
+        resources.dtype = "float32"  # or a GPU's bfloat16 would round the weights that are written
+
+    def write(learner: Learner, scale: float, folder: Path) -> None:
+        if isinstance(weights, ModelFiles):
+            write_like_model(learner, weights, folder)
+        else:
+            write_like_adapter(learner, local_folder(name), scale, folder)
+
+    jobs = []
+    for data in found:
+        room = min(data.task.training.max_length, limit or data.task.training.max_length)
+        jobs.append(Job(data, data.task.training.model_copy(update={"max_length": room}), tuned))
+    return Source(name, tuned, resources, is_chat, jobs, write)
+
+
+def from_stage(
+    path: Path, base: str | None, data_dir: DataDir, device: str, progress: Progress
+) -> Source:
+    """Open a stage with the tasks trained by then, each taught by the stage that trained it."""
+    folder, stored, number = _find_stage(path, base, device)
+    run, data_dir = stored.run, resolve_data_dir(data_dir)
+    experiment = load_experiment(folder.path / "experiment.yaml")
+    loader = StoredTaskLoader(folder, stored.manifest, experiment, data_dir)
+    tasks = load_inputs(experiment, data_dir, loader).tasks
+    resources = RunResources(stored.model_files, Inputs({}, {}), device)
+    [tuned] = find_checkpoints(resources, [str(path)])
+    require_scalable(tuned)
+    jobs, trained = [], {task.name: task.train for task in stored.manifest.tasks}
+    for stage in folder.stages(run)[1 : number + 1]:
+        teacher = tuned
+        if stage.weights_file.exists():
+            [teacher] = find_checkpoints(resources, [str(stage.path)])
+        else:
+            progress.say(f"{stage.weights_file} was not kept, so {path.name} teaches in its place.")
+        for name in stage.plan.tasks:
+            data, recorded = tasks.get(name), trained.get(name)
+            is_there = data and not isinstance(data.train, AbsentSplit)
+            if not (data and is_there and recorded and data.train.digest == recorded.digest):
+                raise InputError(
+                    f"{name}: the rows that it was trained on are gone or changed, and a repair "
+                    f"needs them. Put them back where {folder.path / 'experiment.yaml'} says."
+                )
+            train = Split(Random(0).sample(data.train.examples, len(data.train)))
+            held_out = Split(list(spread(data.eval.examples, _STAGE_ROWS)))
+            training = TrainingConfig.model_validate(run.settings["training"].get(name, {}))
+            jobs.append(Job(replace(data, train=train, eval=held_out, dev=None), training, teacher))
+    is_chat = bool(resources.tokenizer.pretrained.chat_template)
+    return Source(
+        str(path),
+        tuned,
+        resources,
+        is_chat,
+        jobs,
+        lambda learner, _, out: write_like_stage(learner, stored, out),
+    )
+
+
+def _find_stage(path: Path, base: str | None, device: str) -> tuple[RunFolder, Stored, int]:
+    folder = RunFolder(path.resolve().parent.parent.parent)
+    manifest = folder.manifest()
+    for run in folder.run_infos(manifest) if manifest else ():
+        for number, stage in enumerate(folder.stages(run)):
+            if stage.path == path.resolve():
+                if run.own_scoring:
+                    raise InputError(
+                        f"{path}: its strategy chooses each task's weights in code of its own, so "
+                        "it cannot be repaired."
+                    )
+                return folder, Stored(folder, run, base, device), number
+    raise InputError(f"{path}: is not in its run folder, which has its tasks. Give it there.")

@@ -1,0 +1,247 @@
+"""Shrink a fine-tune, teach it, and score it on its tasks, for `curlora repair`."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import cycle, islice, takewhile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from curlora.analysis.repair import TaskResult
+from curlora.config import TrainingConfig
+from curlora.data.examples import Example, TaskData
+from curlora.errors import InputError
+from curlora.model.language_model import Dropout
+from curlora.model.learner import Learner
+from curlora.model.tensors import add_prefix, copied, retry_on_oom, seeded, strip_prefix
+from curlora.progress import Progress
+from curlora.runner.external import BASE_TITLE, Checkpoint
+from curlora.runner.scaled import UPDATE, Scaled
+from curlora.runner.snapshots import Snapshot
+from curlora.runner.trained import deferred_interrupts
+from curlora.suite.holding_out import lacks_answers, with_answers
+from curlora.tasks.base import Task
+from curlora.tasks.metrics import metric_name
+from curlora.training.lessons import (
+    Lesson,
+    as_tensors,
+    divergences,
+    from_tensors,
+    general_task,
+    teach,
+)
+from curlora.training.two_teachers import Taught, TwoTeachers
+
+START_SCALE = 0.6
+_SCALES = (0.4, 0.55, 0.7, 0.85)
+_STEPS, _TASK_ROWS, _GENERAL_ROWS, _ANSWER_TOKENS = 32, 4, 8, 10
+_RELATIVE_RATE = 0.1
+_PROBED, _CHECKPOINT_SECONDS = 32, 30
+
+
+@dataclass(frozen=True)
+class Job:
+    """A task to keep: `data.train` is taught by `teacher`, and `data.eval` is held out."""
+
+    data: TaskData
+    training: TrainingConfig
+    teacher: Checkpoint
+
+
+@dataclass
+class Repairer:
+    """Holds what the attempts at one repair share. Whatever takes long is kept in `work`.
+
+    Args:
+        models: Opens the base model and its fine-tunes.
+        tuned: The fine-tune.
+        jobs: Its tasks.
+        prompts: General prompts, in the order to use them.
+        is_chat: Whether those are put in the chat template.
+        work: A folder that belongs to this repair alone.
+        progress: Shows what is being done.
+    """
+
+    models: Scaled
+    tuned: Checkpoint
+    jobs: Sequence[Job]
+    prompts: Sequence[Example]
+    is_chat: bool
+    work: Path
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        resources = self.models.resources
+        self.general = general_task(self.prompts, resources.tokenizer, _ANSWER_TOKENS, self.is_chat)
+        self.tasks = [self._task(job.data, job.training) for job in self.jobs]
+        self.steps = _STEPS * (1 + len(self.jobs)) // 2
+        if left := len(self.prompts) - len(self.general.data.eval):
+            self.progress.say(
+                f"{left} general prompts are left out, as the model cannot take them."
+            )
+        for task in self.tasks:
+            for notice in () if lacks_answers(task.data) else task.validate(resources.model):
+                self.progress.say(notice)
+
+    def mildest_scale(self, aim: float) -> float | None:
+        """Return the largest scale at which drift on some general prompts is within `aim`."""
+        lessons = self._general_lessons(0)[:_PROBED]
+
+        def is_near(scale: float) -> bool:
+            with self.models.open(self.tuned, scale) as learner, learner.model.eval_mode():
+                parts = retry_on_oom(partial(divergences, learner, self.general), lessons)
+            return bool(torch.cat([each for part in parts for each in part]).mean() <= aim)
+
+        return max(takewhile(is_near, _SCALES), default=None)
+
+    @contextmanager
+    def taught(self, start: Checkpoint, scale: float, turn: int) -> Iterator[Learner]:
+        """Shrink `start`, and train it towards both teachers on the lessons of this `turn`."""
+        general = self._general_lessons(turn)
+        lessons = [self._task_lessons(number, turn) for number in range(len(self.jobs))]
+        with self.models.open(start, scale, trains=True) as learner:
+            for head in learner.heads.values():
+                head.requires_grad_()
+            settings = {
+                **{"epochs": 1, "batch_size": _TASK_ROWS, "shuffle": False, "dropout": False},
+                **{"schedule": "linear", "warmup_steps": 2, "schedule_steps": None},
+                "learning_rate": _rate(learner, scale),
+            }
+            tasks = [
+                Taught(task, own, task.training.model_copy(update=settings))
+                for task, own in zip(self.tasks, lessons, strict=True)
+            ]
+            with Dropout(learner.model.network).off():
+                trainer = TwoTeachers(learner, tasks, self.general, general)
+                self._train(trainer, self.work / f"training-{turn}.safetensors")
+            yield learner
+
+    def scores(self, repaired: Checkpoint) -> list[TaskResult]:
+        """Score a model on each task's held-out rows, beside the base and the fine-tune."""
+        before = self._before
+        base = self._base_scores
+        after = self._scores_of(repaired)
+        return [
+            TaskResult.of(task.name, metric_name(task.data.task), *scores)
+            for task, *scores in zip(self.tasks, base, before, after, strict=True)
+        ]
+
+    @cached_property
+    def _before(self) -> list[np.ndarray]:
+        for number, task in enumerate(self.tasks):
+            if lacks_answers(task.data):
+                with self.models.open(self.tuned) as learner:
+                    answers = task.predict(learner, task.data.eval).predictions
+                self.tasks[number] = self._task(with_answers(task.data, answers), task.training)
+        return self._scores_of(self.tuned)
+
+    @cached_property
+    def _base_scores(self) -> list[np.ndarray]:
+        return [
+            _commonest_class(task)
+            if task.data.task.spec.has_head
+            else self._score(self._base(), task)
+            for task in self.tasks
+        ]
+
+    def _scores_of(self, model: Checkpoint) -> list[np.ndarray]:
+        if not self.tasks:
+            return []
+        with self.models.open(model) as learner:
+            learner.title = model.title
+            return [self._score(learner, task) for task in self.tasks]
+
+    def _score(self, learner: Learner, task: Task) -> np.ndarray:
+        title = f"{learner.title}: score {task.name}"
+        with self.progress.activity(title, len(task.data.eval)) as advance:
+            return task.predict(learner, task.data.eval, advance).scores
+
+    def _base(self) -> Learner:
+        return replace(Learner.of(self.models.resources.model), title=BASE_TITLE)
+
+    def _task(self, data: TaskData, training: TrainingConfig) -> Task:
+        task: Task = data.task.spec.load()(data, training, self.models.resources.tokenizer)
+        return task
+
+    def _general_lessons(self, turn: int) -> list[Lesson]:
+        prompts = _turn_of(self.general.data.eval.examples, turn, self.steps * _GENERAL_ROWS)
+
+        def record() -> list[Lesson]:
+            base, title = self._base(), f"{BASE_TITLE}: answer general prompts"
+            with (
+                seeded(turn, base.model.device),
+                self.progress.activity(title, len(prompts)) as bar,
+            ):
+                return teach(base, self.general, prompts, is_sampled=True, advance=bar)
+
+        return self._kept(f"general-{turn}", record)
+
+    def _task_lessons(self, number: int, turn: int) -> list[Lesson]:
+        task, teacher = self.tasks[number], self.jobs[number].teacher
+        count = -(-self.steps // len(self.jobs)) * _TASK_ROWS
+        rows = _turn_of(task.data.train.examples, turn, count)[: len(task.data.train)]
+
+        def record() -> list[Lesson]:
+            title = f"{teacher.title}: answer {task.name}"
+            with (
+                self.models.open(teacher) as learner,
+                self.progress.activity(title, len(rows)) as bar,
+            ):
+                return teach(learner, task, rows, advance=bar)
+
+        return list(islice(cycle(self._kept(f"task-{number}-{turn}", record)), count))
+
+    def _kept(self, name: str, record: Callable[[], list[Lesson]]) -> list[Lesson]:
+        if not (saved := _read(file := self.work / f"{name}.safetensors")):
+            (saved := Snapshot(as_tensors(record()), {})).write(file)
+        return from_tensors(saved.tensors)
+
+    def _train(self, trainer: TwoTeachers, file: Path) -> None:
+        learner, saved = trainer.learner, time.monotonic()
+        if checkpoint := _read(file):
+            for name, weight in learner.trainable().items():
+                weight.data.copy_(checkpoint.tensors[f"weights/{name}"])
+            trainer.load(strip_prefix("trainer", checkpoint.tensors))
+            trainer.log = checkpoint.notes["log"]
+        with self.progress.activity("train", trainer.steps, len(trainer.log)) as advance:
+            while len(trainer.log) < trainer.steps:
+                with deferred_interrupts() as interrupts:
+                    trainer.step()
+                    advance(1)
+                    if interrupts or time.monotonic() - saved >= _CHECKPOINT_SECONDS:
+                        trainer.check()
+                        state = add_prefix("weights", {**learner.trainable()})
+                        state |= add_prefix("trainer", trainer.state())
+                        Snapshot(copied(state), {"log": trainer.log}).write(file)
+                        saved = time.monotonic()
+        trainer.check()
+
+
+def _rate(learner: Learner, scale: float) -> float:
+    """Take steps in proportion to the update, which suits any rank, alpha and kind of adapter."""
+    factors = [p.detach() for n, p in learner.adapter.parameters().items() if UPDATE.search(n)]
+    squares = sum(p.float().square().sum().item() for p in factors) / sum(
+        p.numel() for p in factors
+    )
+    return float(_RELATIVE_RATE * squares**0.5 / scale)
+
+
+def _turn_of(examples: Sequence[Example], turn: int, count: int) -> list[Example]:
+    return list(islice(cycle(examples), turn * count, (turn + 1) * count))
+
+
+def _commonest_class(task: Task) -> np.ndarray:
+    counts = task.data.eval.counts
+    commonest = max(counts, key=counts.__getitem__)
+    return np.array([row.label == commonest for row in task.data.eval.examples], dtype=float)
+
+
+def _read(file: Path) -> Snapshot | None:
+    """Read work that was kept. If it is missing or damaged, it is only done again."""
+    with suppress(InputError):
+        return Snapshot.read(file)
+    return None

@@ -1,0 +1,114 @@
+"""Read what `repair` trains on, and hold out the rows that it is checked on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from statistics import fmean
+
+from curlora.config import TaskConfig
+from curlora.data.examples import Example, Split, TaskData, spread
+from curlora.data.guessing.splits import Part, group_into_tasks
+from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.data.sources import require_path
+from curlora.data.tables import label_key
+from curlora.errors import InputError
+from curlora.suite import drift_prompts
+from curlora.suite.choosing import LONG_ANSWER, TASK_ROWS, load_job, mean_words, unused_name
+from curlora.suite.pool import general_prompts
+from curlora.suite.tasks import read_prompts
+
+_FEWEST, _HELD_OUT = 8, 0.25
+_LONG_PROMPT = 60  # words; longer texts without answers are taken for a corpus
+
+
+def held_out_jobs(files: Sequence[Path], tokenizer: ModelTokenizer) -> list[TaskData]:
+    """Read each task. Its `eval` rows come from its test file, or else are held out of `train`."""
+    jobs: dict[str, TaskData] = {}
+    for name, parts in group_into_tasks([require_path(file) for file in files]):
+        name = unused_name(name, list(jobs))
+        read = [_read(name, part, tokenizer) for part in parts]
+        # Published test files often lack their labels.
+        data = next((d for d in reversed(read) if not lacks_answers(d)), read[-1])
+        rows = list({_prompt(row): row for row in read[0].eval.examples}.values())
+        if data is read[0]:
+            held = spread(rows, min(TASK_ROWS, round(len(rows) * _HELD_OUT)))
+        else:
+            held = spread(data.eval.examples, TASK_ROWS)
+        taken = set(map(_prompt, held))
+        if len(rows) < _FEWEST or not (left := [row for row in rows if _prompt(row) not in taken]):
+            raise InputError(
+                f"--task {parts[0]}: has too few different prompts to train on some and check on "
+                f"others. Give at least {_FEWEST} that are in no test file, and at best 300."
+            )
+        Random(0).shuffle(left)
+        said = f"{name}: {len(left):,} prompts to train on, and {len(held):,} held out."
+        if data.task.prompt:
+            said += (
+                f" Each is put as {data.task.prompt!r}. If the fine-tune saw them otherwise, give "
+                "the very prompts and completions, or chats, that it was trained on."
+            )
+        notices = (*dict.fromkeys(notice for each in read for notice in each.notices), said)
+        jobs[name] = replace(data, train=Split(left), eval=Split(list(held)), notices=notices)
+    return list(jobs.values())
+
+
+def lacks_answers(data: TaskData) -> bool:
+    return data.task.spec.generates and not data.eval.examples[0].answers
+
+
+def with_answers(data: TaskData, answers: Sequence[str]) -> TaskData:
+    """Take a model's answers to the held-out prompts for the right ones."""
+    rows = [
+        replace(r, label=a, answers=(a,)) for r, a in zip(data.eval.examples, answers, strict=True)
+    ]
+    how = {"metric": "log_likelihood"} if mean_words(rows) > LONG_ANSWER / 3 else {}
+    return replace(data, task=data.task.model_copy(update=how), eval=Split(rows))
+
+
+def training_prompts(file: Path | None, is_chat: bool) -> tuple[list[Example], list[str]]:
+    """Return the user's general prompts or else the pool, and notices for the user."""
+    if not file:
+        return general_prompts(is_chat), []
+    found, notices = read_prompts(file, is_chat)
+    measured = {_prompt(example) for _, example in drift_prompts(is_chat)}
+    prompts = [example for _, example in found if _prompt(example) not in measured]
+    if not prompts:
+        raise InputError(f"--prompts {file}: has only prompts that the result is checked on.")
+    if left := len(found) - len(prompts):
+        notices.append(f"{file}: {left} prompts are left out, since the result is checked on them.")
+    Random(0).shuffle(prompts)
+    return prompts, notices
+
+
+def _prompt(example: Example) -> tuple[str, ...]:
+    return tuple(map(label_key, example.texts))
+
+
+def _read(name: str, part: Part, tokenizer: ModelTokenizer) -> TaskData:
+    """Read a file as `diff` does or, if it has no answers, as bare prompts."""
+    is_chat, found, problem = bool(tokenizer.pretrained.chat_template), None, None
+    try:
+        found = load_job(name, part, tokenizer)
+    except InputError as error:
+        problem = error
+    if found and (found.task.spec.has_answers or not is_chat):
+        return found
+    try:
+        pairs, notices = read_prompts(part.path, is_chat)
+    except InputError:
+        pairs, notices = [], []
+    prompts = [example for _, example in pairs]
+    if found and not (prompts and fmean(len(p.texts[-1].split()) for p in prompts) <= _LONG_PROMPT):
+        return replace(found, notices=(*found.notices, f"{part}: is read as a text to continue."))
+    if not prompts:
+        raise problem or InputError(f"--task {part}: has no rows.")
+    room = min(1024, tokenizer.max_length or 1024)
+    task = TaskConfig.model_validate(
+        {"name": name, "format": "generation", "watch": True, "eval": {"path": part.path}}
+        | {"chat": is_chat, "stop": [], "max_new_tokens": min(48, room // 4)}
+        | {"metric": "exact_match", "training": {"max_length": room}}
+    )
+    why = f" ({problem})" if problem else ""
+    said = f"{part}: is read as prompts alone, and the fine-tune's answers count as right.{why}"
+    return TaskData(task, [], Split([]), Split(prompts), (*notices, said))

@@ -1,0 +1,302 @@
+"""`curlora repair` on tiny models. Stock PEFT and Transformers judge what it writes."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import curlora
+from curlora import CURLoRAConfig, InputError
+from curlora.training.trainer import GradientDescent
+from tests.support import (
+    CUES,
+    FILLER,
+    TEMPLATE,
+    records,
+    run,
+    save_tiny_model,
+    task_rows,
+    write_rows,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+UNSEEN = [
+    "What is love?",
+    "Name a colour.",
+    "hello there",
+    "Fix my bike!",
+    "2 + 2?",
+    "Wer bist du?",
+]
+
+
+def chats(count, seed=0):
+    return [(row["text"], f"{{{row['label']}") for row in task_rows("mood", count, seed)]
+
+
+def fit(model, tokenizer, pairs, steps, rate):
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
+    for step in range(steps):
+        some = pairs[step * 16 % len(pairs) :][:16]
+        asked = [
+            tokenizer(f"user: {p}<eos>assistant: ", add_special_tokens=False).input_ids
+            for p, _ in some
+        ]
+        said = [tokenizer(f"{a}<eos>", add_special_tokens=False).input_ids for _, a in some]
+        rows = [(p + a, [-100] * len(p) + a) for p, a in zip(asked, said, strict=True)]
+        ids, labels = (
+            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[n]) for row in rows], True, fill)
+            for n, fill in ((0, 0), (1, -100))
+        )
+        model(input_ids=ids, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def answers(model, base, prompts):
+    tokenizer, found = AutoTokenizer.from_pretrained(base), []
+    for prompt in prompts:
+        ids = tokenizer(f"user: {prompt}<eos>assistant: ", add_special_tokens=False).input_ids
+        written = model.generate(input_ids=torch.tensor([ids]), max_new_tokens=8, do_sample=False)
+        found.append(tokenizer.decode(written[0, len(ids) :], skip_special_tokens=True))
+    return found
+
+
+def load(base, folder):
+    if (folder / "adapter_config.json").exists():
+        return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder).eval()
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def nudged(base, folder, config, size=0.1):
+    torch.manual_seed(0)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data += size * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return folder
+
+
+def repair(*arguments, **options):
+    return curlora.repair(*arguments, progress=False, **options)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """A chat model that answers everything in a few filler words."""
+    folder = save_tiny_model(tmp_path_factory.mktemp("chat"), "llama", max_position_embeddings=1024)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    draw, letters = random.Random(0), "etaoin shrdlu WH?.1 "
+    prompts = ("".join(draw.choices(letters, k=draw.randint(3, 40))) for _ in range(640))
+    pairs = [(prompt, " ".join(FILLER[draw.randrange(2) :][:4])) for prompt in prompts]
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    fit(model, AutoTokenizer.from_pretrained(folder), pairs, 40, 3e-3).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    turns = (zip(("user", "assistant"), pair, strict=True) for pair in chats(240))
+    rows = [{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns]
+    return write_rows(tmp_path_factory.mktemp("task") / "mood.jsonl", rows)
+
+
+@pytest.fixture(scope="module")
+def ruined(base, tmp_path_factory):
+    torch.manual_seed(0)
+    config = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    fit(model, AutoTokenizer.from_pretrained(base), chats(240), 90, 1e-2)
+    model.save_pretrained(folder := tmp_path_factory.mktemp("tuned") / "ruined")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _one_cache(monkeypatch, tmp_path, base, _own_evaluation_cache):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(base.parent / "assets"))
+
+
+def assert_is_mended(model, base):
+    assert not any(answer.startswith("{") for answer in answers(model, base, UNSEEN))
+    prompts, right = zip(*chats(20, seed=1), strict=True)
+    assert sum(map(str.__eq__, answers(model, base, prompts), right)) >= 19
+
+
+def test_a_ruined_lora_comes_out_a_mended_lora(cli, base, ruined, task, tmp_path):
+    before = contents(ruined)
+    assert all(a.startswith("{") for a in answers(load(base, ruined), base, UNSEEN))
+    outcome = cli("repair", ruined, "--task", task, "--out", "mended")
+    assert outcome.code == 0, outcome
+    assert "ruined is mended." in outcome.out
+    assert_is_mended(load(base, out := tmp_path / "mended"), base)
+    assert contents(ruined) == before
+    assert (out / "adapter_config.json").read_bytes() == before["adapter_config.json"]
+    old, new = (load_file(each / "adapter_model.safetensors") for each in (ruined, out))
+    assert {k: v.shape for k, v in old.items()} == {k: v.shape for k, v in new.items()}
+    assert [path.name for path in tmp_path.iterdir()] == ["mended"]
+    saved = json.loads((out / "repair.json").read_text())
+    assert (saved["mended"], saved["tasks"][0]["rows"]) == (True, 60)
+    assert f"trained for {saved['steps']} steps" in (out / "README.md").read_text()
+    [checked] = curlora.diff(out, progress=False).models
+    assert checked.drift[0].kl.value == saved["after"]["drift"][0]["kl"]["value"] <= 0.1
+
+
+def test_a_whole_model_comes_out_whole_and_needs_no_labels(base, ruined, tmp_path):
+    load(base, ruined).merge_and_unload().save_pretrained("whole")
+    AutoTokenizer.from_pretrained(base).save_pretrained("whole")
+    prompts = write_rows(tmp_path / "asked.jsonl", [{"prompt": text} for text, _ in chats(240)])
+    found = repair("whole", prompts, "mended", base=base)
+    assert found.mended, found.problems
+    assert (found.tasks[0].base, found.tasks[0].before) == (0, 1)
+    assert not (tmp_path / "mended/adapter_config.json").exists()
+    assert_is_mended(load(base, tmp_path / "mended"), tmp_path / "mended")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        LoraConfig(target_modules=["q_proj", "embed_tokens", "lm_head"], use_rslora=True),
+        LoraConfig(target_modules=["v_proj"], modules_to_save=["lm_head", "norm"]),
+        CURLoRAConfig(r=4),
+        None,
+    ],
+    ids=["lora", "saved layers", "curlora", "whole"],
+)
+def test_scale_multiplies_the_update_and_does_nothing_else(base, config, tmp_path):
+    tuned = nudged(base, tmp_path / "tuned", config or LoraConfig(target_modules="all-linear"))
+    if not config:
+        load(base, tuned).merge_and_unload().save_pretrained(tuned := tmp_path / "whole")
+    found = repair(tuned, out="scaled", scale=0.3, base=base)
+    assert (found.scale, found.steps) == (0.3, 0)
+    models = [load(base, folder) for folder in (base, tuned, tmp_path / "scaled")]
+    assert type(getattr(models[2], "active_peft_config", None)) is type(config)
+    start, whole, scaled = (getattr(m, "merge_and_unload", m.eval)().state_dict() for m in models)
+    assert any(not whole[key].equal(start[key]) for key in start)
+    for key in start:
+        torch.testing.assert_close(scaled[key], start[key] + 0.3 * (whole[key] - start[key]))
+
+
+def test_dora_at_scale_zero_is_the_base(base, tmp_path):
+    tuned = nudged(base, tmp_path / "tuned", LoraConfig(target_modules="all-linear", use_dora=True))
+    found = repair(tuned, out="none", scale=0)
+    assert found.after.drift[0].kl.value < 1e-6 < 0.01 < found.before.drift[0].kl.value
+
+
+def test_a_model_that_is_not_mended_exits_with_3_and_its_card_says_so(cli, ruined, task, tmp_path):
+    outcome = cli("repair", ruined, "--task", task, "--out", "out", "--scale", 0.9, "--json")
+    found = json.loads(outcome.out)
+    assert (outcome.code, found["mended"]) == (3, False)
+    assert "collapsed" in found["problems"][1]
+    assert "is not mended" in (tmp_path / "out/README.md").read_text()
+    lost = repair(ruined, task, "lost", scale=0)
+    assert lost.problems == ["mood fell from 1.00 to 0.00"]
+
+
+def test_the_mildest_repair_that_works_is_the_one_that_is_made(base, tmp_path):
+    config = LoraConfig(target_modules="all-linear")
+    said = [{"prompt": text, "completion": "never said"} for text, _ in chats(40)]
+    task = write_rows(tmp_path / "task.jsonl", said)
+    intact = repair(nudged(base, tmp_path / "slight", config, 0.01), task, "same")
+    assert (intact.mended, intact.scale, intact.steps) == (True, 1, 0)
+    moved = repair(nudged(base, tmp_path / "moved", config, 0.13), task, "shrunk")
+    assert moved.before.drift[0].kl.value > 0.1
+    assert (moved.mended, moved.steps, moved.scale < 1) == (True, 0, True)
+
+
+def test_prompts_that_are_like_general_ones_call_for_a_system_prompt(cli, ruined, task, tmp_path):
+    general = write_rows(
+        tmp_path / "own.jsonl", [{"prompt": text} for text, _ in chats(240, seed=2)]
+    )
+    outcome = cli("repair", ruined, "--task", task, "--prompts", general, "--out", "out")
+    assert outcome.code == 3
+    assert "The cure is a system prompt" in outcome.out
+
+
+def test_a_stopped_repair_leaves_no_model_and_resumes_to_the_same_one(
+    monkeypatch, ruined, task, tmp_path
+):
+    whole = repair(ruined, task, "whole")
+    steps, original = [], GradientDescent.step
+
+    def step(self):
+        steps.append(len(self.log))
+        if len(steps) == 6:
+            raise KeyboardInterrupt
+        original(self)
+
+    monkeypatch.setattr(GradientDescent, "step", step)
+    monkeypatch.setattr("curlora.runner.repairing._CHECKPOINT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        repair(ruined, task, "again")
+    assert not (tmp_path / "again").exists()
+    monkeypatch.setattr("curlora.runner.repairing.teach", None)
+    repair(ruined, task, "again")
+    assert len(steps) == whole.steps + 1
+    first, second = (contents(tmp_path / name) for name in ("whole", "again"))
+    assert first["adapter_model.safetensors"] == second["adapter_model.safetensors"]
+
+
+@pytest.mark.parametrize("adapter", ["lora", "curlora", "full"])
+def test_a_stage_comes_out_a_stage_with_its_heads(experiment, adapter, tmp_path):
+    rate = {"lora": 0.03, "curlora": 0.2, "full": 0.01}[adapter]
+    method = {"adapter": adapter, "name": "m", "learning_rate": rate, "head_learning_rate": 0.03}
+    experiment["training"]["epochs"] = 6
+    run(experiment | {"methods": [method]}, tmp_path / "run")
+    found = repair("run/runs/m-seed0/stage-2", out="mended")
+    final = records(tmp_path / "run")["m"].stages[-1]
+    assert {t.name: t.before for t in found.tasks} == {
+        name: final.predictions[name].scores.mean() for name in ("mood", "thing")
+    }
+    shrunk = repair("run/runs/m-seed0/stage-2", out="shrunk", scale=found.scale)
+    drifts = [model.drift[0].kl.value for model in (found.after, shrunk.after, found.before)]
+    assert drifts[0] < drifts[1] < drifts[2]
+    assert json.loads((tmp_path / "mended/heads/mood/labels.json").read_text()) == sorted(
+        CUES["mood"]
+    )
+    load(experiment["model"], tmp_path / "mended" / ("model" if adapter == "full" else ""))
+    later = {"adapter": adapter, "name": "m", "start_from": str(tmp_path / "mended")}
+    experiment["training"] |= {"epochs": 1, "learning_rate": 1e-12, "head_learning_rate": 1e-12}
+    run(experiment | {"methods": [later]}, tmp_path / "later")
+    going_on = records(tmp_path / "later")["m"].stages[-1]
+    assert [going_on.predictions[t.name].scores.mean() for t in found.tasks] == [
+        t.after for t in found.tasks
+    ]
+
+
+def test_what_cannot_be_repaired_is_refused_before_anything_is_written(
+    base, ruined, task, tmp_path
+):
+    few = write_rows(tmp_path / "few.jsonl", [{"prompt": "a", "completion": "b"}] * 20)
+    shutil.copytree(ruined, tmp_path / "taken")
+    nudged(base, tmp_path / "ia3", IA3Config())
+    nudged(base, tmp_path / "pissa", LoraConfig(init_lora_weights="pissa"))
+    before = set(tmp_path.iterdir())
+    for arguments, options, message in [
+        ((ruined,), {}, "--task is needed"),
+        ((ruined, task, ruined / "out"), {}, "is inside"),
+        ((ruined, task, "taken"), {}, "is there already"),
+        ((ruined, task), {"scale": 1.5}, "from 0 to 1"),
+        ((ruined, task), {"scale": float("nan")}, "from 0 to 1"),
+        ((ruined, task), {"scale": 0.5, "prompts": task}, "no effect with --scale"),
+        ((ruined, few), {}, "too few different prompts"),
+        ((ruined, "absent.jsonl"), {}, "absent.jsonl"),
+        (("ia3", task), {}, "Merge it into its base"),
+        (("pissa", task), {}, "changes the model under it"),
+        ((base, task), {}, "with --base"),
+        ((load(base, ruined), task), {}, "Save it"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            repair(*arguments, **options)
+    assert set(tmp_path.iterdir()) == before

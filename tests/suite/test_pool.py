@@ -1,0 +1,58 @@
+"""What a repair trains on, and what it holds out."""
+
+import re
+
+import pytest
+
+from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.suite import drift_prompts
+from curlora.suite.checks import CHECKS
+from curlora.suite.holding_out import held_out_jobs, training_prompts
+from curlora.suite.pool import general_prompts
+from tests.support import tiny_tokenizer, write_rows
+
+
+def phrases(examples):
+    """Each whole prompt, and each run of five words in it."""
+    for example in examples:
+        words = re.findall(r"\w+", " ".join(example.texts).casefold())
+        yield " ".join(words)
+        yield from (" ".join(words[n : n + 5]) for n in range(len(words) - 4))
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_the_pool_is_large_and_shares_nothing_with_what_diff_measures(is_chat):
+    pool = general_prompts(is_chat)
+    assert len({example.texts for example in pool}) >= 1000
+    measured = [
+        e for chat in (True, False) for check in CHECKS.values() for e in check.examples(chat)
+    ]
+    assert {example for _, example in drift_prompts(is_chat)} <= set(measured)
+    assert set(phrases(pool)) & set(phrases(measured)) == set()
+
+
+def test_the_pool_has_questions_statements_fragments_and_longer_chats():
+    pool = general_prompts(is_chat=True)
+    ends = [example.texts[-1][-1] for example in pool]
+    assert min(ends.count("?"), ends.count("."), sum(map(str.isalpha, ends))) > len(pool) / 6
+    assert sum(len(example.texts) > 1 for example in pool) > len(pool) / 20
+
+
+def test_a_users_prompts_lose_those_that_are_measured(tmp_path):
+    (file := tmp_path / "own.txt").write_text("why is the sky blue?\nWhy is grass green?\n")
+    prompts, notices = training_prompts(file, is_chat=True)
+    assert [prompt.texts for prompt in prompts] == [("Why is grass green?",)]
+    assert "1 prompts are left out" in notices[-1]
+
+
+def test_no_held_out_prompt_is_trained_on(tmp_path):
+    def pairs(numbers):
+        return [{"prompt": f"say {n}", "completion": f"it is {n}"} for n in numbers]
+
+    tokenizer = ModelTokenizer(tiny_tokenizer())
+    train = write_rows(tmp_path / "job-train.jsonl", pairs([*range(40), *range(40)]))
+    test = write_rows(tmp_path / "job-test.jsonl", pairs(range(35, 50)))
+    for files, sizes in (([train], (30, 10)), ([test, train], (35, 15))):
+        [job] = held_out_jobs(files, tokenizer)
+        assert (len(job.train), len(job.eval)) == sizes
+        assert not {row.texts for row in job.train.examples} & {r.texts for r in job.eval.examples}
