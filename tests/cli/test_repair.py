@@ -4,14 +4,21 @@ import json
 import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import curlora
 from curlora import CURLoRAConfig, InputError
+from curlora.analysis.repair import TaskResult
+from curlora.data.checkpoints import base_files
+from curlora.data.inputs import Inputs
+from curlora.runner.external import find_checkpoints
+from curlora.runner.resources import RunResources
+from curlora.runner.scaled import Scaled
 from curlora.training.trainer import GradientDescent
 from tests.support import (
     CUES,
@@ -169,10 +176,11 @@ def test_a_whole_model_comes_out_whole_and_needs_no_labels(base, ruined, tmp_pat
     [
         LoraConfig(target_modules=["q_proj", "embed_tokens", "lm_head"], use_rslora=True),
         LoraConfig(target_modules=["v_proj"], modules_to_save=["lm_head", "norm"]),
+        LoraConfig(target_modules=["v_proj"], trainable_token_indices=[5, 9]),
         CURLoRAConfig(r=4),
         None,
     ],
-    ids=["lora", "saved layers", "curlora", "whole"],
+    ids=["lora", "saved layers", "tokens", "curlora", "whole"],
 )
 def test_scale_multiplies_the_update_and_does_nothing_else(base, config, tmp_path):
     tuned = nudged(base, tmp_path / "tuned", config or LoraConfig(target_modules="all-linear"))
@@ -186,6 +194,48 @@ def test_scale_multiplies_the_update_and_does_nothing_else(base, config, tmp_pat
     assert any(not whole[key].equal(start[key]) for key in start)
     for key in start:
         torch.testing.assert_close(scaled[key], start[key] + 0.3 * (whole[key] - start[key]))
+
+
+@pytest.mark.parametrize("copied", [["lm_head"], ["embed_tokens", "lm_head"], None])
+def test_tied_embeddings_that_were_trained_are_shrunk_too(copied, tmp_path):
+    base = save_tiny_model(tmp_path / "base", "llama", tie_word_embeddings=True)
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=copied)
+    tuned = nudged(base, tmp_path / "tuned", config)
+    if not copied:
+        model = load(base, tuned)
+        model.get_input_embeddings().weight.data += 0.1
+        model.save_pretrained(tuned, save_embedding_layers=True)
+    repair(tuned, out="none", scale=0)
+    ids = torch.tensor([[5, 6, 7]])
+    start, moved, back = (
+        load(base, f)(input_ids=ids).logits for f in (base, tuned, tmp_path / "none")
+    )
+    assert (moved - start).abs().max() > 0.1
+    torch.testing.assert_close(back, start)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
+def test_a_whole_models_update_moves_into_a_lora_without_changing_it(family, tmp_path):
+    shape = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    shape = shape | {"num_key_value_heads": 2} if family != "gpt2" else {}
+    base, tuned = (save_tiny_model(tmp_path / f"m{n}", family, seed=n, **shape) for n in (0, 1))
+    resources = RunResources(base_files(str(base)), Inputs({}, {}), "cpu")
+    [found], ids = find_checkpoints(resources, [str(tuned)]), torch.tensor([[5, 6, 7]])
+    with Scaled(resources, tmp_path / "base.pt").open(found, trains=True) as learner:
+        assert all(weight.any() for weight in learner.adapter.parameters().values())
+        torch.testing.assert_close(
+            learner.model.network(ids).logits, load(base, tuned)(ids).logits, atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize(
+    ("lost", "gained", "kept"), [(4, 0, True), (8, 0, False), (24, 16, True), (34, 16, False)]
+)
+def test_noise_excuses_a_small_loss_and_never_a_large_one(lost, gained, kept):
+    before = np.array([1.0] * 84 + [0.0] * 16)
+    after = np.array([0.0] * lost + [1.0] * (84 - lost + gained) + [0.0] * (16 - gained))
+    assert TaskResult.of("t", "accuracy", np.zeros(100), before, after).is_kept == kept
+    assert not TaskResult.of("t", "accuracy", np.full(100, 0.8), before, after).is_kept
 
 
 def test_dora_at_scale_zero_is_the_base(base, tmp_path):
@@ -204,15 +254,15 @@ def test_a_model_that_is_not_mended_exits_with_3_and_its_card_says_so(cli, ruine
     assert lost.problems == ["mood fell from 1.00 to 0.00"]
 
 
-def test_the_mildest_repair_that_works_is_the_one_that_is_made(base, tmp_path):
-    config = LoraConfig(target_modules="all-linear")
-    said = [{"prompt": text, "completion": "never said"} for text, _ in chats(40)]
-    task = write_rows(tmp_path / "task.jsonl", said)
-    intact = repair(nudged(base, tmp_path / "slight", config, 0.01), task, "same")
+def test_the_mildest_repair_that_works_is_the_one_that_is_made(base, ruined, task, tmp_path):
+    repair(ruined, task, "sound")
+    intact = repair("sound", task, "same")
     assert (intact.mended, intact.scale, intact.steps) == (True, 1, 0)
-    moved = repair(nudged(base, tmp_path / "moved", config, 0.13), task, "shrunk")
-    assert moved.before.drift[0].kl.value > 0.1
-    assert (moved.mended, moved.steps, moved.scale < 1) == (True, 0, True)
+    weights = load_file(file := tmp_path / "sound/adapter_model.safetensors")
+    save_file({key: (2.5 if "lora_B" in key else 1) * w for key, w in weights.items()}, file)
+    overdone = repair("sound", task, "shrunk")
+    assert overdone.before.drift[0].kl.value > 0.1
+    assert (overdone.mended, overdone.scale, overdone.steps) == (True, 0.4, 0)
 
 
 def test_prompts_that_are_like_general_ones_call_for_a_system_prompt(cli, ruined, task, tmp_path):
@@ -279,6 +329,8 @@ def test_what_cannot_be_repaired_is_refused_before_anything_is_written(
     base, ruined, task, tmp_path
 ):
     few = write_rows(tmp_path / "few.jsonl", [{"prompt": "a", "completion": "b"}] * 20)
+    texts = [{"text": f"user: {p}<eos>assistant: {a}<eos>"} for p, a in chats(40)]
+    templated = write_rows(tmp_path / "templated.jsonl", texts)
     shutil.copytree(ruined, tmp_path / "taken")
     nudged(base, tmp_path / "ia3", IA3Config())
     nudged(base, tmp_path / "pissa", LoraConfig(init_lora_weights="pissa"))
@@ -290,6 +342,8 @@ def test_what_cannot_be_repaired_is_refused_before_anything_is_written(
         ((ruined, task), {"scale": 1.5}, "from 0 to 1"),
         ((ruined, task), {"scale": float("nan")}, "from 0 to 1"),
         ((ruined, task), {"scale": 0.5, "prompts": task}, "no effect with --scale"),
+        ((ruined, templated), {}, "in a chat template already"),
+        ((ruined, task), {"data_dir": "."}, "except on a run's stage"),
         ((ruined, few), {}, "too few different prompts"),
         ((ruined, "absent.jsonl"), {}, "absent.jsonl"),
         (("ia3", task), {}, "Merge it into its base"),

@@ -1,6 +1,7 @@
 """What a repair trains on, and what it holds out."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -8,8 +9,9 @@ from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.suite import drift_prompts
 from curlora.suite.checks import CHECKS
 from curlora.suite.holding_out import held_out_jobs, training_prompts
+from curlora.suite.likeness import nearest_first
 from curlora.suite.pool import general_prompts
-from tests.support import tiny_tokenizer, write_rows
+from tests.support import TEMPLATE, task_rows, tiny_tokenizer, write_rows
 
 
 def phrases(examples):
@@ -56,3 +58,47 @@ def test_no_held_out_prompt_is_trained_on(tmp_path):
         [job] = held_out_jobs(files, tokenizer)
         assert (len(job.train), len(job.eval)) == sizes
         assert not {row.texts for row in job.train.examples} & {r.texts for r in job.eval.examples}
+
+
+@pytest.mark.parametrize(
+    ("file", "row", "template", "kind"),
+    [
+        ("a.jsonl", lambda n: {"prompt": f"say {n} " * 50}, TEMPLATE, "generation"),
+        ("a.jsonl", lambda n: {"prompt": f"please say {n} for me"}, None, "generation"),
+        ("a.jsonl", lambda n: {"text": f"please say {n} for me"}, TEMPLATE, "generation"),
+        ("a.jsonl", lambda n: {"text": f"say {n}\n### Response: {n}"}, TEMPLATE, "text"),
+        ("a.jsonl", lambda n: {"text": f"say {n} " * 50}, TEMPLATE, "text"),
+        ("a.txt", lambda n: f"please say {n} for me", TEMPLATE, "generation"),
+        ("a.txt", lambda n: f"please say {n} for me\n", None, "text"),
+    ],
+)
+def test_a_file_without_answers_is_prompts_or_prose_and_a_notice_says_which(
+    file, row, template, kind, tmp_path
+):
+    tokenizer, rows = tiny_tokenizer(), list(map(row, range(40)))
+    tokenizer.chat_template = template
+    if file == "a.txt":
+        (tmp_path / file).write_text("\n".join(rows))
+    else:
+        write_rows(tmp_path / file, rows)
+    [job] = held_out_jobs([tmp_path / file], ModelTokenizer(tokenizer))
+    assert job.task.format == kind
+    assert ("text to continue" if kind == "text" else "as prompts alone") in " ".join(job.notices)
+
+
+def test_a_class_that_the_test_file_lacks_is_still_an_option(tmp_path):
+    rows = task_rows("thing", 60)
+    train = write_rows(tmp_path / "job-train.jsonl", rows[:40])
+    test = [row for row in rows[40:] if row["label"] != rows[0]["label"]]
+    files = [train, write_rows(tmp_path / "job-test.jsonl", test)]
+    [job] = held_out_jobs(files, ModelTokenizer(tiny_tokenizer()))
+    assert set(job.classes) == {row["label"] for row in rows}
+    assert not any(row.label for row in job.train.examples)
+
+
+def test_the_prompts_nearest_a_task_come_early():
+    pool = general_prompts(is_chat=True)
+    task = [replace(pool[0], texts=(f"Write code in Python to add {n}.",)) for n in range(50)]
+    ordered = nearest_first(pool, [task])
+    assert sorted(ordered, key=lambda example: int(example.id)) == pool
+    assert all("python" in example.texts[-1].lower() for example in ordered[:8:2])

@@ -1,7 +1,7 @@
 """Work out what a fine-tune changed: the results of `curlora diff`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -103,6 +103,11 @@ class DiffFinding(BaseModel):
     message: str
     examples: list[Answers] = []
 
+    @classmethod
+    def of(cls, found: Finding, examples: Sequence[Answers] = ()) -> "DiffFinding":
+        shown = list(examples[:_EXAMPLES])
+        return cls(code=found.code, model=found.method, message=found.message, examples=shown)
+
 
 class ModelDiff(BaseModel):
     """One fine-tune, or one checkpoint, against the base model.
@@ -166,7 +171,9 @@ def compute_diff(study: Study) -> Diff:
         own = list(_findings(info, run, stage, model))
         is_whole = all(item in measured for item in run.info.stages[stage - 1].items)
         if problem := run.info.stages[stage - 1].problem:
-            own.append(_finding(make_finding("diverged", f"{problem}.", model.name, None, False)))
+            own.append(
+                DiffFinding.of(make_finding("diverged", f"{problem}.", model.name, None, False))
+            )
         largest = max((each.kl.value for each in drift), default=0)
         if (
             largest > FAR_DRIFT
@@ -178,7 +185,7 @@ def compute_diff(study: Study) -> Diff:
             model.status = "moved" if largest > SLIGHT_DRIFT else "intact"
         diff.models.append(model)
         diff.findings += own
-    diff.findings += map(_finding, study.manifest.findings)
+    diff.findings += map(DiffFinding.of, study.manifest.findings)
     _compare_copies(diff, info, run)
     diff.recommended = _recommended(diff, info)
     return diff
@@ -277,7 +284,7 @@ def _findings(
     info: DiffInfo, run: Trajectory, stage: int, model: ModelDiff
 ) -> Iterator[DiffFinding]:
     def finding(code: str, evidence: str, examples: list[Answers]) -> DiffFinding:
-        return _finding(make_finding(code, f"{model.name}: {evidence}", model.name), examples)
+        return DiffFinding.of(make_finding(code, f"{model.name}: {evidence}", model.name), examples)
 
     for source in info.sources:
         base, own = (run.evaluations[number].drift.get(source.name) for number in (0, stage))
@@ -352,11 +359,6 @@ def _endings(run: Trajectory, stage: int, model: ModelDiff) -> Iterator[_Found]:
         yield from _lengths(base.measures["tokens"], own.measures["tokens"], answers)
 
 
-def _finding(found: Finding, examples: list[Answers] | None = None) -> DiffFinding:
-    shown = (examples or [])[:_EXAMPLES]
-    return DiffFinding(code=found.code, model=found.method, message=found.message, examples=shown)
-
-
 def _compare_copies(diff: Diff, info: DiffInfo, run: Trajectory) -> None:
     """Say whether each whole model does what the nearest of the adapters beside it does."""
     by_name = {run.stage_name(n): run.evaluations[n].drift for n in range(1, run.last + 1)}
@@ -382,7 +384,9 @@ def _compare_copies(diff: Diff, info: DiffInfo, run: Trajectory) -> None:
             diff.notes.append(f"Merging did not change {nearest}: beside {name}, {evidence}")
         else:
             diff.findings.append(
-                _finding(make_finding("merge-differs", f"{name} and {nearest}: {evidence}", name))
+                DiffFinding.of(
+                    make_finding("merge-differs", f"{name} and {nearest}: {evidence}", name)
+                )
             )
 
 

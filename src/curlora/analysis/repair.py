@@ -9,10 +9,11 @@ from curlora.analysis.diff import FAR_DRIFT, SLIGHT_DRIFT, DiffFinding, ModelDif
 from curlora.analysis.wording import join_words, make_finding
 from curlora.data.examples import Example
 from curlora.suite import drift_prompts
+from curlora.suite.likeness import likeness
 
 KEPT = 0.95
 """The share of a task's gain that a repair must keep."""
-_TIMES_LOWER = 20
+_LEAST_KEPT, _TIMES_LOWER = 0.85, 20
 _ALIKE = 0.15  # Dolly and TruthfulQA give 0.35; Banking77 0.13; SST-2 and GSM8K under 0.04
 _COMPARED = 300
 
@@ -68,9 +69,11 @@ class TaskResult(BaseModel):
 
     @property
     def is_kept(self) -> bool:
-        """On a few dozen rows, one or two decide 5%, so a standard error is allowed."""
-        allowed = (1 - KEPT) * max(0.0, self.before - self.base) + self.standard_error
-        return self.before - self.after <= allowed + 1e-6
+        """On a few dozen rows, one or two decide 5%, so a standard error is allowed, to a limit."""
+        gain, fall = self.before - self.base, self.before - self.after - 1e-6
+        if self.gain_kept is None:
+            return fall <= self.standard_error
+        return fall <= min((1 - KEPT) * gain + self.standard_error, (1 - _LEAST_KEPT) * gain)
 
 
 class Repair(BaseModel):
@@ -137,29 +140,11 @@ def alike_finding(
     task: str, prompts: Sequence[Example], general: Sequence[Example], is_chat: bool
 ) -> DiffFinding | None:
     """Say so if a task's prompts cannot be told from general ones, which no repair can mend."""
-    if (share := taken_for_task(prompts, general, is_chat)) <= _ALIKE:
+    others = [example for _, example in drift_prompts(is_chat)]
+    if (share := (likeness(prompts, general[:_COMPARED], others) > 0).mean()) <= _ALIKE:
         return None
     evidence = (
         f"{task}: its prompts cannot be told from general ones. A classifier that was fitted to "
         f"tell them apart takes {share:.0%} of other general prompts for the task's."
     )
-    found = make_finding("prompts-alike", evidence)
-    return DiffFinding(code=found.code, model=None, message=found.message)
-
-
-def taken_for_task(prompts: Sequence[Example], general: Sequence[Example], is_chat: bool) -> float:
-    """Fit a classifier to a task's and to general prompts, and try it on those of `diff`."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.pipeline import make_pipeline
-
-    def texts(examples: Sequence[Example]) -> list[str]:
-        return ["\n".join(["", *e.texts, e.details])[:2000] for e in examples[:_COMPARED]]
-
-    own, others = texts(prompts), texts(general)
-    classifier = make_pipeline(
-        TfidfVectorizer(analyzer="char", ngram_range=(1, 4), sublinear_tf=True, lowercase=False),
-        LogisticRegression(C=10, class_weight="balanced"),
-    )
-    classifier.fit(own + others, [1] * len(own) + [0] * len(others))
-    return float(classifier.predict(texts([e for _, e in drift_prompts(is_chat)])).mean())
+    return DiffFinding.of(make_finding("prompts-alike", evidence))

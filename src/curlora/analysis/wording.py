@@ -21,6 +21,8 @@ REMEDIES = {
     "tokenizer-differs": "Both were measured with the base's, so no new token was shown.",
     "end-token-differs": "A server may not stop it where it should. Correct `eos_token_id` in its "
     "generation_config.json.",
+    "chats-not-repaired": "Only plain text was repaired and checked. To keep general chats, "
+    "fine-tune a model that can chat already, or mix such chats into the training rows.",
     "prompts-alike": "No model can do the task on those and not on the rest. The cure is a system "
     "prompt: put one before each of the task's prompts, fine-tune again, and send it when the task "
     "is wanted.",

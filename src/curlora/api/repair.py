@@ -1,5 +1,6 @@
 """`curlora.repair`: mend a fine-tune, and check that it is mended."""
 
+import os
 from collections.abc import Sequence
 from os import PathLike, fspath
 from pathlib import Path
@@ -63,7 +64,11 @@ def repair(
             )
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise InputError(f"--out {out}: is there already. Give a new or empty folder.")
+    if target.resolve() == Path.cwd() or os.path.ismount(target):
+        raise InputError(f"--out {out}: cannot be replaced whole. Give a new folder inside it.")
     is_stage = (Path(name).expanduser() / STAGE_WEIGHTS).is_file()
+    if data_dir and not is_stage:
+        raise InputError("--data-dir has no effect, except on a run's stage. Remove it.")
     if not (files or is_stage or scale is not None):
         raise InputError(
             "--task is needed: give the file that it was tuned on, so that what it learned is kept."
@@ -92,6 +97,10 @@ def _last_saved(name: str, progress: Progress) -> str:
         stages = sorted(folder.glob(f"runs/*/stage-*/{STAGE_WEIGHTS}"))
         example = f", such as {stages[-1].parent}" if stages else ""
         raise InputError(f"{name}: is a run folder. Give one of its stages{example}.")
+    if (folder / "stage.json").exists() and not has_weights(folder):
+        raise InputError(
+            f"{name}: its weights were not kept. Give the last stage, or see `keep_weights`."
+        )
     if has_weights(folder) or not (steps := saved_steps(folder)):
         return name
     progress.say(f"{name}: has no final weights, so {steps[-1].name} is repaired.")

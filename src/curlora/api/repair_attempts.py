@@ -1,5 +1,6 @@
 """Try the mildest repair first, check what was written, and go on until a model is mended."""
 
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -43,7 +44,7 @@ def run_attempts(
     rows = [(j.teacher.digest, j.data.train.digest, j.data.eval.digest) for j in source.jobs]
     resources, asked = source.resources, [prompt.texts for prompt in prompts]
     key = digest(resources.identity.key, source.tuned.digest, rows, asked, scale)
-    unfinished = out.resolve().with_name(f".{out.resolve().name}.unfinished")
+    unfinished = (target := out.resolve()).with_name(f".{target.name}.unfinished")
     models, work = Scaled(resources, unfinished / key / "base.pt"), unfinished / key
     with _plain_errors(source):
         repairer = Repairer(
@@ -59,9 +60,9 @@ def run_attempts(
                 folder / "README.md", repair_card(result, source.resources.files, folder)
             )
             with storing(out):
-                if out.exists():
-                    out.resolve().rmdir()
-                folder.rename(out.resolve())
+                if target.exists():
+                    target.rmdir()
+                folder.rename(target)
     shutil.rmtree(unfinished, ignore_errors=True)
     return result
 
@@ -124,7 +125,7 @@ class _Attempts:
         self, name: str, scale: float, opened: Callable[[], AbstractContextManager[Learner]]
     ) -> Path:
         """Write an attempt, unless it was written before the repair was stopped."""
-        if not (folder := self.repairer.work / name / self.out.resolve().name).exists():
+        if not (folder := self.repairer.work / name / "repaired").exists():
             with opened() as learner, whole_or_not_at_all(folder) as scratch:
                 self.source.write(learner, scale, scratch)
         return folder
@@ -137,6 +138,12 @@ class _Attempts:
         tasks, found = self.repairer.scores(self._read(folder)), self._diff(folder)
         (before, after), general = found.models, self.repairer.prompts
         findings = [finding for finding in found.findings if finding.model in (None, after.name)]
+        title, after.name = after.name, self.out.resolve().name
+        for finding in findings:
+            said = finding.message.replace(str(folder), str(self.out))
+            finding.message = re.sub(f"^{re.escape(title)}:", lambda _: f"{after.name}:", said)
+            finding.model = finding.model and after.name
+        findings += self.source.findings
         problems = [*model_problems(after, findings), *task_problems(tasks)]
         for data in (job.data for job in self.source.jobs if steps and problems):
             if not data.task.spec.has_head:

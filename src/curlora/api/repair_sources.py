@@ -7,6 +7,8 @@ from random import Random
 
 import torch
 
+from curlora.analysis.diff import DiffFinding
+from curlora.analysis.wording import make_finding
 from curlora.api.diff import as_asked
 from curlora.config import TrainingConfig, load_experiment
 from curlora.data.checkpoints import base_files, local_folder, recorded_base
@@ -28,6 +30,7 @@ from curlora.runner.external import Checkpoint, find_checkpoints
 from curlora.runner.repairing import Job
 from curlora.runner.resources import RunResources
 from curlora.runner.scaled import require_scalable
+from curlora.runner.snapshots import Snapshot
 from curlora.runner.stored import Stored
 from curlora.store.folder import RunFolder
 from curlora.store.stored_tasks import StoredTaskLoader
@@ -47,6 +50,7 @@ class Source:
         is_chat: Whether the base has a chat template of its own.
         jobs: The tasks that it must keep.
         write: Given a learner, the scale of its update and a folder, writes a model of its kind.
+        findings: What the result must be read with.
     """
 
     name: str
@@ -55,6 +59,7 @@ class Source:
     is_chat: bool
     jobs: list[Job]
     write: Callable[[Learner, float, Path], None]
+    findings: Sequence[DiffFinding] = ()
 
 
 def from_elsewhere(
@@ -71,7 +76,12 @@ def from_elsewhere(
     resources = RunResources(files, Inputs({}, {}), device, template)
     [tuned] = find_checkpoints(resources, [name])
     require_scalable(tuned)
-    weights, limit = tuned.weights, files.max_length
+    weights, loaded = tuned.weights, resources.model.network.config
+    if isinstance(weights, ModelFiles) and weights.config.get("model_type") != loaded.model_type:
+        raise InputError(
+            f"{name}: is a {weights.config.get('model_type')}, and would be written as a "
+            f"{loaded.model_type}, without any parts for images. Repair its adapter instead."
+        )
     if isinstance(weights, ModelFiles) and saved_dtype(weights) != torch.bfloat16:
         resources.free_model()
         resources.dtype = "float32"  # or a GPU's bfloat16 would round the weights that are written
@@ -82,11 +92,11 @@ def from_elsewhere(
         else:
             write_like_adapter(learner, local_folder(name), scale, folder)
 
-    jobs = []
-    for data in found:
-        room = min(data.task.training.max_length, limit or data.task.training.max_length)
-        jobs.append(Job(data, data.task.training.model_copy(update={"max_length": room}), tuned))
-    return Source(name, tuned, resources, is_chat, jobs, write)
+    jobs, findings = [Job(data, data.task.training, tuned) for data in found], []
+    if template:
+        evidence = "The base model has no chat template, so it cannot teach general chats."
+        findings.append(DiffFinding.of(make_finding("chats-not-repaired", evidence)))
+    return Source(name, tuned, resources, is_chat, jobs, write, findings)
 
 
 def from_stage(
@@ -95,12 +105,20 @@ def from_stage(
     """Open a stage with the tasks trained by then, each taught by the stage that trained it."""
     folder, stored, number = _find_stage(path, base, device)
     run, data_dir = stored.run, resolve_data_dir(data_dir)
-    experiment = load_experiment(folder.path / "experiment.yaml")
+    experiment = load_experiment(folder.path / "experiment.yaml", overrides={"perplexity": []})
     loader = StoredTaskLoader(folder, stored.manifest, experiment, data_dir)
     tasks = load_inputs(experiment, data_dir, loader).tasks
-    resources = RunResources(stored.model_files, Inputs({}, {}), device)
+    try:
+        resources = RunResources(stored.model_files, Inputs({}, {}), device)
+    except InputError as error:
+        raise InputError(str(error).replace("--model", "--base")) from None
     [tuned] = find_checkpoints(resources, [str(path)])
     require_scalable(tuned)
+    if "start_from" in run.settings and _replaces_embeddings(resources, tuned):
+        raise InputError(
+            f"{path}: its adapter also replaces the embeddings. Write it with `curlora export "
+            "--format merged`, and repair that."
+        )
     jobs, trained = [], {task.name: task.train for task in stored.manifest.tasks}
     for stage in folder.stages(run)[1 : number + 1]:
         teacher = tuned
@@ -129,6 +147,12 @@ def from_stage(
         jobs,
         lambda learner, _, out: write_like_stage(learner, stored, out),
     )
+
+
+def _replaces_embeddings(resources: RunResources, stage: Checkpoint) -> bool:
+    assert isinstance(stage.weights, Snapshot)
+    with resources.restored(stage.weights) as learner:
+        return getattr(learner.adapter, "replaces_embeddings", False)
 
 
 def _find_stage(path: Path, base: str | None, device: str) -> tuple[RunFolder, Stored, int]:

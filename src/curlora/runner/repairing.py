@@ -13,7 +13,8 @@ import torch
 
 from curlora.analysis.repair import TaskResult
 from curlora.config import TrainingConfig
-from curlora.data.examples import Example, TaskData
+from curlora.data.examples import Example, Split, TaskData
+from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.errors import InputError
 from curlora.model.language_model import Dropout
 from curlora.model.learner import Learner
@@ -23,7 +24,9 @@ from curlora.runner.external import BASE_TITLE, Checkpoint
 from curlora.runner.scaled import UPDATE, Scaled
 from curlora.runner.snapshots import Snapshot
 from curlora.runner.trained import deferred_interrupts
+from curlora.store.types import Predictions
 from curlora.suite.holding_out import lacks_answers, with_answers
+from curlora.suite.likeness import nearest_first
 from curlora.tasks.base import Task
 from curlora.tasks.metrics import metric_name
 from curlora.training.lessons import (
@@ -36,10 +39,10 @@ from curlora.training.lessons import (
 )
 from curlora.training.two_teachers import Taught, TwoTeachers
 
-START_SCALE = 0.6
+START_SCALE = 0.7
 _SCALES = (0.4, 0.55, 0.7, 0.85)
-_STEPS, _TASK_ROWS, _GENERAL_ROWS, _ANSWER_TOKENS = 32, 4, 8, 10
-_RELATIVE_RATE = 0.1
+_STEPS, _TASK_ROWS, _GENERAL_ROWS, _ANSWER_TOKENS = 32, 6, 7, 8
+_RELATIVE_RATE = 0.12
 _PROBED, _CHECKPOINT_SECONDS = 32, 30
 
 
@@ -60,7 +63,7 @@ class Repairer:
         models: Opens the base model and its fine-tunes.
         tuned: The fine-tune.
         jobs: Its tasks.
-        prompts: General prompts, in the order to use them.
+        prompts: General prompts, shuffled.
         is_chat: Whether those are put in the chat template.
         work: A folder that belongs to this repair alone.
         progress: Shows what is being done.
@@ -75,16 +78,23 @@ class Repairer:
     progress: Progress
 
     def __post_init__(self) -> None:
-        resources = self.models.resources
-        self.general = general_task(self.prompts, resources.tokenizer, _ANSWER_TOKENS, self.is_chat)
-        self.tasks = [self._task(job.data, job.training) for job in self.jobs]
-        self.steps = _STEPS * (1 + len(self.jobs)) // 2
-        if left := len(self.prompts) - len(self.general.data.eval):
+        own, jobs = self.models.resources.tokenizer, self.jobs
+        arguments = own.template_arguments | {"enable_thinking": False}  # as `diff` asks
+        tokenizer = ModelTokenizer(own.pretrained, own.max_length, own.end_tokens, arguments)
+        in_words = [job.data.train.examples for job in jobs if not job.data.task.spec.has_head]
+        prompts = nearest_first(self.prompts, in_words)
+        self.general = general_task(prompts, tokenizer, _ANSWER_TOKENS, self.is_chat)
+        if left := len(prompts) - len(self.general.data.eval):
             self.progress.say(
                 f"{left} general prompts are left out, as the model cannot take them."
             )
-        for task in self.tasks:
-            for notice in () if lacks_answers(task.data) else task.validate(resources.model):
+        self.tasks = [self._task(job.data, job.training) for job in jobs]
+        # Each task after the first adds half as many steps again.
+        self._steps_each = _STEPS * (1 + len(jobs)) // (2 * len(jobs) or 1)
+        self.steps = self._steps_each * len(jobs)
+        for job in (job for job in jobs if not lacks_answers(job.data)):
+            held_out = self._task(replace(job.data, train=Split([])), job.training)
+            for notice in held_out.validate(self.models.resources.model):
                 self.progress.say(notice)
 
     def mildest_scale(self, aim: float) -> float | None:
@@ -122,43 +132,54 @@ class Repairer:
 
     def scores(self, repaired: Checkpoint) -> list[TaskResult]:
         """Score a model on each task's held-out rows, beside the base and the fine-tune."""
-        before = self._before
-        base = self._base_scores
-        after = self._scores_of(repaired)
+        (base, before), after = self._references, self._scores_of(repaired)
         return [
             TaskResult.of(task.name, metric_name(task.data.task), *scores)
             for task, *scores in zip(self.tasks, base, before, after, strict=True)
         ]
 
     @cached_property
-    def _before(self) -> list[np.ndarray]:
-        for number, task in enumerate(self.tasks):
-            if lacks_answers(task.data):
-                with self.models.open(self.tuned) as learner:
-                    answers = task.predict(learner, task.data.eval).predictions
-                self.tasks[number] = self._task(with_answers(task.data, answers), task.training)
-        return self._scores_of(self.tuned)
-
-    @cached_property
-    def _base_scores(self) -> list[np.ndarray]:
-        return [
-            _commonest_class(task)
-            if task.data.task.spec.has_head
-            else self._score(self._base(), task)
-            for task in self.tasks
+    def _references(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The base's and the fine-tune's scores, by its own answers where labels show no gain."""
+        self._take_answers([n for n, task in enumerate(self.tasks) if lacks_answers(task.data)])
+        before, base = self._scores_of(self.tuned), list(map(self._base_score, self.tasks))
+        flat = [
+            number
+            for number, task in enumerate(self.tasks)
+            if task.data.task.writes_answers and before[number].mean() <= base[number].mean()
         ]
+        if not flat:
+            return base, before
+        for number in flat:
+            self.progress.say(
+                f"{self.tasks[number].name}: the fine-tune scores no better than the base, so its "
+                "own answers count as right."
+            )
+        self._take_answers(flat)
+        return list(map(self._base_score, self.tasks)), self._scores_of(self.tuned)
+
+    def _take_answers(self, numbers: list[int]) -> None:
+        for number in numbers:
+            task = self.tasks[number]
+            [answers] = (each.predictions for each in self._predictions(self.tuned, [task]))
+            self.tasks[number] = self._task(with_answers(task.data, answers), task.training)
+
+    def _base_score(self, task: Task) -> np.ndarray:
+        has_head = task.data.task.spec.has_head
+        return _commonest_class(task) if has_head else self._predict(self._base(), task).scores
 
     def _scores_of(self, model: Checkpoint) -> list[np.ndarray]:
-        if not self.tasks:
-            return []
+        return [each.scores for each in self._predictions(model, self.tasks)] if self.tasks else []
+
+    def _predictions(self, model: Checkpoint, tasks: Sequence[Task]) -> list[Predictions]:
         with self.models.open(model) as learner:
             learner.title = model.title
-            return [self._score(learner, task) for task in self.tasks]
+            return [self._predict(learner, task) for task in tasks]
 
-    def _score(self, learner: Learner, task: Task) -> np.ndarray:
+    def _predict(self, learner: Learner, task: Task) -> Predictions:
         title = f"{learner.title}: score {task.name}"
         with self.progress.activity(title, len(task.data.eval)) as advance:
-            return task.predict(learner, task.data.eval, advance).scores
+            return task.predict(learner, task.data.eval, advance)
 
     def _base(self) -> Learner:
         return replace(Learner.of(self.models.resources.model), title=BASE_TITLE)
@@ -182,7 +203,7 @@ class Repairer:
 
     def _task_lessons(self, number: int, turn: int) -> list[Lesson]:
         task, teacher = self.tasks[number], self.jobs[number].teacher
-        count = -(-self.steps // len(self.jobs)) * _TASK_ROWS
+        count = self._steps_each * _TASK_ROWS
         rows = _turn_of(task.data.train.examples, turn, count)[: len(task.data.train)]
 
         def record() -> list[Lesson]:

@@ -5,17 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from peft import LoraConfig, PeftConfig
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
-from curlora.methods.adapters.low_rank import LoRA
+from curlora.methods.adapters.peft_adapter import PeftAdapter
 from curlora.methods.adapters.saved import acts_in_forward, changes_base
-from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
-from curlora.model.tensors import seeded
+from curlora.model.tensors import Tensors, seeded
 from curlora.runner.external import Checkpoint
 from curlora.runner.resources import RunResources
 from curlora.runner.snapshots import Snapshot
@@ -24,6 +26,7 @@ from curlora.store.files import storing
 UPDATE = re.compile(r"\.(lora_B|lora_embedding_A|curlora_U)\b")
 """Matches the factors that start at zero. The update is linear in them."""
 _LOW_RANK = re.compile(r"\.(lora_|curlora_U)")
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.\w+)")
 _RANK = 16
 
 
@@ -66,8 +69,10 @@ class Scaled:
         """Give base + `factor` x (tuned - base). If it `trains`, a whole model gets a LoRA."""
         if not is_whole(tuned):
             assert isinstance(tuned.weights, Snapshot)
+            weights = self.resources.model.network.named_parameters(remove_duplicate=False)
+            base = {name: weight.data for name, weight in weights}
             with self.resources.restored(tuned.weights) as learner:
-                _shrink_adapter(learner, factor)
+                _shrink_adapter(learner.model.network, base, factor)
                 yield learner
             return
         base = self._base_weights() if trains or factor != 1 else {}
@@ -78,7 +83,7 @@ class Scaled:
                     _shrink(weight, base[name], factor)
         del whole  # a stage's adapter holds a copy of the base
         if trains:
-            learner.adapter = _update_as_lora(learner.model, base)
+            learner.adapter = _UpdateAsLoRA(learner.model, {"base": base}, seed=0)
         yield learner
 
     @contextmanager
@@ -91,7 +96,7 @@ class Scaled:
             with resources.restored(tuned.weights) as learner:
                 yield learner
 
-    def _base_weights(self) -> dict[str, Tensor]:
+    def _base_weights(self) -> Tensors:
         if not self.base_file.exists():
             unfinished = self.base_file.with_suffix(".unfinished")
             with storing(self.base_file):
@@ -99,41 +104,58 @@ class Scaled:
                 with unfinished.open("wb") as file:
                     torch.save(self.resources.model.network.state_dict(), file)
                 unfinished.replace(self.base_file)
-        weights: dict[str, Tensor] = torch.load(self.base_file, "cpu", mmap=True, weights_only=True)
+        weights: Tensors = torch.load(self.base_file, "cpu", mmap=True, weights_only=True)
         return weights
 
 
 @torch.no_grad()
-def _shrink_adapter(learner: Learner, factor: float) -> None:
-    """Scale the low-rank update and any copies of whole layers, and let only the former train."""
-    weights = dict(learner.model.network.named_parameters())
-    for name, weight in weights.items():
-        original = re.sub(r"\.modules_to_save\.\w+", ".original_module", name)
+def _shrink_adapter(network: nn.Module, base: Tensors, factor: float) -> None:
+    """Scale the low-rank update and any copies of the base's weights. Only the former trains."""
+    for name, weight in network.named_parameters():
+        weight.requires_grad_(bool(_LOW_RANK.search(name)))
+        if factor == 1:
+            continue
+        layer, _, part = name.rpartition(".")[0].rpartition(".")
+        original = base.get(_WRAPPERS.sub("", name))
         if UPDATE.search(name):
             weight.mul_(factor)
-        elif original != name and factor != 1:
-            _shrink(weight, weights[original], factor)
-        elif "lora_magnitude_vector" in name and factor != 1:
-            layer = learner.model.network.get_submodule(name.partition(".lora_magnitude")[0])
-            _shrink(weight, _row_norms(layer), factor)
-        weight.requires_grad_(bool(_LOW_RANK.search(name)))
+        elif original is not None and original.data_ptr() != weight.data_ptr():
+            _shrink(weight, original, factor)
+        elif ".lora_magnitude_vector." in name:
+            _shrink(weight, _row_norms(network.get_submodule(layer.rpartition(".")[0])), factor)
+        elif part == "trainable_tokens_delta":
+            rows = base[_WRAPPERS.sub("", f"{layer}.weight")]
+            tokens: Any = network.get_submodule(layer).token_indices
+            for own, token in zip(weight, tokens["default"], strict=True):
+                if token < len(rows):
+                    _shrink(own, rows[token], factor)
 
 
-@torch.no_grad()
-def _update_as_lora(model: LanguageModel, base: dict[str, Tensor]) -> LoRA:
-    """Move the main directions of each layer's update into a new LoRA, which can then undo them."""
-    rank = min(_RANK, model.width // 4)
-    options = {"rank": rank, "alpha": 1.0, "target_modules": "all-linear", "init": "peft"}
-    adapter = LoRA(model, options, seed=0)
-    for name, layer in adapter.layers.items():
-        weight = layer.get_base_layer().weight
-        update = weight.float() - base[f"{name}.weight"].to(weight.device)
-        with seeded(0, weight.device):
-            u, s, v = torch.svd_lowrank(update.T if layer.fan_in_fan_out else update, rank)
-        layer.lora_A["default"].weight.copy_(v.T)
-        layer.lora_B["default"].weight.copy_(u * s)
-        weight.copy_(weight.float() - layer.get_delta_weight("default"))
-    return adapter
+class _UpdateAsLoRA(PeftAdapter):
+    """A new LoRA that takes over the main directions of each linear layer's update from `base`."""
+
+    def config(self) -> PeftConfig:
+        network, rank = self.model.network, min(_RANK, self.model.width // 4)
+        layers = [
+            name
+            for name, layer in network.named_modules()
+            if type(layer) in (nn.Linear, Conv1D)
+            and layer is not network.get_output_embeddings()
+            and min(layer.get_parameter("weight").shape) >= rank
+        ]
+        is_conv = any(isinstance(layer, Conv1D) for layer in network.modules())
+        return LoraConfig(r=rank, lora_alpha=rank, target_modules=layers, fan_in_fan_out=is_conv)
+
+    @torch.no_grad()
+    def _initialise(self, name: str) -> None:
+        for path, layer in self.layers.items():
+            weight, rank = layer.get_base_layer().weight, layer.r[name]
+            update = weight.float() - self.options["base"][f"{path}.weight"].to(weight.device)
+            with seeded(0, weight.device):
+                u, s, v = torch.svd_lowrank(update.T if layer.fan_in_fan_out else update, rank)
+            layer.lora_A[name].weight.copy_(v.T)
+            layer.lora_B[name].weight.copy_(u * s)
+            weight.copy_(weight.float() - layer.get_delta_weight(name))
 
 
 def _row_norms(layer: nn.Module) -> Tensor:

@@ -1,6 +1,8 @@
 """Read what `repair` trains on, and hold out the rows that it is checked on."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -8,8 +10,10 @@ from statistics import fmean
 
 from curlora.config import TaskConfig
 from curlora.data.examples import Example, Split, TaskData, spread
+from curlora.data.guessing.columns import Columns
 from curlora.data.guessing.splits import Part, group_into_tasks
 from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.data.readers.documents import is_plain_text
 from curlora.data.sources import require_path
 from curlora.data.tables import label_key
 from curlora.errors import InputError
@@ -18,6 +22,10 @@ from curlora.suite.choosing import LONG_ANSWER, TASK_ROWS, load_job, mean_words,
 from curlora.suite.pool import general_prompts
 from curlora.suite.tasks import read_prompts
 
+LONGEST_ANSWER = 96
+"""The most tokens of a task's answer that are taught."""
+_PROMPT_NAMES = ("prompt", "instruction", "question", "query", "input")
+_ANSWER_MARK = re.compile(r"(?im)^\W*(response|assistant|answer|output)\W*:|\[/INST\]")
 _FEWEST, _HELD_OUT = 8, 0.25
 _LONG_PROMPT = 60  # words; longer texts without answers are taken for a corpus
 
@@ -49,8 +57,23 @@ def held_out_jobs(files: Sequence[Path], tokenizer: ModelTokenizer) -> list[Task
                 "the very prompts and completions, or chats, that it was trained on."
             )
         notices = (*dict.fromkeys(notice for each in read for notice in each.notices), said)
-        jobs[name] = replace(data, train=Split(left), eval=Split(list(held)), notices=notices)
+        bare = Split([replace(row, label="", answers=()) for row in left])
+        classes = list(dict.fromkeys([*data.classes, *read[0].classes])) if data.classes else []
+        task = _with_room(data.task, max(d.task.training.max_length for d in read), tokenizer)
+        jobs[name] = TaskData(task, classes, bare, Split(list(held)), notices)
     return list(jobs.values())
+
+
+def _with_room(task: TaskConfig, length: int, tokenizer: ModelTokenizer) -> TaskConfig:
+    """Leave room for the longest file's rows, and for answers too long to be scored as written."""
+    room = tokenizer.max_length or max(length, 4 * LONGEST_ANSWER)
+    training = task.training.model_copy(update={"max_length": min(length, room)})
+    longer = (
+        {"max_new_tokens": min(LONGEST_ANSWER, room // 4)}
+        if task.metric == "log_likelihood"
+        else {}
+    )
+    return task.model_copy(update={"training": training} | longer)
 
 
 def lacks_answers(data: TaskData) -> bool:
@@ -62,7 +85,7 @@ def with_answers(data: TaskData, answers: Sequence[str]) -> TaskData:
     rows = [
         replace(r, label=a, answers=(a,)) for r, a in zip(data.eval.examples, answers, strict=True)
     ]
-    how = {"metric": "log_likelihood"} if mean_words(rows) > LONG_ANSWER / 3 else {}
+    how = {"metric": "log_likelihood" if mean_words(rows) > LONG_ANSWER / 3 else "exact_match"}
     return replace(data, task=data.task.model_copy(update=how), eval=Split(rows))
 
 
@@ -82,7 +105,7 @@ def training_prompts(file: Path | None, is_chat: bool) -> tuple[list[Example], l
 
 
 def _prompt(example: Example) -> tuple[str, ...]:
-    return tuple(map(label_key, example.texts))
+    return tuple(map(label_key, (*example.texts, *example.choices, str(example.tools))))
 
 
 def _read(name: str, part: Part, tokenizer: ModelTokenizer) -> TaskData:
@@ -92,23 +115,44 @@ def _read(name: str, part: Part, tokenizer: ModelTokenizer) -> TaskData:
         found = load_job(name, part, tokenizer)
     except InputError as error:
         problem = error
-    if found and (found.task.spec.has_answers or not is_chat):
+    if found and found.task.spec.has_answers:
         return found
-    try:
-        pairs, notices = read_prompts(part.path, is_chat)
-    except InputError:
-        pairs, notices = [], []
-    prompts = [example for _, example in pairs]
-    if found and not (prompts and fmean(len(p.texts[-1].split()) for p in prompts) <= _LONG_PROMPT):
-        return replace(found, notices=(*found.notices, f"{part}: is read as a text to continue."))
+    prompts, notices = found.eval.examples if found else [], list[str]()
+    if not found or is_plain_text(part.path):
+        with suppress(InputError):
+            pairs, notices = read_prompts(part.path, is_chat)
+            prompts = [example for _, example in pairs]
     if not prompts:
         raise problem or InputError(f"--task {part}: has no rows.")
+    texts = [prompt.texts[-1] for prompt in prompts]
+    if is_chat and (token := _special_token_in(texts, tokenizer)):
+        raise InputError(
+            f"--task {part}: its texts hold {token}, so they are in a chat template already. Give "
+            'the rows that they were made from: "messages", or "prompt" and "completion".'
+        )
+    if found and not _are_prompts(part, texts, is_chat):
+        said = f"{part}: is read as text to continue. Prompts go in a column called prompt."
+        return replace(found, notices=(*found.notices, said))
     room = min(1024, tokenizer.max_length or 1024)
     task = TaskConfig.model_validate(
         {"name": name, "format": "generation", "watch": True, "eval": {"path": part.path}}
-        | {"chat": is_chat, "stop": [], "max_new_tokens": min(48, room // 4)}
+        | {"chat": is_chat, "stop": [], "max_new_tokens": min(LONGEST_ANSWER, room // 4)}
         | {"metric": "exact_match", "training": {"max_length": room}}
     )
     why = f" ({problem})" if problem else ""
     said = f"{part}: is read as prompts alone, and the fine-tune's answers count as right.{why}"
     return TaskData(task, [], Split([]), Split(prompts), (*notices, said))
+
+
+def _are_prompts(part: Part, texts: list[str], is_chat: bool) -> bool:
+    if Columns.of(part.table).named(_PROMPT_NAMES):
+        return True
+    has_answers = fmean(bool(_ANSWER_MARK.search(text)) for text in texts) > 0.5
+    return is_chat and not has_answers and fmean(len(t.split()) for t in texts) <= _LONG_PROMPT
+
+
+def _special_token_in(texts: list[str], tokenizer: ModelTokenizer) -> str | None:
+    """Return a special token that a tenth of the texts spell out."""
+    added = tokenizer.raw.get_added_tokens_decoder().values()
+    specials, some = (token.content for token in added if token.special), spread(texts, 200)
+    return next((s for s in specials if fmean(s in text for text in some) > 0.1), None)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from curlora.config import TrainingConfig
-from curlora.data.examples import Example, Split
+from curlora.data.examples import Example, Split, spread
 from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.data.prompts import Prompts
 from curlora.errors import InputError
@@ -24,8 +24,9 @@ from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors, require_finite, retry_on_oom
 from curlora.progress import Advance, ignore
 from curlora.suite.choosing import fits
+from curlora.suite.holding_out import LONGEST_ANSWER
 from curlora.suite.tasks import asking
-from curlora.tasks.base import Row, Task
+from curlora.tasks.base import Row, Task, widest
 from curlora.tasks.checks import CheckTask
 from curlora.tasks.label_words import LabelWordsTask
 from curlora.tasks.prompted import PromptedTask
@@ -34,8 +35,7 @@ TOP = 256
 """How many of the teacher's likeliest outputs are kept at each position."""
 FIRST_TOKEN_SHARE = 0.3
 """An answer's first token decides its form, so it has this share of the loss besides its own."""
-_LONGEST_ANSWER = 96
-_ROWS_AT_ONCE, _LOGITS_AT_ONCE = 64, 1 << 23
+_TOKENS_AT_ONCE, _LOGITS_AT_ONCE = 4096, 1 << 23
 _TINY = 1e-6  # 1 minus a sum of float32 probabilities is only this exact
 
 
@@ -51,7 +51,9 @@ def general_task(
     prompts: Sequence[Example], tokenizer: ModelTokenizer, new_tokens: int, is_chat: bool
 ) -> CheckTask:
     """Make a task of the general prompts that the model has room for, and its template takes."""
-    training = TrainingConfig(max_length=min(512, tokenizer.max_length or 512), strip_text=is_chat)
+    training = TrainingConfig(
+        max_length=min(512, tokenizer.max_length or 512), strip_text=is_chat, eval_batch_size=64
+    )
     encoder = Prompts(asking("general prompts", [], new_tokens, is_chat), training, tokenizer)
     if not (usable := [prompt for prompt in prompts if fits(encoder, prompt)]):
         raise InputError(
@@ -81,16 +83,21 @@ def teach(
         advance: Called with the number of examples that each batch finished.
     """
     lessons: list[Lesson] = []
-    for start in range(0, len(examples), _ROWS_AT_ONCE):
-        some = examples[start : start + _ROWS_AT_ONCE]
+    for batch in task.eval_batches(len(examples)):
+        some = examples[batch]
         if isinstance(task, LabelWordsTask):
             chosen = zip(some, task.predict(teacher, Split([*some])).predictions, strict=True)
             rows = task.encode([replace(example, label=option) for example, option in chosen])
         elif isinstance(task, PromptedTask):
             rows = _answered(teacher, task, some, is_sampled)
         else:
-            rows = task.encode(some)
-        lessons += chain(*retry_on_oom(partial(_record, teacher, task, temperature), rows))
+            rows = [*spread(task.encode(some), len(some))]  # a long text has many windows
+        size, record = (
+            max(1, _TOKENS_AT_ONCE // widest(rows)),
+            partial(_record, teacher, task, temperature),
+        )
+        for start in range(0, len(rows), size):
+            lessons += chain(*retry_on_oom(record, rows[start : start + size]))
         advance(len(some))
     return lessons
 
@@ -164,7 +171,8 @@ def from_tensors(saved: Tensors) -> list[Lesson]:
 def _answered(
     teacher: Learner, task: PromptedTask, examples: Sequence[Example], is_sampled: bool
 ) -> list[Row]:
-    limit, model = min(task.prompts.new_tokens, _LONGEST_ANSWER), teacher.model
+    limit, model = task.prompts.new_tokens, teacher.model
+    limit = limit if isinstance(task, CheckTask) else min(limit, LONGEST_ANSWER)
     ends: Any = task.prompts.dialogue.end_tokens
     write = partial(generate, model, max_new_tokens=limit, end_tokens=ends, is_sampled=is_sampled)
     prompts = list(map(task.question, examples))

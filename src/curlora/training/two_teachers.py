@@ -15,6 +15,8 @@ from curlora.tasks.base import Row, Task
 from curlora.training.lessons import Lesson, lesson_losses
 from curlora.training.trainer import Batch, GradientDescent
 
+_GENERAL_WEIGHT = 0.6
+
 
 class Taught(Task):
     """A task whose training rows are a teacher's lessons, and whose loss is the KL from them."""
@@ -60,10 +62,8 @@ class TwoTeachers(GradientDescent):
         def general_loss(learner: Learner, batch: Batch) -> dict[str, Tensor]:
             own = lessons[batch.step :: self.steps]
             return {
-                "general": WEIGHT * batch.mean_over(own, partial(lesson_losses, learner, general))
+                "general": _GENERAL_WEIGHT
+                * batch.mean_over(own, partial(lesson_losses, learner, general))
             }
 
         super().__init__(learner, tasks, general_loss)
-
-
-WEIGHT = 1.0
