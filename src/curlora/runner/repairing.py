@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import cycle, islice, takewhile
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from curlora.runner.scaled import UPDATE, Scaled
 from curlora.runner.snapshots import Snapshot
 from curlora.runner.trained import deferred_interrupts
 from curlora.store.types import Predictions
+from curlora.suite.checks import PROMPT_TOKENS
 from curlora.suite.holding_out import lacks_answers, with_answers
 from curlora.suite.likeness import nearest_first
 from curlora.tasks.base import Task
@@ -98,15 +99,19 @@ class Repairer:
                 self.progress.say(notice)
 
     def mildest_scale(self, aim: float) -> float | None:
-        """Return the largest scale at which drift on some general prompts is within `aim`."""
+        """Return the largest scale at which drift on some general prompts may be within `aim`."""
         lessons = self._general_lessons(0)[:_PROBED]
 
-        def is_near(scale: float) -> bool:
+        @cache
+        def drift_at(scale: float) -> float:
             with self.models.open(self.tuned, scale) as learner, learner.model.eval_mode():
                 parts = retry_on_oom(partial(divergences, learner, self.general), lessons)
-            return bool(torch.cat([each for part in parts for each in part]).mean() <= aim)
+            return torch.cat([each for part in parts for each in part]).mean().item()
 
-        return max(takewhile(is_near, _SCALES), default=None)
+        # These answers are shorter than those of `diff`, so a first token weighs that much more.
+        if drift_at(_SCALES[0]) > aim * PROMPT_TOKENS / _ANSWER_TOKENS:
+            return None
+        return max(takewhile(lambda scale: drift_at(scale) <= aim, _SCALES), default=_SCALES[0])
 
     @contextmanager
     def taught(self, start: Checkpoint, scale: float, turn: int) -> Iterator[Learner]:
