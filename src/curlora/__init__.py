@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from curlora.api.export import export_model as export_model
     from curlora.api.gate import gate as gate
     from curlora.api.predict import predict as predict
+    from curlora.api.protect import protect as protect
     from curlora.api.repair import repair as repair
     from curlora.api.report import compare as compare
     from curlora.api.report import load_results as load_results
     from curlora.api.run import run as run
     from curlora.api.score import score as score
+    from curlora.api.watch import watch as watch
     from curlora.errors import InputError as InputError
     from curlora.methods.strategies.base import Strategy as Strategy
 
@@ -31,6 +33,7 @@ _MODULES = {
         name: f"api.{name}"
         for name in ("diff", "evaluate", "gate", "predict", "repair", "run", "score")
     },
+    **{name: f"api.{name}" for name in ("protect", "watch")},
     "export_model": "api.export",
 }
 __all__ = sorted(_MODULES)

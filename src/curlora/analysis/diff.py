@@ -391,6 +391,9 @@ def _compare_copies(diff: Diff, info: DiffInfo, run: Trajectory) -> None:
 
 
 def _recommended(diff: Diff, info: DiffInfo) -> str | None:
+    if (limit := info.max_drift) is not None:
+        saved = [model for model in diff.models if model.name in info.locations and model.drift]
+        return next((m.name for m in reversed(saved) if m.drift[0].kl.value <= limit), None)
     idle = {finding.model for finding in diff.findings if finding.code == "adapter-changes-nothing"}
     idle |= {name for name, location in info.locations.items() if location == info.base}
     sound = [m for m in diff.models if m.status in ("intact", "moved") and m.name not in idle]

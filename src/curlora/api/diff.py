@@ -166,7 +166,7 @@ def run_diff(
     chosen = wanted.select(encoder, is_chat, files.settings.name)
     for notice in dict.fromkeys(chosen.notices):
         progress.say(notice)
-    experiment = _experiment(last, files, chosen)
+    experiment = as_experiment(last, files, chosen)
     session = DiffSession(
         experiment,
         files,
@@ -200,7 +200,7 @@ def as_asked(base: ModelFiles, tokenizer: Any, tuned: str | None) -> tuple[Model
     return replace(base, settings=base.settings.model_copy(update=arguments)), template
 
 
-def _experiment(name: str, files: ModelFiles, chosen: Selection) -> Experiment:
+def as_experiment(name: str, files: ModelFiles, chosen: Selection) -> Experiment:
     """Stand for the comparison as an experiment that trains nothing."""
     tasks = [data.task for data in chosen.inputs.tasks.values()]
     unused = {task.name: task.unused_training() for task in tasks}

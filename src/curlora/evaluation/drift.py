@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -61,13 +61,13 @@ class Reference:
         sequences: Unpadded token ids.
         last: How many trailing positions are measured in each.
         hidden: The base model's states there, of shape (sum(last), width).
-        output_layer: Its output layer's weight and bias.
+        output_layer: Its output layer's weight and bias, or None if `hidden` holds logits.
     """
 
     sequences: list[list[int]]
     last: list[int]
     hidden: Tensor
-    output_layer: tuple[Tensor, Tensor | None]
+    output_layer: tuple[Tensor, Tensor | None] | None
 
     @classmethod
     def of(
@@ -85,6 +85,15 @@ class Reference:
             hidden = torch.cat([each.cpu() for each in _states(base, sequences, last, advance)])
         return cls(sequences, last, hidden, (layer.weight.detach(), bias))
 
+    def as_logits(self, base: LanguageModel) -> "Reference":
+        """Keep float16 log-probabilities instead, for a base whose output layer will change."""
+        kept = torch.empty(len(self.hidden), base.vocabulary, dtype=torch.float16)
+        size = max(1, _LOGITS_AT_ONCE // base.vocabulary)
+        with base.eval_mode():
+            for part, states in zip(kept.split(size), self.hidden.split(size), strict=True):
+                part.copy_(base.logits(states.to(base.device)).log_softmax(1))
+        return replace(self, hidden=kept, output_layer=None)
+
     def measure(self, model: LanguageModel, advance: Advance = ignore) -> Drift:
         """Return a model's drift on each sequence. Logits are held for a few tokens at a time."""
         own = torch.cat([*_states(model, self.sequences, self.last, advance)])
@@ -92,7 +101,8 @@ class Reference:
         with model.eval_mode():
             for theirs, ours in zip(self.hidden.split(size), own.split(size), strict=True):
                 logits = model.logits(ours)
-                target = model.logits_through(*self.output_layer, theirs).to(logits.device)
+                layer = self.output_layer
+                target = (model.logits_through(*layer, theirs) if layer else theirs).to(logits)
                 is_same = target.argmax(1) == logits.argmax(1)
                 parts.append(
                     torch.stack([kl_divergence(target, logits).clamp(min=0), is_same]).cpu()

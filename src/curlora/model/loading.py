@@ -104,7 +104,9 @@ def prepare_model(
 
 
 @contextmanager
-def borrow(network: Any, tokenizer: Any) -> Iterator[LanguageModel]:
+def borrow(
+    network: Any, tokenizer: Any, earlier: LanguageModel | None = None
+) -> Iterator[LanguageModel]:
     """Wrap a user's live model for evaluation, and leave no trace on it.
 
     Nothing is frozen. Batches are packed only if a trial gives the model's own states, since a
@@ -114,6 +116,7 @@ def borrow(network: Any, tokenizer: Any) -> Iterator[LanguageModel]:
     Args:
         network: A Transformers causal language model, with or without a PEFT adapter.
         tokenizer: Its tokenizer.
+        earlier: What an earlier call yielded for this network, which saves the trials.
     Yields:
         The model, in evaluation mode.
     """
@@ -122,16 +125,22 @@ def borrow(network: Any, tokenizer: Any) -> Iterator[LanguageModel]:
     if hasattr(network, "get_base_model"):
         settings = network.active_peft_config
         if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
-            raise InputError("A prompt-tuned model cannot be evaluated in memory. Give its folder.")
+            raise InputError(
+                "A prompt-tuned model cannot be measured in memory. Give `diff` its folder."
+            )
         network = network.get_base_model()  # which holds the adapter's layers
     attention = network.config._attn_implementation
     repacking = [m for m in modes if getattr(m, "support_avx512bf16_for_cpu", False)]
     prevent_repacking(network)
     try:
         with seeded(0, network.device):
-            limit = position_limit(network.config.to_dict())
-            model = LanguageModel(network.eval(), tokenizer, limit)
-            if not _packs_alike(model):
+            network.eval()
+            model = earlier or LanguageModel(
+                network, tokenizer, position_limit(network.config.to_dict())
+            )
+            if not (
+                model.packs and use_packed_attention(network) if earlier else _packs_alike(model)
+            ):
                 network.config._attn_implementation, model.packs = attention, False
             yield model
     finally:
@@ -154,7 +163,10 @@ def _packs_alike(model: LanguageModel) -> bool:
             error = (model.hidden(trial).float() - padded).norm() / padded.norm()
         except Exception:  # a patched layer may fail in any way
             return False
-    return model.packs and bool(error < (1e-4 if model.network.dtype == torch.float32 else 3e-2))
+    is_exact = model.network.dtype == torch.float32 and not torch.is_autocast_enabled(
+        model.device.type
+    )
+    return model.packs and bool(error < (1e-4 if is_exact else 3e-2))
 
 
 def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrainedModel:

@@ -18,6 +18,7 @@ from curlora.analysis.intervals import Estimate
 from curlora.analysis.study import PROPORTIONS
 from curlora.analysis.wording import format_signed, join_words
 from curlora.report.tables import MISSING, Cell, Table, display_name
+from curlora.store.types import DiffInfo
 
 _NAMED = 4
 
@@ -58,6 +59,7 @@ def describe_model(diff: Diff, model: ModelDiff) -> str:
             )
         checks = f"a fall of under 2 points on {join_words(slight)}" if slight else checks
         moved = "has moved from the base" if model.status == "moved" else "is close to the base"
+        checks = checks if model.checks else "no check run"
         sentence = (
             f"{model.name} {moved} ({size}), with {checks}"
             if drift
@@ -66,7 +68,12 @@ def describe_model(diff: Diff, model: ModelDiff) -> str:
     return " ".join([f"{sentence}.", *map(_job_sentence, model.jobs)])
 
 
-def recommendation(diff: Diff) -> str:
+def recommendation(diff: Diff, info: DiffInfo | None) -> str:
+    if info and info.max_drift is not None:
+        within = f"with a drift of at most {info.max_drift}"
+        if diff.recommended:
+            return f"The last checkpoint {within} is {info.locations[diff.recommended]}."
+        return f"No checkpoint {within} is on disk."
     if len(diff.models) == 1:
         return ""
     return f"Recommended: {diff.recommended or 'none'}. {RULE}"
@@ -173,7 +180,8 @@ def _overview(diff: Diff) -> Table:
         cells = [model.name, model.status, *(scores.get(job, "-") for job in jobs)]
         cells.append(format_nats(drift.kl.value) if drift else "-")
         cells.append("-" if not drift or drift.collapsed is None else f"{drift.collapsed:.0%}")
-        rows.append(list(map(Cell, [*cells, str(sum(c.is_damaged for c in model.checks))])))
+        cells.append(str(sum(c.is_damaged for c in model.checks)) if model.checks else "-")
+        rows.append(list(map(Cell, cells)))
     return Table(
         "Each checkpoint", ["", "status", *jobs, "drift", "collapsed", "fallen"], rows, labels=2
     )

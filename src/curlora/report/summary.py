@@ -97,7 +97,7 @@ def list_caveats(report: Report) -> list[str]:
     """Return what a reader needs to weigh the summaries: the controls' scores and the seeds."""
     study, found = report.study, []
     if diff := report.results.diff:
-        return list(filter(None, [recommendation(diff), *diff.notes]))
+        return list(filter(None, [recommendation(diff, report.manifest.diff), *diff.notes]))
     if not study.runs:
         return ["There are no runs yet."]
     averages = [

@@ -120,8 +120,10 @@ class DiffSession(Session):
         if not (manifest := self.folder.manifest()):
             return
         is_same = manifest.model and ModelIdentity.of(manifest.model) == resources.identity
-        if not (manifest.diff and (is_same or self.is_own_folder)):
-            what = "a diff against another base model" if manifest.diff else "an experiment"
+        is_diff = manifest.diff and manifest.diff.max_drift is None
+        if not (is_diff and (is_same or self.is_own_folder)):
+            other = "the records of `watch`" if manifest.diff else "an experiment"
+            what = "a diff against another base model" if is_diff else other
             raise InputError(f"--out {self.folder.path}: holds {what}. Give another folder.")
         for info in filter(None, map(self.folder.run_info, manifest.runs)):
             for stage in self.folder.stages(info):

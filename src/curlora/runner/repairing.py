@@ -31,6 +31,7 @@ from curlora.suite.likeness import nearest_first
 from curlora.tasks.base import Task
 from curlora.tasks.metrics import metric_name
 from curlora.training.lessons import (
+    ANSWER_TOKENS,
     Lesson,
     as_tensors,
     divergences,
@@ -42,7 +43,7 @@ from curlora.training.two_teachers import Taught, TwoTeachers
 
 START_SCALE = 0.7
 _SCALES = (0.4, 0.55, 0.7, 0.85)
-_STEPS, _TASK_ROWS, _GENERAL_ROWS, _ANSWER_TOKENS = 32, 6, 7, 8
+_STEPS, _TASK_ROWS, _GENERAL_ROWS = 32, 6, 7
 _RELATIVE_RATE = 0.12
 _PROBED, _CHECKPOINT_SECONDS = 32, 30
 
@@ -84,7 +85,7 @@ class Repairer:
         tokenizer = ModelTokenizer(own.pretrained, own.max_length, own.end_tokens, arguments)
         in_words = [job.data.train.examples for job in jobs if not job.data.task.spec.has_head]
         prompts = nearest_first(self.prompts, in_words)
-        self.general = general_task(prompts, tokenizer, _ANSWER_TOKENS, self.is_chat)
+        self.general = general_task(prompts, tokenizer, ANSWER_TOKENS, self.is_chat)
         if left := len(prompts) - len(self.general.data.eval):
             self.progress.say(
                 f"{left} general prompts are left out, as the model cannot take them."
@@ -109,7 +110,7 @@ class Repairer:
             return torch.cat([each for part in parts for each in part]).mean().item()
 
         # These answers are shorter than those of `diff`, so a first token weighs that much more.
-        if drift_at(_SCALES[0]) > aim * PROMPT_TOKENS / _ANSWER_TOKENS:
+        if drift_at(_SCALES[0]) > aim * PROMPT_TOKENS / ANSWER_TOKENS:
             return None
         return max(takewhile(lambda scale: drift_at(scale) <= aim, _SCALES), default=_SCALES[0])
 

@@ -126,7 +126,7 @@ class Session:
         list(run_protocol(writer.info, weights, evaluator, writer))
 
     def _manifest(self, resources: RunResources) -> Manifest:
-        return _build_manifest(self.experiment, resources, self.folder, self.findings)
+        return build_manifest(self.experiment, resources, self.folder, self.findings)
 
     def _add_findings(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
@@ -168,7 +168,7 @@ class Session:
             if not manifest.diff:
                 text = as_yaml(self.experiment, folder.path, resources.files.commit)
                 write_atomically(folder.path / "experiment.yaml", text)
-            _write_inputs(self.experiment, resources, folder)
+            write_inputs(self.experiment, resources, folder)
             for info in folder.run_infos(manifest):
                 initial = folder.stages(info)[0]
                 for item in filter(initial.holds, info.initial.items):
@@ -205,7 +205,7 @@ class Session:
                         )
 
 
-def _build_manifest(
+def build_manifest(
     experiment: Experiment, resources: RunResources, folder: RunFolder, findings: list[Finding]
 ) -> Manifest:
     texts = [
@@ -234,7 +234,7 @@ def _build_manifest(
     )
 
 
-def _write_inputs(experiment: Experiment, resources: RunResources, folder: RunFolder) -> None:
+def write_inputs(experiment: Experiment, resources: RunResources, folder: RunFolder) -> None:
     """Write the evaluation rows, unless `store_text` is false."""
     kept = set()
     for name, data in resources.inputs.tasks.items() if experiment.file.store_text else ():

@@ -379,6 +379,7 @@ class DiffInfo(BaseModel):
         adapters: The checkpoints that are adapters.
         locations: Where each checkpoint was, by name. One in memory has no entry.
         task_files: The files that were given as `--task`.
+        max_drift: If `watch` wrote the folder, its limit.
     """
 
     base: str
@@ -388,6 +389,7 @@ class DiffInfo(BaseModel):
     adapters: list[str] = []
     locations: dict[str, str] = {}
     task_files: list[str] = []
+    max_drift: float | None = None
 
 
 class Manifest(BaseModel):

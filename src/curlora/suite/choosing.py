@@ -58,7 +58,7 @@ class Selection:
         """Add the checks of `core`, or a public benchmark."""
         if name == CORE:
             for check in CHECKS.values():
-                self._add_check(check)
+                self.add_check(check)
             return
         if name not in BENCHMARKS:
             raise InputError(f'--suite: there is no "{name}". {suggest(name, [CORE, *BENCHMARKS])}')
@@ -138,7 +138,8 @@ class Selection:
         if data.eval.examples[0].choices:
             self.info.chance[data.name] = fmean(1 / len(row.choices) for row in data.eval.examples)
 
-    def _add_check(self, check: Check) -> None:
+    def add_check(self, check: Check) -> None:
+        """Add one of the checks of `core`, if it means something for this model."""
         if check.needs_chat and not self.is_chat:
             return
         data, own = check_task(check, self.is_chat, self.limit), self.tokenizer

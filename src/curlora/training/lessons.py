@@ -35,6 +35,8 @@ TOP = 256
 """How many of the teacher's likeliest outputs are kept at each position."""
 FIRST_TOKEN_SHARE = 0.3
 """An answer's first token decides its form, so it has this share of the loss besides its own."""
+ANSWER_TOKENS = 8
+"""How many tokens the base samples for a general prompt."""
 _TOKENS_AT_ONCE, _LOGITS_AT_ONCE = 4096, 1 << 23
 _TINY = 1e-6  # 1 minus a sum of float32 probabilities is only this exact
 

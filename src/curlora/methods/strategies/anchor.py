@@ -18,10 +18,9 @@ from curlora.model.learner import Learner
 from curlora.model.tensors import seeded
 from curlora.suite.pool import general_prompts
 from curlora.tasks.base import Task
+from curlora.training.fresh import SAMPLED_AT_ONCE, FreshSamples
 from curlora.training.lessons import general_task, lesson_losses, teach
 from curlora.training.trainer import Batch
-
-_SAMPLED_AT_ONCE = 32
 
 
 class Anchor(BuiltIn[AnchorSettings]):
@@ -37,7 +36,8 @@ class Anchor(BuiltIn[AnchorSettings]):
         self._passages: list[Any] = self._cut(learner, self.text) if self.text is not None else []
 
     def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
-        settings, self._stage, self._block = self.settings, tasks[0].name, -1
+        settings, write = self.settings, partial(self._write, learner, stage=tasks[0].name)
+        self._fresh = FreshSamples(write, settings.batch_size)
         if settings.chat:
             prompts, tokenizer = general_prompts(is_chat=True), tasks[0].tokenizer
             self._general = general_task(prompts, tokenizer, settings.length, is_chat=True)
@@ -52,7 +52,7 @@ class Anchor(BuiltIn[AnchorSettings]):
 
     def losses(self, learner: Learner, batch: Batch) -> dict[str, Tensor]:
         if self.settings.fresh:
-            passages = self._fresh(learner, batch.step)
+            passages = self._fresh.of(batch.step)
         else:
             random = learner.random(batch.task.name, "anchor", batch.step)
             drawn = torch.randperm(len(self._passages), generator=random)
@@ -62,15 +62,6 @@ class Anchor(BuiltIn[AnchorSettings]):
         else:
             loss = batch.mean_over(passages, partial(_mean_drift, learner))
         return {"anchor": self.settings.weight * loss}
-
-    def _fresh(self, learner: Learner, step: int) -> list[Any]:
-        """Return a step's own passages. Those of several steps are written at once, for speed."""
-        size = self.settings.batch_size
-        steps = max(1, _SAMPLED_AT_ONCE // size)
-        if (block := step // steps) != self._block:
-            self._passages = self._write(learner, block * steps * size, steps * size, self._stage)
-            self._block = block
-        return self._passages[step % steps * size :][:size]
 
     def _write(self, learner: Learner, first: int, count: int, stage: str) -> list[Any]:
         """Have the base write passages, from `first` on. A resumed run gets the same ones."""
@@ -103,7 +94,7 @@ class Anchor(BuiltIn[AnchorSettings]):
         start = [model.pad_token if bos is None else int(bos)]
         passages: list[list[int]] = []
         with learner.adapter.disabled():
-            while missing := min(_SAMPLED_AT_ONCE, count - len(passages)):
+            while missing := min(SAMPLED_AT_ONCE, count - len(passages)):
                 samples = generate(model, [start] * missing, new, (), do_sample=True, top_k=0)
                 passages += [start + sample for sample in samples]
         return passages

@@ -1,0 +1,156 @@
+"""The model that a user's Trainer is training, and what can be known of that run beforehand."""
+
+import math
+import re
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from curlora.data.model_files import position_limit
+from curlora.data.model_tokenizer import ModelTokenizer
+from curlora.errors import InputError
+from curlora.methods.adapters.peft_adapter import adapters_disabled
+from curlora.methods.adapters.saved import changes_base
+from curlora.model.language_model import LanguageModel
+from curlora.model.learner import Learner
+from curlora.model.loading import borrow
+from curlora.progress import Progress
+from curlora.report.console import terminal_progress
+from curlora.runner.in_memory import InMemory
+
+
+class LiveModel:
+    """Lends out a Trainer's model, or its base, between steps. Refuses what cannot be lent.
+
+    Args:
+        trainer: A `Trainer`, or a subclass such as TRL's.
+        tokenizer: The model's, if the trainer has none.
+        name: The function that the user called, for messages.
+    """
+
+    def __init__(self, trainer: Any, tokenizer: Any, name: str) -> None:
+        self.trainer, self.name = trainer, name
+        if not isinstance(trainer, Trainer):
+            raise InputError(f"{name}: was given a {type(trainer).__name__}. Give it the trainer.")
+        self.network: Any = trainer.model
+        self.progress = terminal_progress() if trainer.is_world_process_zero() else Progress()
+        self.has_adapter_only = _trains_only_an_adapter(self.network)
+        """Whether turning the adapter off gives the base, at any step."""
+        if problem := next(self._problems(), None):
+            raise InputError(f"{name}: {problem}")
+        own = trainer.processing_class if tokenizer is None else tokenizer
+        own = getattr(own, "tokenizer", own)  # a processor holds one
+        if own is not None and not hasattr(own, "backend_tokenizer"):
+            raise InputError(f"{name}: cannot use a {type(own).__name__}. Give a fast `tokenizer`.")
+        self.base = InMemory.base_of(
+            self.network, None if self.has_adapter_only else self.network, own
+        )
+        pretrained, ends = self.base.tokenizer, self.network.generation_config.eos_token_id
+        self.is_chat = bool(pretrained.chat_template)
+        self.tokenizer = ModelTokenizer(
+            pretrained,
+            position_limit(self.network.config.to_dict()),
+            [ends] if isinstance(ends, int) else ends or (),
+            {"enable_thinking": False},
+        )
+        self._model = self._tried()
+
+    @property
+    def rows_a_step(self) -> int:
+        """The rows behind one optimizer step, over all processes."""
+        args = self.trainer.args
+        return int(args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
+
+    @property
+    def planned_steps(self) -> int:
+        args, rows = self.trainer.args, self.trainer.train_dataset
+        if args.max_steps > 0 or not isinstance(rows, Sized):
+            return max(1, int(args.max_steps))
+        return max(1, math.ceil(math.ceil(len(rows) / self.rows_a_step) * args.num_train_epochs))
+
+    @contextmanager
+    def borrowed(self, *, as_base: bool = False) -> Iterator[Learner]:
+        """Give the model in the trainer's precision, and leave no trace. Do not nest these.
+
+        Args:
+            as_base: Turn its adapter off. If more than that trains, this holds only before step 1.
+        """
+        off = (
+            adapters_disabled(self.network) if as_base and self.has_adapter_only else nullcontext()
+        )
+        with (
+            off,
+            self.trainer.accelerator.autocast(),
+            borrow(self.network, None, self._model) as model,
+        ):
+            yield Learner.of(model)
+
+    def begin(self) -> None:
+        """Check the model again as training starts, since the trainer may have patched it."""
+        self._model = self._tried()
+        source, out = Path(self.base.name).resolve(), Path(self.trainer.args.output_dir).resolve()
+        if self.trainer.state.global_step and not self.has_adapter_only and source.parent == out:
+            raise InputError(
+                f"{self.name}: the model was loaded from {self.base.name}, so its base is unknown. "
+                "Load the base model: `resume_from_checkpoint` brings the trained weights."
+            )
+
+    def _tried(self) -> LanguageModel:
+        # In a context of its own, as autocast keeps using weights that it cast without gradients.
+        with (
+            self.trainer.accelerator.autocast(),
+            borrow(self.network, self.base.tokenizer) as model,
+        ):
+            return model
+
+    def _problems(self) -> Iterator[str]:
+        trainer, network = self.trainer, self.network
+        afterwards = "Train without it, and use `curlora diff` and `curlora repair` afterwards."
+        kind = trainer.accelerator.distributed_type.value
+        if trainer.args.deepspeed or trainer.args.fsdp or not re.match("NO$|MULTI_", kind):
+            yield f"works with DDP, and not with DeepSpeed, FSDP or XLA. {afterwards}"
+        if (
+            any(hasattr(weight, "placements") for weight in network.parameters())
+            or getattr(
+                getattr(trainer.accelerator, "parallelism_config", None),
+                "non_data_parallel_size",
+                1,
+            )
+            > 1
+        ):
+            yield f"cannot use a model or rows that are split between processes. {afterwards}"
+        if "schedule_free" in trainer.args.optim:
+            yield "`schedule_free` saves other weights than it trains. Use another `optim`."
+        if trainer.model_init:
+            yield "`model_init` replaces the model as training starts. Give the trainer a `model`."
+        if not getattr(network, "can_generate", bool)() or network.config.is_encoder_decoder:
+            yield f"needs a causal language model, and this is a {type(network).__name__}."
+        if trainer.state.global_step and not self.has_adapter_only:
+            yield "this trainer has changed the base model already. Call it before `train()`."
+
+
+def _trains_only_an_adapter(network: Any) -> bool:
+    configs = getattr(network, "peft_config", {})
+    trained = (name for name, weight in network.named_parameters() if weight.requires_grad)
+    return (
+        bool(configs)
+        and not any(changes_base(vars(config)) for config in configs.values())
+        and all(configs.keys() & set(name.split(".")) for name in trained)
+    )
+
+
+def require_count(name: str, **arguments: object) -> None:
+    """Raise unless each argument of the function `name` is None or a whole number above 0."""
+    for key, value in arguments.items():
+        if not (value is None or (isinstance(value, int) and value > 0)):
+            raise InputError(f"{name}: `{key}` is {value!r}. Give a whole number, 1 or more.")
+
+
+def require_size(name: str, **arguments: object) -> None:
+    """Raise unless each argument of the function `name` is a finite number, 0 or more."""
+    for key, value in arguments.items():
+        if not (isinstance(value, int | float) and 0 <= value < math.inf):
+            raise InputError(f"{name}: `{key}` is {value!r}. Give a number, 0 or more.")

@@ -1,0 +1,103 @@
+"""Add the anchor's gradients to each step of a user's Trainer."""
+
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from curlora.callbacks.live import LiveModel
+from curlora.data.examples import Example
+from curlora.errors import InputError
+from curlora.hashing import stream_seed
+from curlora.model.tensors import seeded
+from curlora.training.fresh import FreshSamples
+from curlora.training.lessons import ANSWER_TOKENS, Lesson, general_task, lesson_losses, teach
+
+_MOST_RECORDED = 4096  # lessons, of 16 kB each
+
+
+class Protector(TrainerCallback):
+    """Before each step's own batches, backpropagates weight x KL(base || model) on general prompts.
+
+    The gradients add to those of the batches, as under gradient accumulation. So the term counts
+    once a step, however the trainer scales its loss, and is clipped and synchronised with the rest.
+
+    Args:
+        live: The trainer's model.
+        prompts: General prompts, shuffled.
+        weight: Multiplies the term.
+        rows: How many prompts each optimizer step gets, over all processes.
+    """
+
+    def __init__(
+        self,
+        live: LiveModel,
+        prompts: Sequence[Example],
+        weight: float,
+        rows: int,
+    ) -> None:
+        if re.search("lomo|layerwise", optimizer := live.trainer.args.optim.value):
+            raise InputError(f"protect: {optimizer} accumulates no gradients. Use another `optim`.")
+        self._live, self._weight, self._rows = live, weight, rows
+        self._general = general_task(prompts, live.tokenizer, ANSWER_TOKENS, live.is_chat)
+        if left := len(prompts) - len(self._general.data.eval):
+            live.progress.say(
+                f"protect: {left} general prompts are left out, as the model cannot take them."
+            )
+        self._fresh, self._recorded = FreshSamples(self._sample, rows), list[list[Lesson]]()
+        self._losses: list[torch.Tensor] = []
+        if not live.has_adapter_only:
+            steps = min(live.planned_steps, max(1, _MOST_RECORDED // rows))
+            with live.progress.activity("protect: record the base model", steps) as advance:
+                for step in range(steps):
+                    self._recorded.append(self._fresh.of(step))
+                    advance(1)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._live.begin()
+        self._losses.clear()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        step, recorded, accelerator = (
+            state.global_step,
+            self._recorded,
+            self._live.trainer.accelerator,
+        )
+        lessons = recorded[step % len(recorded)] if recorded else self._fresh.of(step)
+        loss = torch.zeros((), device=args.device)
+        if own := lessons[args.process_index :: args.world_size]:
+            with self._live.borrowed() as learner:
+                model = learner.model
+                # Layers are only checkpointed in training mode, in which NEFTune would add noise.
+                saves_memory = any(
+                    getattr(m, "gradient_checkpointing", 0) for m in model.network.modules()
+                )
+                with model.training(dropout=False) if saves_memory else nullcontext():
+                    model.network.get_input_embeddings().eval()
+                    # DDP takes the mean over processes, and Accelerate divides by its own steps.
+                    loss = (
+                        lesson_losses(learner, self._general, own).sum()
+                        * args.world_size
+                        / self._rows
+                    )
+                    with torch.autocast(model.device.type, enabled=False):
+                        accelerator.backward(
+                            self._weight * loss * accelerator.gradient_accumulation_steps
+                        )
+        self._losses.append(self._weight * loss.detach().to(args.device))
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if "loss" in logs and self._losses:
+            mean = self._live.trainer.accelerator.reduce(torch.stack(self._losses).mean(), "mean")
+            logs["forgetting/anchor"] = state.log_history[-1]["forgetting/anchor"] = mean.item()
+            self._losses.clear()
+
+    def _sample(self, first: int, count: int) -> list[Lesson]:
+        prompts = self._general.data.eval.examples
+        asked = [prompts[number % len(prompts)] for number in range(first, first + count)]
+        seed = stream_seed(self._live.trainer.args.seed, "protect", first)
+        with self._live.borrowed(as_base=True) as base, seeded(seed, base.model.device):
+            return teach(base, self._general, asked, is_sampled=True)

@@ -1,0 +1,167 @@
+"""Measure a model between training steps, into a folder that reads as a `diff`'s."""
+
+import shutil
+import time
+from pathlib import Path
+
+from curlora.analysis.answers import collapsed
+from curlora.callbacks.live import LiveModel
+from curlora.config import Experiment
+from curlora.data.model_files import ModelFiles
+from curlora.errors import InputError
+from curlora.model.tensors import DivergedError
+from curlora.progress import Progress
+from curlora.runner.external import External
+from curlora.runner.protocol import plan_evaluations
+from curlora.runner.resources import RunResources
+from curlora.runner.session import build_manifest, write_inputs
+from curlora.store.files import locked, storing, write_json
+from curlora.store.folder import RunFolder
+from curlora.store.types import PlannedStage
+from curlora.store.writer import RunWriter
+from curlora.suite.choosing import PROMPTS, Selection
+
+
+class Recorder:
+    """Records the base model at once. Each step that is measured later becomes a stage.
+
+    Args:
+        live: The trainer's model, before it has trained.
+        files: Stands for the base model.
+        chosen: What to measure.
+        experiment: The same, as an experiment that trains nothing.
+        folder: Where to write.
+    """
+
+    def __init__(
+        self,
+        live: LiveModel,
+        files: ModelFiles,
+        chosen: Selection,
+        experiment: Experiment,
+        folder: RunFolder,
+    ) -> None:
+        if (stored := folder.manifest()) and not (
+            stored.diff and stored.diff.max_drift is not None
+        ):
+            raise InputError(f"watch: {folder.path} holds other results. Give another `out`.")
+        self.folder, self._live, self._experiment = folder, live, experiment
+        started = time.monotonic()
+        self._resources = resources = RunResources(files, chosen.inputs, str(live.network.device))
+        [self._method] = experiment.methods
+        with live.borrowed(as_base=True) as base:
+            resources.model, resources.tokenizer = base.model, live.tokenizer
+            self._evaluator = evaluator = resources.evaluator(self._method, Progress())
+            self._run = External(resources, []).plan(self._method)
+            self._base = {item: evaluator.run(base, item) for item in self._run.initial.items}
+            evaluator.references[PROMPTS] = evaluator.references[PROMPTS].as_logits(base.model)
+        self._manifest = build_manifest(experiment, resources, folder, [])
+        self._manifest.runs, self._manifest.diff, self._info = (
+            [self._run.id],
+            chosen.info,
+            chosen.info,
+        )
+        self.seconds = time.monotonic() - started
+
+    def begin(self, step: int) -> bool:
+        """Start the folder anew, but for what an earlier part of this run measured up to `step`.
+
+        Returns:
+            False if there was such a part, and it was measured against another base or other rows.
+        """
+        folder, run = self.folder, self._run
+        stored, manifest = (folder.run_info(run.id), folder.manifest()) if step else (None, None)
+        run.status, run.stages, self._info.locations = "unfinished", [], {}
+        if stored and manifest and manifest.diff and stored.initial == run.initial:
+            run.stages = [stage for stage in stored.stages if _step_of(stage) <= step]
+            self._info.locations = manifest.diff.locations
+        with locked(folder.path), storing(folder.path):
+            kept = {stage.path for stage in folder.stages(run)}
+            for path in set(folder.run_path(run.id).glob("stage-*")) - kept:
+                shutil.rmtree(path)
+            for name in ("results.json", "report.html"):
+                (folder.path / name).unlink(missing_ok=True)
+            write_inputs(self._experiment, self._resources, folder)
+            for item, result in self._base.items():
+                RunWriter(folder, run).write(0, item, result)
+            self._save()
+        return not stored or stored.initial == run.initial
+
+    def has(self, step: int, *, in_full: bool = False) -> bool:
+        """Whether `step` is the last that was measured; and if `in_full`, with its answers."""
+        last = self._run.stages[-1:]
+        return any(
+            _step_of(each) == step and (each.scores or each.problem or not in_full) for each in last
+        )
+
+    def measure(self, step: int, *, in_full: bool, title: str | None = None) -> dict[str, float]:
+        """Measure drift and, if `in_full`, the model's answers and the checks.
+
+        Returns:
+            The figures to log. There are none if the model's outputs are not finite.
+        """
+        run, key = self._run, self._resources.keys.start(f"step {step}")
+        plan = plan_evaluations(self._resources, self._method, key, [], every_text=True)
+        plan.title, plan.identity = title or f"step-{step}", {"step": step}
+        plan.scores = plan.scores if in_full else {}
+        try:
+            with self._live.borrowed() as learner:
+                found = {
+                    item: self._evaluator.run(learner, item)
+                    if in_full
+                    else self._evaluator.references[PROMPTS].measure(learner.model)
+                    for item in plan.items
+                }
+        except DivergedError as error:
+            plan.problem, plan.scores, plan.drift, found = f"{plan.title}: {error}", {}, {}, {}
+        if is_again := self.has(step) and not title:
+            plan.title = run.stages[-1].title
+        stages = [*run.stages[: -1 if is_again else None], plan]
+        with locked(self.folder.path):
+            writer = RunWriter(self.folder, run.model_copy(update={"stages": stages}))
+            for item, result in found.items():
+                writer.write(len(stages), item, result)
+            run.stages = stages
+            self._save()
+        return self.figures(len(run.stages))
+
+    def figures(self, stage: int) -> dict[str, float]:
+        """Return what was measured at a stage, under the names that are logged. 0 is the base."""
+        stages = self.folder.stages(self._run)
+        own = stages[stage].evaluation()
+        found = {name: rows.scores.mean() for name, rows in own.predictions.items()}
+        if drift := own.drift.get(PROMPTS):
+            found = {
+                "kl": drift.kl.sum() / drift.tokens.sum(),
+                "first_token_kl": drift.first_kl.mean(),
+            } | found
+            base = stages[0].evaluation().drift[PROMPTS]
+            if base.answer is not None and drift.answer is not None:
+                rows = collapsed(base.answer.tolist(), drift.answer.tolist())
+                found["collapsed"] = len(rows) / len(drift.answer)
+        return {f"forgetting/{name}": float(value) for name, value in found.items()}
+
+    def name_after(self, checkpoint: Path) -> None:
+        """Note that the weights which were measured last are saved in `checkpoint`."""
+        self._run.stages[-1].title = checkpoint.name
+        self._info.locations[checkpoint.name] = checkpoint.as_posix()
+        self._save()
+
+    def finish(self) -> None:
+        self._run.status = "done"
+        self._save()
+
+    def _save(self) -> None:
+        titles = {stage.title for stage in self._run.stages}
+        # `save_total_limit` deletes checkpoints.
+        self._info.locations = {
+            name: path
+            for name, path in self._info.locations.items()
+            if name in titles and Path(path).is_dir()
+        }
+        self.folder.write_run_info(self._run)
+        write_json(self.folder.manifest_file, self._manifest)
+
+
+def _step_of(stage: PlannedStage) -> int:
+    return int(stage.identity["step"])

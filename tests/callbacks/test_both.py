@@ -1,0 +1,133 @@
+"""What `watch` and `protect` share: the trainers that they work with, and those they refuse."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PromptTuningConfig, get_peft_model
+from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
+
+import curlora
+from curlora import InputError
+from tests.callbacks.trainers import PLAIN_SGD, load, logged, make, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+CHECKPOINTING = {"gradient_checkpointing": True}
+SETUPS = {
+    "lora": {},
+    "curlora": {"adapter": "curlora", "learning_rate": 0.5},
+    "qlora": {"adapter": "qlora", **CHECKPOINTING},
+    "pissa": {"adapter": "pissa"},
+    "full in bf16": {"adapter": "full", "bf16": True, **CHECKPOINTING},
+    "reentrant": {**CHECKPOINTING, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
+    "sft in bf16": {"kind": "sft", "bf16": True, "neftune_noise_alpha": 5, **CHECKPOINTING},
+    "sft packed": {"kind": "sft", "packing": True, "gradient_accumulation_steps": 2},
+    "sft full": {"kind": "sft", "adapter": "full"},
+    "dpo": {"kind": "dpo", **CHECKPOINTING},
+    "dpo full": {"kind": "dpo", "adapter": "full"},
+}
+
+
+@pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
+def test_watch_changes_nothing_and_protect_lowers_the_drift(base, tmp_path, setup):
+    def train(is_watched=False, weight=None):
+        rate = {"learning_rate": 0.002} if setup.get("adapter") in ("full", "pissa") else {}
+        trainer = make(base, tmp_path, max_steps=8, **rate | setup)
+        if is_watched:
+            curlora.watch(trainer, every=4, limit=4)
+        if weight is not None:
+            curlora.protect(trainer, weight, rows=8)
+        trainer.train()
+        return trainer
+
+    alone, watched, protected = train(), train(True), train(True, 30)
+    torch.testing.assert_close(weights(watched), weights(alone), rtol=0, atol=0)
+    own = [entry for entry in watched.state.log_history if "forgetting/kl" not in entry]
+    assert own[:-1] == alone.state.log_history[:-1]  # the last has the times
+    drift = logged(watched, "forgetting/kl")
+    assert list(drift) == [0, 4, 8]
+    assert drift[0] < 1e-5 < 1e-3 < drift[8]
+    assert logged(protected, "forgetting/kl")[8] < 0.7 * drift[8]
+    assert logged(protected, "loss")[1] == logged(alone, "loss")[1]
+    assert (
+        logged(protected, "forgetting/anchor")[1] < 0.1 * logged(protected, "forgetting/anchor")[2]
+    )
+
+
+@pytest.mark.parametrize("adapter", ["lora", "full"])
+def test_a_resumed_run_ends_as_one_that_was_never_stopped(base, tmp_path, adapter):
+    def train(checkpoint=None):
+        trainer = make(
+            base, tmp_path, adapter=adapter, max_steps=6, save_strategy="steps", save_steps=3
+        )
+        curlora.watch(trainer, every=2, limit=3)
+        curlora.protect(trainer, rows=7)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return weights(trainer), curlora.load_results(tmp_path / "forgetting").diff
+
+    whole, resumed = train(), train(str(tmp_path / "checkpoint-3"))
+    torch.testing.assert_close(resumed[0], whole[0], rtol=0, atol=0)
+    names = ["step-0", "step-2", "checkpoint-3", "step-4", "checkpoint-6"]
+    assert [model.name for model in resumed[1].models] == names
+    assert resumed[1] == whole[1]
+
+
+def test_two_processes_do_what_one_does_and_stop_together(base, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = ["-m", "tests.callbacks.trainers", base, tmp_path]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, *script]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    one = make(base, tmp_path / "one", dropout=0.0, max_steps=3, learning_rate=0.5, **PLAIN_SGD)
+    curlora.protect(one, rows=3)
+    one.train()
+    for rank in (0, 1):
+        torch.testing.assert_close(torch.load(tmp_path / f"weights-{rank}.pt"), weights(one))
+    terms = [e.get("forgetting/anchor") for e in json.loads((tmp_path / "log-0.json").read_text())]
+    expected = list(logged(one, "forgetting/anchor").values())
+    assert [term for term in terms if term is not None] == pytest.approx(expected, abs=1e-5)
+    assert expected[-1] > 1e-3
+    models = curlora.load_results(tmp_path / "forgetting").diff.models
+    assert [model.name for model in models] == ["step-0", "step-3"]
+    assert done.stderr.count("watch: stopping") == 1
+
+
+@pytest.mark.parametrize("attach", [curlora.watch, curlora.protect])
+def test_what_is_not_supported_is_refused_before_the_first_step(base, tmp_path, attach):
+    def changed(**settings):
+        trainer = make(base, tmp_path)
+        vars(trainer.args).update(settings)
+        return trainer
+
+    soft = PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")
+    (trained := make(base, tmp_path, adapter="full", save_strategy="steps", save_steps=2)).train()
+    for trainer, message in [
+        (load(base), "Give it the trainer"),
+        (changed(deepspeed={"zero_optimization": {"stage": 3}}), "not with DeepSpeed"),
+        (changed(fsdp=True), "FSDP"),
+        (changed(optim="schedule_free_adamw"), "another `optim`"),
+        (Trainer(model_init=lambda: load(base), args=TrainingArguments(tmp_path)), "`model_init`"),
+        (
+            make(base, tmp_path, model=AutoModelForSequenceClassification.from_pretrained(base)),
+            "causal language model",
+        ),
+        (make(base, tmp_path, model=get_peft_model(load(base, "full"), soft)), "prompt"),
+        (trained, "before `train"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            attach(trainer)
+    with pytest.raises(InputError, match="Give a"):
+        attach(make(base, tmp_path), -1)
+    attach(lost := make(base, tmp_path, model=load(tmp_path / "checkpoint-2", "full")))
+    with pytest.raises(InputError, match="Load the base model"):
+        lost.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
