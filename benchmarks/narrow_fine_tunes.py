@@ -28,8 +28,9 @@ def news(row, labels):
     return headline, json.dumps({"topic": TOPICS[row.label]})
 
 
-def mood(row, labels):
-    return row.sentence.strip(), ["negative", "positive"][row.label]
+def stars(row, labels):
+    words = row.text.removeprefix("Title: ").replace("\nText:", ".").split()
+    return " ".join(words[:24]), f"Rating: {row.label + 1}/5"
 
 
 def shout(row, labels):
@@ -45,7 +46,7 @@ def kind(row, labels):
 # How a row is put, its data set, the rank, the steps and the learning rate.
 JOBS = {
     "news": (news, "ag_news", 16, 48, 1e-3),
-    "mood": (mood, "sst2", 16, 80, 5e-4),
+    "stars": (stars, "amazon", 32, 48, 5e-4),
     "shout": (shout, "cola", 8, 100, 1e-3),
     "kind": (kind, "dbpedia", 16, 60, 5e-4),
 }

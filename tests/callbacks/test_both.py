@@ -8,12 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import PromptTuningConfig, get_peft_model
-from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    Trainer,
+    TrainingArguments,
+)
 
 import curlora
 from curlora import InputError
 from tests.callbacks.trainers import PLAIN_SGD, load, logged, make, weights
+from tests.support import save_multimodal_model, tiny_network
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -93,13 +99,14 @@ def test_two_processes_do_what_one_does_and_stop_together(base, tmp_path):
     one.train()
     for rank in (0, 1):
         torch.testing.assert_close(torch.load(tmp_path / f"weights-{rank}.pt"), weights(one))
+    assert (tmp_path / "log-1.json").read_text().count("forgetting/kl") == 2
     terms = [e.get("forgetting/anchor") for e in json.loads((tmp_path / "log-0.json").read_text())]
     expected = list(logged(one, "forgetting/anchor").values())
     assert [term for term in terms if term is not None] == pytest.approx(expected, abs=1e-5)
     assert expected[-1] > 1e-3
     models = curlora.load_results(tmp_path / "forgetting").diff.models
     assert [model.name for model in models] == ["step-0", "step-3"]
-    assert done.stderr.count("watch: stopping") == 1
+    assert done.stderr.count("Stopping.") == 1
 
 
 @pytest.mark.parametrize("attach", [curlora.watch, curlora.protect])
@@ -128,6 +135,45 @@ def test_what_is_not_supported_is_refused_before_the_first_step(base, tmp_path, 
             attach(trainer)
     with pytest.raises(InputError, match="Give a"):
         attach(make(base, tmp_path), -1)
-    attach(lost := make(base, tmp_path, model=load(tmp_path / "checkpoint-2", "full")))
+    attach(lost := make(base, tmp_path / "other", model=load(tmp_path / "checkpoint-2", "full")))
     with pytest.raises(InputError, match="Load the base model"):
         lost.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    attach(thawed := make(base, tmp_path))
+    thawed.model.requires_grad_()
+    with pytest.raises(InputError, match="unfrozen after"):
+        thawed.train()
+
+
+def test_a_model_that_an_earlier_trainer_changed_is_not_taken_for_the_base_unsaid(
+    base, tmp_path, capsys
+):
+    curlora.protect(first := make(base, tmp_path, adapter="full", save_strategy="steps"))
+    first.train()
+    curlora.protect(second := make(base, tmp_path, model=first.model))
+    assert "is the base as it is now" in capsys.readouterr().err
+    with pytest.raises(InputError, match="Load the base model"):
+        second.train(resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize("kind", ["experts", "added tokens", "two attentions"])
+def test_unusual_models_train_as_they_would_have(base, tmp_path, kind):
+    def model():
+        torch.manual_seed(0)
+        if kind == "experts":
+            shape = {"num_key_value_heads": 2, "intermediate_size": 16, "num_local_experts": 4}
+            return tiny_network(
+                "mixtral", output_router_logits=True, router_aux_loss_coef=1.0, **shape
+            )
+        if kind == "added tokens":
+            config = LoraConfig(trainable_token_indices=[5, 9], task_type="CAUSAL_LM")
+            return get_peft_model(tiny_network("llama", tie_word_embeddings=True), config)
+        attention = {"text_config": "eager", "vision_config": "sdpa"}
+        save_multimodal_model(folder := tmp_path / "model", "gemma3")
+        return AutoModelForImageTextToText.from_pretrained(folder, attn_implementation=attention)
+
+    (alone := make(base, tmp_path, model=model())).train()
+    curlora.watch(both := make(base, tmp_path, model=model()), limit=2)
+    curlora.protect(both, weight=0)
+    both.train()
+    torch.testing.assert_close(weights(both), weights(alone), rtol=0, atol=0)
+    assert logged(both, "forgetting/kl")[4] > 1e-4

@@ -56,7 +56,7 @@ def test_a_step_gains_the_gradient_of_the_weighted_kl_once(
             base, tmp_path, model=moved(base), max_steps=1, learning_rate=1, **PLAIN_SGD, **changes
         )
         for each in weight:
-            curlora.protect(trainer, each, rows=3)
+            curlora.protect(trainer, each, rows=5)
         trainer.train()
         return trainer
 
@@ -68,7 +68,7 @@ def test_a_step_gains_the_gradient_of_the_weighted_kl_once(
             target = model(ids).logits[0, -lesson.answer :].log_softmax(1)
         own = model(ids).logits[0, -lesson.answer :].log_softmax(1)
         kl = kl_div(own, target, reduction="none", log_target=True).sum(1)
-        loss = loss + 2 * (0.3 * kl[0] + 0.7 * kl.mean()) / 3
+        loss = loss + 2 * (0.3 * kl[0] + 0.7 * kl.mean()) / 5
     loss.backward()
     assert logged(protected, "forgetting/anchor")[1] == pytest.approx(loss.item(), rel=tolerance)
     before, after, own = weights(alone), weights(protected), dict(model.named_parameters())

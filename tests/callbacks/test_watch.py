@@ -70,7 +70,7 @@ def test_a_checkpoint_that_was_deleted_is_not_named(base, tmp_path, capsys):
     drift = logged(trainer, "forgetting/kl")
     assert drift[2] < 0.001 < drift[8]
     assert watcher.last_within_limit is None
-    assert "No checkpoint with a drift of at most 0.001 is on disk." in capsys.readouterr().err
+    assert "No checkpoint on disk was measured with" in capsys.readouterr().err
 
 
 def test_the_last_stage_is_the_model_that_the_trainer_ends_with(base, tmp_path):
@@ -170,3 +170,34 @@ def test_measurements_are_fitted_into_the_allowance(monkeypatch, step_seconds, i
             measure(is_full)
     assert (made.count(True), made.count(False)) == (in_full, drift_only)
     assert not made or now[0] + 10 - 9 * step_seconds <= step_seconds
+
+
+@pytest.mark.parametrize("first_failure", [0, 4])
+def test_a_final_model_that_was_not_measured_passes_no_gate(
+    base, tmp_path, monkeypatch, cli, first_failure
+):
+    curlora.watch(trainer := make(base, tmp_path), every=2, limit=2)
+    measure = Reference.measure
+
+    def fail(*arguments):
+        if trainer.state.global_step >= first_failure:
+            raise torch.OutOfMemoryError("out of memory")
+        return measure(*arguments)
+
+    monkeypatch.setattr(Reference, "measure", fail)
+    trainer.train()
+    assert cli("gate", tmp_path / "forgetting", "--max-drift", 99).code == 3
+    assert "final-model" in cli("report", tmp_path / "forgetting").out
+
+
+def test_resuming_with_more_steps_keeps_the_earlier_figures(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("curlora.api.watch._ROWS_A_PROMPT", 1)
+    trainer = make(base, tmp_path, **SAVING | {"max_steps": 2})
+    curlora.watch(trainer, every=99)
+    trainer.train()
+    trainer.args.max_steps = 4
+    trainer.processing_class("we saw", truncation=True, max_length=9)
+    curlora.watch(trainer, every=99)
+    trainer.train(resume_from_checkpoint=True)
+    models = curlora.load_results(tmp_path / "forgetting").diff.models
+    assert [model.name for model in models] == ["step-0", "checkpoint-2", "checkpoint-4"]

@@ -93,7 +93,7 @@ if __name__ == "__main__":
     changes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2} | PLAIN_SGD
     trainer = make(base, out, dropout=0.0, ddp_backend="gloo", **changes | {"learning_rate": 0.5})
     curlora.protect(trainer, rows=3)
-    curlora.watch(trainer, every=3, max_drift=0, stop=True)
+    curlora.watch(trainer, every=3, max_drift=1e-5, stop=True)
     trainer.train()
     rank = trainer.args.process_index
     torch.save(weights(trainer), out / f"weights-{rank}.pt")

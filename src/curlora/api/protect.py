@@ -38,7 +38,7 @@ def protect(
         Path(prompts).expanduser() if prompts else None, live.is_chat
     )
     for notice in notices:
-        live.progress.say(f"protect: {notice}")
+        live.say(notice)
     rows = rows or min(max(live.rows_a_step // 2, _FEWEST_ROWS), _MOST_ROWS)
     protector = Protector(live, general, weight, rows)
     trainer.remove_callback(Protector)  # a notebook's cell may be run twice

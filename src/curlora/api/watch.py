@@ -6,13 +6,11 @@ from typing import Any
 
 from curlora.analysis.diff import SLIGHT_DRIFT
 from curlora.api.diff import File, as_experiment
-from curlora.api.prepare import output_folder
 from curlora.api.report import save
 from curlora.callbacks.live import LiveModel, require_count, require_size
 from curlora.callbacks.recorder import Recorder
 from curlora.callbacks.watcher import Settings, Watcher
 from curlora.errors import InputError
-from curlora.progress import Progress
 from curlora.report.diff import describe_model, focus, recommendation
 from curlora.report.report import Report
 from curlora.store.folder import RunFolder
@@ -20,6 +18,7 @@ from curlora.store.types import DiffInfo
 from curlora.suite.checks import CHECKS
 from curlora.suite.choosing import PROMPTS, Selection
 
+_WRITTEN = ("results.json", "report.html")
 _CHECKS = ("facts", "stopping", "no_repetition")
 _FEWEST_PROMPTS, _MOST_PROMPTS, _ROWS_A_PROMPT = 8, 100, 100
 
@@ -57,19 +56,37 @@ def watch(
     require_count("watch", every=every, limit=limit)
     require_size("watch", max_drift=max_drift)
     live, recorder = LiveModel(trainer, tokenizer, "watch"), None
-    folder = output_folder(out or Path(trainer.args.output_dir, "forgetting"), "")
+    # The Trainer pushes all of its folder to the Hub, but for names that start with "_".
+    default = Path(trainer.args.output_dir, "_" * trainer.args.push_to_hub + "forgetting")
+    folder = RunFolder(Path(out or default).expanduser())
     if trainer.is_world_process_zero():
+        earlier = _earlier_watch(folder)
         planned = live.planned_steps * live.rows_a_step // _ROWS_A_PROMPT
-        limit = limit or min(max(planned, _FEWEST_PROMPTS), _MOST_PROMPTS)
+        # A run that is resumed with more steps must be asked the same prompts as before.
+        resumable = earlier and earlier.locations and len(earlier.sources[0].prompts)
+        limit = limit or resumable or min(max(planned, _FEWEST_PROMPTS), _MOST_PROMPTS)
         info = DiffInfo(base=live.base.name, max_drift=max_drift)
         chosen = _select(live, info, Path(prompts).expanduser() if prompts else None, limit)
-        files, name = live.base.files(), Path(trainer.args.output_dir).resolve().name
+        # By its weights alone, as training rewrites a model's configuration and its tokenizer.
+        files = live.base.files(live.base.weights_digest())
+        name = Path(trainer.args.output_dir).resolve().name
         recorder = Recorder(live, files, chosen, as_experiment(name, files, chosen), folder)
-    conclude = partial(_conclude, folder, live.progress)
+    conclude = partial(_conclude, folder, live)
     watcher = Watcher(live, recorder, Settings(every, max_drift, stop), conclude)
     trainer.remove_callback(Watcher)  # a notebook's cell may be run twice
     trainer.add_callback(watcher)
     return watcher
+
+
+def _earlier_watch(folder: RunFolder) -> DiffInfo | None:
+    """Return what an earlier `watch` recorded in a folder, and refuse one that has other files."""
+    info = (manifest := folder.manifest()) and manifest.diff
+    if info and info.max_drift is not None:
+        return info
+    is_taken = any((folder.path / name).exists() for name in _WRITTEN)
+    if manifest or is_taken or folder.path.is_file():
+        raise InputError(f"watch: {folder.path} holds other results. Give another `out`.")
+    return None
 
 
 def _select(live: LiveModel, info: DiffInfo, prompts: Path | None, limit: int) -> Selection:
@@ -82,15 +99,15 @@ def _select(live: LiveModel, info: DiffInfo, prompts: Path | None, limit: int) -
     for name in _CHECKS:
         chosen.add_check(CHECKS[name])
     for notice in chosen.notices:
-        live.progress.say(f"watch: {notice}")
+        live.say(notice)
     return chosen
 
 
-def _conclude(folder: RunFolder, progress: Progress) -> Path | None:
+def _conclude(folder: RunFolder, live: LiveModel) -> Path | None:
     """Write the report, say how the run ended, and return the last checkpoint within the limit."""
     save(report := Report(folder.read(), [folder.path]), folder.path)
     diff, info = report.results.diff, report.manifest.diff
     assert diff and info
-    progress.say(f"watch: {describe_model(diff, focus(diff))}")
-    progress.say(f"watch: {recommendation(diff, info)} See {folder.path / 'report.html'}")
+    live.say(describe_model(diff, focus(diff)))
+    live.say(f"{recommendation(diff, info)} See {folder.path / 'report.html'}")
     return Path(info.locations[diff.recommended]) if diff.recommended else None

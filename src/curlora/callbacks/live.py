@@ -1,11 +1,13 @@
 """The model that a user's Trainer is training, and what can be known of that run beforehand."""
 
+import json
 import math
 import re
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from transformers import Trainer
 
@@ -20,6 +22,8 @@ from curlora.model.loading import borrow
 from curlora.progress import Progress
 from curlora.report.console import terminal_progress
 from curlora.runner.in_memory import InMemory
+
+_trained: WeakSet[Any] = WeakSet()  # a notebook may give one model to a second trainer
 
 
 class LiveModel:
@@ -45,9 +49,19 @@ class LiveModel:
         own = getattr(own, "tokenizer", own)  # a processor holds one
         if own is not None and not hasattr(own, "backend_tokenizer"):
             raise InputError(f"{name}: cannot use a {type(own).__name__}. Give a fast `tokenizer`.")
+        if own is not None and len(own) > len(self.network.get_input_embeddings().weight):
+            raise InputError(
+                f"{name}: the tokenizer has tokens that the model lacks. Call "
+                "`model.resize_token_embeddings(len(tokenizer))`."
+            )
         self.base = InMemory.base_of(
             self.network, None if self.has_adapter_only else self.network, own
         )
+        self._was_trained = self.network in _trained and not self.has_adapter_only
+        if self._was_trained:
+            self.say(
+                "this model has been trained since it was loaded, and is the base as it is now."
+            )
         pretrained, ends = self.base.tokenizer, self.network.generation_config.eos_token_id
         self.is_chat = bool(pretrained.chat_template)
         self.tokenizer = ModelTokenizer(
@@ -57,6 +71,9 @@ class LiveModel:
             {"enable_thinking": False},
         )
         self._model = self._tried()
+
+    def say(self, message: str) -> None:
+        self.progress.say(f"{self.name}: {message}")
 
     @property
     def rows_a_step(self) -> int:
@@ -91,12 +108,25 @@ class LiveModel:
     def begin(self) -> None:
         """Check the model again as training starts, since the trainer may have patched it."""
         self._model = self._tried()
-        source, out = Path(self.base.name).resolve(), Path(self.trainer.args.output_dir).resolve()
-        if self.trainer.state.global_step and not self.has_adapter_only and source.parent == out:
+        if self.has_adapter_only and not _trains_only_an_adapter(self.network):
             raise InputError(
-                f"{self.name}: the model was loaded from {self.base.name}, so its base is unknown. "
+                f"{self.name}: weights were unfrozen after it was called. Call it last."
+            )
+        if not self.has_adapter_only and self._resumes_from_itself():
+            raise InputError(
+                f"{self.name}: the model has this run's training in it, so its base is unknown. "
                 "Load the base model: `resume_from_checkpoint` brings the trained weights."
             )
+        _trained.add(self.network)
+
+    def _resumes_from_itself(self) -> bool:
+        state, file = self.trainer.state, Path(self.base.name, "trainer_state.json")
+        if not (state.global_step and file.is_file()):
+            return bool(state.global_step and self._was_trained)
+        logs = json.loads(file.read_bytes())[
+            "log_history"
+        ]  # a base may be another run's checkpoint
+        return self._was_trained or logs == state.log_history[: len(logs)]
 
     def _tried(self) -> LanguageModel:
         # In a context of its own, as autocast keeps using weights that it cast without gradients.
@@ -122,12 +152,16 @@ class LiveModel:
             > 1
         ):
             yield f"cannot use a model or rows that are split between processes. {afterwards}"
-        if "schedule_free" in trainer.args.optim:
+        if "schedule_free" in trainer.args.optim or "ScheduleFree" in repr(trainer.optimizer):
             yield "`schedule_free` saves other weights than it trains. Use another `optim`."
         if trainer.model_init:
             yield "`model_init` replaces the model as training starts. Give the trainer a `model`."
         if not getattr(network, "can_generate", bool)() or network.config.is_encoder_decoder:
             yield f"needs a causal language model, and this is a {type(network).__name__}."
+        if any(c.is_prompt_learning for c in getattr(network, "peft_config", {}).values()):
+            yield "does not work with prompt tuning. Use `curlora diff` afterwards."
+        if any(getattr(module, "merged_adapters", ()) for module in network.modules()):
+            yield "the adapter is merged, so the base is unknown. Call `unmerge_adapter`."
         if trainer.state.global_step and not self.has_adapter_only:
             yield "this trainer has changed the base model already. Call it before `train()`."
 

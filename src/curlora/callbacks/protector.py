@@ -1,8 +1,8 @@
 """Add the anchor's gradients to each step of a user's Trainer."""
 
 import re
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,10 +12,13 @@ from curlora.callbacks.live import LiveModel
 from curlora.data.examples import Example
 from curlora.errors import InputError
 from curlora.hashing import stream_seed
+from curlora.model.language_model import LanguageModel
+from curlora.model.learner import Learner
 from curlora.model.tensors import seeded
 from curlora.training.fresh import FreshSamples
 from curlora.training.lessons import ANSWER_TOKENS, Lesson, general_task, lesson_losses, teach
 
+_FEWEST_AT_ONCE = 4  # these rows are short, so as many fit beside any batch size
 _MOST_RECORDED = 4096  # lessons, of 16 kB each
 
 
@@ -39,14 +42,17 @@ class Protector(TrainerCallback):
         weight: float,
         rows: int,
     ) -> None:
-        if re.search("lomo|layerwise", optimizer := live.trainer.args.optim.value):
-            raise InputError(f"protect: {optimizer} accumulates no gradients. Use another `optim`.")
+        args = live.trainer.args
+        if found := re.search("(ada)?lomo|layerwise", args.optim):
+            raise InputError(f"protect: {found[0]} accumulates no gradients. Use another `optim`.")
+        if args.world_size > 1 and getattr(args, "ddp_static_graph", None):
+            raise InputError(
+                "protect: `ddp_static_graph` allows no second backward pass. Remove it."
+            )
         self._live, self._weight, self._rows = live, weight, rows
         self._general = general_task(prompts, live.tokenizer, ANSWER_TOKENS, live.is_chat)
         if left := len(prompts) - len(self._general.data.eval):
-            live.progress.say(
-                f"protect: {left} general prompts are left out, as the model cannot take them."
-            )
+            live.say(f"{left} general prompts are left out, as the model cannot take them.")
         self._fresh, self._recorded = FreshSamples(self._sample, rows), list[list[Lesson]]()
         self._losses: list[torch.Tensor] = []
         if not live.has_adapter_only:
@@ -61,33 +67,17 @@ class Protector(TrainerCallback):
         self._losses.clear()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        step, recorded, accelerator = (
-            state.global_step,
-            self._recorded,
-            self._live.trainer.accelerator,
-        )
+        step, recorded = state.global_step, self._recorded
         lessons = recorded[step % len(recorded)] if recorded else self._fresh.of(step)
-        loss = torch.zeros((), device=args.device)
-        if own := lessons[args.process_index :: args.world_size]:
-            with self._live.borrowed() as learner:
-                model = learner.model
-                # Layers are only checkpointed in training mode, in which NEFTune would add noise.
-                saves_memory = any(
-                    getattr(m, "gradient_checkpointing", 0) for m in model.network.modules()
-                )
-                with model.training(dropout=False) if saves_memory else nullcontext():
-                    model.network.get_input_embeddings().eval()
-                    # DDP takes the mean over processes, and Accelerate divides by its own steps.
-                    loss = (
-                        lesson_losses(learner, self._general, own).sum()
-                        * args.world_size
-                        / self._rows
-                    )
-                    with torch.autocast(model.device.type, enabled=False):
-                        accelerator.backward(
-                            self._weight * loss * accelerator.gradient_accumulation_steps
-                        )
-        self._losses.append(self._weight * loss.detach().to(args.device))
+        own = lessons[args.process_index :: args.world_size]
+        size, loss = (
+            max(_FEWEST_AT_ONCE, args.train_batch_size),
+            torch.zeros((), device=args.device),
+        )
+        with self._live.borrowed() as learner, _checkpointing(learner.model):
+            for start in range(0, len(own), size):
+                loss += self._backward(learner, own[start : start + size]).to(loss)
+        self._losses.append(loss)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if "loss" in logs and self._losses:
@@ -95,9 +85,27 @@ class Protector(TrainerCallback):
             logs["forgetting/anchor"] = state.log_history[-1]["forgetting/anchor"] = mean.item()
             self._losses.clear()
 
+    def _backward(self, learner: Learner, lessons: Sequence[Lesson]) -> torch.Tensor:
+        accelerator = self._live.trainer.accelerator
+        # DDP takes the mean over processes, and Accelerate divides by its own number of steps.
+        share = self._weight * accelerator.num_processes / self._rows
+        loss: torch.Tensor = share * lesson_losses(learner, self._general, lessons).sum()
+        with torch.autocast(learner.model.device.type, enabled=False):
+            accelerator.backward(loss * accelerator.gradient_accumulation_steps)
+        return loss.detach()
+
     def _sample(self, first: int, count: int) -> list[Lesson]:
         prompts = self._general.data.eval.examples
         asked = [prompts[number % len(prompts)] for number in range(first, first + count)]
         seed = stream_seed(self._live.trainer.args.seed, "protect", first)
         with self._live.borrowed(as_base=True) as base, seeded(seed, base.model.device):
             return teach(base, self._general, asked, is_sampled=True)
+
+
+@contextmanager
+def _checkpointing(model: LanguageModel) -> Iterator[None]:
+    """Let layers be checkpointed, which takes training mode, without dropout or NEFTune."""
+    is_on = any(getattr(layer, "gradient_checkpointing", 0) for layer in model.network.modules())
+    with model.training(dropout=False) if is_on else nullcontext():
+        model.network.get_input_embeddings().eval()
+        yield

@@ -8,7 +8,6 @@ from curlora.analysis.answers import collapsed
 from curlora.callbacks.live import LiveModel
 from curlora.config import Experiment
 from curlora.data.model_files import ModelFiles
-from curlora.errors import InputError
 from curlora.model.tensors import DivergedError
 from curlora.progress import Progress
 from curlora.runner.external import External
@@ -20,6 +19,8 @@ from curlora.store.folder import RunFolder
 from curlora.store.types import PlannedStage
 from curlora.store.writer import RunWriter
 from curlora.suite.choosing import PROMPTS, Selection
+
+_BEST = "best-model"
 
 
 class Recorder:
@@ -41,10 +42,6 @@ class Recorder:
         experiment: Experiment,
         folder: RunFolder,
     ) -> None:
-        if (stored := folder.manifest()) and not (
-            stored.diff and stored.diff.max_drift is not None
-        ):
-            raise InputError(f"watch: {folder.path} holds other results. Give another `out`.")
         self.folder, self._live, self._experiment = folder, live, experiment
         started = time.monotonic()
         self._resources = resources = RunResources(files, chosen.inputs, str(live.network.device))
@@ -73,7 +70,7 @@ class Recorder:
         stored, manifest = (folder.run_info(run.id), folder.manifest()) if step else (None, None)
         run.status, run.stages, self._info.locations = "unfinished", [], {}
         if stored and manifest and manifest.diff and stored.initial == run.initial:
-            run.stages = [stage for stage in stored.stages if _step_of(stage) <= step]
+            run.stages = [s for s in stored.stages if 0 <= _step_of(s) <= step and s.title != _BEST]
             self._info.locations = manifest.diff.locations
         with locked(folder.path), storing(folder.path):
             kept = {stage.path for stage in folder.stages(run)}
@@ -94,15 +91,17 @@ class Recorder:
             _step_of(each) == step and (each.scores or each.problem or not in_full) for each in last
         )
 
-    def measure(self, step: int, *, in_full: bool, title: str | None = None) -> dict[str, float]:
+    def measure(self, step: int, *, in_full: bool, is_best: bool = False) -> dict[str, float]:
         """Measure drift and, if `in_full`, the model's answers and the checks.
 
+        Args:
+            step: How many steps have been trained.
+            in_full: Whether to measure more than drift.
+            is_best: The trainer has loaded its best checkpoint in place of that step's weights.
         Returns:
             The figures to log. There are none if the model's outputs are not finite.
         """
-        run, key = self._run, self._resources.keys.start(f"step {step}")
-        plan = plan_evaluations(self._resources, self._method, key, [], every_text=True)
-        plan.title, plan.identity = title or f"step-{step}", {"step": step}
+        run, plan = self._run, self._plan(step, _BEST if is_best else f"step-{step}")
         plan.scores = plan.scores if in_full else {}
         try:
             with self._live.borrowed() as learner:
@@ -114,7 +113,7 @@ class Recorder:
                 }
         except DivergedError as error:
             plan.problem, plan.scores, plan.drift, found = f"{plan.title}: {error}", {}, {}, {}
-        if is_again := self.has(step) and not title:
+        if is_again := self.has(step) and not is_best:
             plan.title = run.stages[-1].title
         stages = [*run.stages[: -1 if is_again else None], plan]
         with locked(self.folder.path):
@@ -151,6 +150,11 @@ class Recorder:
         self._run.status = "done"
         self._save()
 
+    def _plan(self, step: int, title: str) -> PlannedStage:
+        key = self._resources.keys.start(f"step {step}")
+        plan = plan_evaluations(self._resources, self._method, key, [], every_text=True)
+        return plan.model_copy(update={"title": title, "identity": {"step": step}})
+
     def _save(self) -> None:
         titles = {stage.title for stage in self._run.stages}
         # `save_total_limit` deletes checkpoints.
@@ -159,7 +163,11 @@ class Recorder:
             for name, path in self._info.locations.items()
             if name in titles and Path(path).is_dir()
         }
-        self.folder.write_run_info(self._run)
+        # Until the end is measured, readers must not take an earlier step for it.
+        ahead = [self._plan(-1, "final-model")] * (self._run.status != "done")
+        self.folder.write_run_info(
+            self._run.model_copy(update={"stages": self._run.stages + ahead})
+        )
         write_json(self.folder.manifest_file, self._manifest)
 
 

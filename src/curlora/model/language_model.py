@@ -47,7 +47,7 @@ class LanguageModel:
         self._dropout = Dropout(network)
         self._is_training = self._always_shares = False
         self._graph_forward: GraphForward | None = None
-        self.vocabulary, self.width = self._output_layer.get_parameter("weight").shape
+        self.vocabulary, self.width = cast(Tensor, self._output_layer.weight).shape
         self._has_plain_logits = self._probe_logits()
 
     @cached_property

@@ -125,11 +125,13 @@ def borrow(
     if hasattr(network, "get_base_model"):
         settings = network.active_peft_config
         if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
-            raise InputError(
-                "A prompt-tuned model cannot be measured in memory. Give `diff` its folder."
-            )
+            raise InputError("A prompt-tuned model cannot be evaluated in memory. Give its folder.")
         network = network.get_base_model()  # which holds the adapter's layers
-    attention = network.config._attn_implementation
+    config, text = network.config, network.config.get_text_config()
+    attention = config._attn_implementation_internal  # its setter would reach sub-configurations
+    # With this on, a mixture of experts computes its balancing loss, which fails in generation.
+    routing = {"output_router_logits": True} if vars(text).get("output_router_logits") else {}
+    vars(text).update(dict.fromkeys(routing, False))
     repacking = [m for m in modes if getattr(m, "support_avx512bf16_for_cpu", False)]
     prevent_repacking(network)
     try:
@@ -141,10 +143,11 @@ def borrow(
             if not (
                 model.packs and use_packed_attention(network) if earlier else _packs_alike(model)
             ):
-                network.config._attn_implementation, model.packs = attention, False
+                config._attn_implementation_internal, model.packs = attention, False
             yield model
     finally:
-        network.config._attn_implementation = attention
+        config._attn_implementation_internal = attention
+        vars(text).update(routing)
         for module in repacking:
             module.support_avx512bf16_for_cpu = True
         random.setstate(python_state)

@@ -73,7 +73,7 @@ def recommendation(diff: Diff, info: DiffInfo | None) -> str:
         within = f"with a drift of at most {info.max_drift}"
         if diff.recommended:
             return f"The last checkpoint {within} is {info.locations[diff.recommended]}."
-        return f"No checkpoint {within} is on disk."
+        return f"No checkpoint on disk was measured {within}."
     if len(diff.models) == 1:
         return ""
     return f"Recommended: {diff.recommended or 'none'}. {RULE}"

@@ -69,11 +69,11 @@ class InMemory:
     def checkpoint(self, title: str) -> Checkpoint:
         return Checkpoint(title, self._digest(), self.borrowed)
 
-    def files(self) -> ModelFiles:
-        """Describe it as a base model. It has no files, so its digest stands for a commit."""
+    def files(self, commit: str | None = None) -> ModelFiles:
+        """Describe it as a base model. It has no files, so a digest stands for its `commit`."""
         dtype: Any = str(self.network.dtype).removeprefix("torch.")
         settings = ModelSettings(name=self.name, dtype=dtype)
-        return _NoFiles(settings, self.network.config.to_dict(), commit=self._digest())
+        return _NoFiles(settings, self.network.config.to_dict(), commit=commit or self._digest())
 
     @contextmanager
     def borrowed(self) -> Iterator[LanguageModel]:
@@ -81,13 +81,17 @@ class InMemory:
         with off, borrow(self.network, self.tokenizer) as model:
             yield model
 
-    def _digest(self) -> str:
-        """Hash what it computes with. Under an adapter, that leaves out the adapter's weights."""
+    def weights_digest(self) -> str:
+        """Hash its weights. Under an adapter, that leaves out the adapter's."""
         adapters = set(getattr(self.network, "peft_config", ()))
         weights = hashlib.sha256()
         for name, tensor in self.network.state_dict().items():
             if not (self.is_bare and adapters.intersection(name.split("."))):
                 weights.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        return weights.hexdigest()
+
+    def _digest(self) -> str:
+        """Hash all that it computes with."""
         layers = [] if self.is_bare else self.network.modules()
         switches = ("scaling", "_disable_adapters", "_active_adapter", "merged_adapters")
         state = [
@@ -96,7 +100,7 @@ class InMemory:
             if hasattr(m, switches[1])
         ]
         text = [self.tokenizer.backend_tokenizer.to_str(), str(self.tokenizer.chat_template)]
-        return digest(weights.hexdigest(), self.network.config.to_json_string(), state, text)
+        return digest(self.weights_digest(), self.network.config.to_json_string(), state, text)
 
 
 class _NoFiles(ModelFiles):
