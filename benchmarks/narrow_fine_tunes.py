@@ -1,7 +1,7 @@
 """Make the narrow fine-tunes that `repair`, `watch` and `protect` are measured on, with TRL.
 
 Each teaches a chat model to answer a bare text in one form, and so ruins it. The folder gets the
-adapter, and the job's rows are written beside it. The time that is printed is that of `train()`.
+adapter, and the job's rows are written beside it. The time in callbacks is taken apart.
 
 python benchmarks/narrow_fine_tunes.py DATA_DIR news out/news [--use watch] [--use protect]
 """
@@ -104,8 +104,20 @@ def main():
     started = time.perf_counter()
     for name in options.use:
         getattr(curlora, name)(trainer)
+    ours, call_event = [time.perf_counter() - started], trainer.callback_handler.call_event
+
+    def timed(*arguments, **keywords):
+        before = time.perf_counter()
+        control = call_event(*arguments, **keywords)
+        ours.append(time.perf_counter() - before)
+        return control
+
+    trainer.callback_handler.call_event = timed
     trainer.train()
-    print(f"{options.out.name}: {time.perf_counter() - started:.0f} seconds")
+    whole = time.perf_counter() - started
+    print(
+        f"{whole:.0f} seconds, which is {whole / (whole - sum(ours)):.2f} times the training alone"
+    )
     trainer.save_model()
 
 

@@ -26,12 +26,10 @@ from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError, is_out_of_memory
 from curlora.progress import Progress
 from curlora.runner.external import Checkpoint, find_checkpoints
-from curlora.runner.repairing import START_SCALE, Repairer
+from curlora.runner.repairing import FIRM, GENTLE, START_SCALE, Pace, Repairer
 from curlora.runner.scaled import Scaled
 from curlora.store.files import locked, storing, write_atomically, write_json
 from curlora.suite.holding_out import training_prompts
-
-_TURNS = 2
 
 
 def run_attempts(
@@ -104,18 +102,23 @@ class _Attempts:
                 result, _ = self._checked(folder, scale)
                 if result.mended and result.after.drift[0].kl.value <= aim:
                     return result, folder
-        start, scale = source.tuned, START_SCALE
-        for turn in range(_TURNS):
-            folder = self._written(
-                f"taught-{turn}", START_SCALE, partial(repairer.taught, start, scale, turn)
-            )
-            result, _ = self._checked(folder, START_SCALE, (turn + 1) * repairer.steps)
-            is_hopeless = any(finding.code == "prompts-alike" for finding in result.findings)
-            if result.mended or is_hopeless or turn + 1 == _TURNS:
-                break
-            say(f"Not mended yet: {'; '.join(result.problems)}. Training on.")
-            start, scale = self._read(folder), 1.0
-        return result, folder
+        result, folder = self._taught(source.tuned, START_SCALE, 0, FIRM, repairer.steps)
+        if result.mended:
+            return result, folder
+        unmet = f"Not mended yet: {'; '.join(result.problems)}."
+        if any(task_problems(result.tasks)):
+            say(f"{unmet} Starting again, with smaller steps.")
+            return self._taught(source.tuned, START_SCALE, 1, GENTLE, repairer.steps)
+        say(f"{unmet} Training on.")
+        return self._taught(self._read(folder), 1.0, 1, FIRM, 2 * repairer.steps)
+
+    def _taught(
+        self, start: Checkpoint, scale: float, turn: int, pace: Pace, steps: int
+    ) -> tuple[Repair, Path]:
+        taught = partial(self.repairer.taught, start, scale, turn, pace)
+        return self._checked(
+            self._written(f"taught-{turn}", START_SCALE, taught), START_SCALE, steps
+        )
 
     def _shrunk(self, scale: float) -> Path:
         opened = partial(self.repairer.models.open, self.source.tuned, scale)

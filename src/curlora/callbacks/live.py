@@ -37,7 +37,7 @@ class LiveModel:
 
     def __init__(self, trainer: Any, tokenizer: Any, name: str) -> None:
         self.trainer, self.name = trainer, name
-        if not isinstance(trainer, Trainer):
+        if not isinstance(self.trainer, Trainer):
             raise InputError(f"{name}: was given a {type(trainer).__name__}. Give it the trainer.")
         self.network: Any = trainer.model
         self.progress = terminal_progress() if trainer.is_world_process_zero() else Progress()
@@ -93,13 +93,12 @@ class LiveModel:
         """Give the model in the trainer's precision, and leave no trace. Do not nest these.
 
         Args:
-            as_base: Turn its adapter off. If more than that trains, this holds only before step 1.
+            as_base: Turn its adapter off. If more than an adapter trains, the model is its own
+                base, and only before the first step.
         """
-        off = (
-            adapters_disabled(self.network) if as_base and self.has_adapter_only else nullcontext()
-        )
+        is_off = as_base and self.has_adapter_only
         with (
-            off,
+            adapters_disabled(self.network) if is_off else nullcontext(),
             self.trainer.accelerator.autocast(),
             borrow(self.network, None, self._model) as model,
         ):
@@ -123,9 +122,8 @@ class LiveModel:
         state, file = self.trainer.state, Path(self.base.name, "trainer_state.json")
         if not (state.global_step and file.is_file()):
             return bool(state.global_step and self._was_trained)
-        logs = json.loads(file.read_bytes())[
-            "log_history"
-        ]  # a base may be another run's checkpoint
+        # A base may well be a checkpoint of another run, whose logs differ.
+        logs = json.loads(file.read_bytes())["log_history"]
         return self._was_trained or logs == state.log_history[: len(logs)]
 
     def _tried(self) -> LanguageModel:
@@ -142,15 +140,9 @@ class LiveModel:
         kind = trainer.accelerator.distributed_type.value
         if trainer.args.deepspeed or trainer.args.fsdp or not re.match("NO$|MULTI_", kind):
             yield f"works with DDP, and not with DeepSpeed, FSDP or XLA. {afterwards}"
-        if (
-            any(hasattr(weight, "placements") for weight in network.parameters())
-            or getattr(
-                getattr(trainer.accelerator, "parallelism_config", None),
-                "non_data_parallel_size",
-                1,
-            )
-            > 1
-        ):
+        parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+        is_sharded = any(hasattr(weight, "placements") for weight in network.parameters())
+        if is_sharded or getattr(parallelism, "non_data_parallel_size", 1) > 1:
             yield f"cannot use a model or rows that are split between processes. {afterwards}"
         if "schedule_free" in trainer.args.optim or "ScheduleFree" in repr(trainer.optimizer):
             yield "`schedule_free` saves other weights than it trains. Use another `optim`."

@@ -140,9 +140,10 @@ def borrow(
             model = earlier or LanguageModel(
                 network, tokenizer, position_limit(network.config.to_dict())
             )
-            if not (
+            packs = (
                 model.packs and use_packed_attention(network) if earlier else _packs_alike(model)
-            ):
+            )
+            if not packs:
                 config._attn_implementation_internal, model.packs = attention, False
             yield model
     finally:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import cycle, islice, takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -44,8 +45,18 @@ from curlora.training.two_teachers import Taught, TwoTeachers
 START_SCALE = 0.7
 _SCALES = (0.4, 0.55, 0.7, 0.85)
 _STEPS, _TASK_ROWS, _GENERAL_ROWS = 32, 6, 7
-_RELATIVE_RATE = 0.12
 _PROBED, _CHECKPOINT_SECONDS = 32, 30
+
+
+class Pace(NamedTuple):
+    """The learning rate, as a share of the update's size, and the weight of the general prompts."""
+
+    rate: float
+    general_weight: float
+
+
+# A collapsed form takes large steps to undo, and those can cost a task that was barely learned.
+FIRM, GENTLE = Pace(0.12, 0.6), Pace(0.06, 1.6)
 
 
 @dataclass(frozen=True)
@@ -115,7 +126,7 @@ class Repairer:
         return max(takewhile(lambda scale: drift_at(scale) <= aim, _SCALES), default=_SCALES[0])
 
     @contextmanager
-    def taught(self, start: Checkpoint, scale: float, turn: int) -> Iterator[Learner]:
+    def taught(self, start: Checkpoint, scale: float, turn: int, pace: Pace) -> Iterator[Learner]:
         """Shrink `start`, and train it towards both teachers on the lessons of this `turn`."""
         general = self._general_lessons(turn)
         lessons = [self._task_lessons(number, turn) for number in range(len(self.jobs))]
@@ -125,14 +136,15 @@ class Repairer:
             settings = {
                 **{"epochs": 1, "batch_size": _TASK_ROWS, "shuffle": False, "dropout": False},
                 **{"schedule": "linear", "warmup_steps": 2, "schedule_steps": None},
-                "learning_rate": _rate(learner, scale),
+                # In proportion to the update, which suits any rank, alpha and kind of adapter.
+                "learning_rate": pace.rate * _update_size(learner) / scale,
             }
             tasks = [
                 Taught(task, own, task.training.model_copy(update=settings))
                 for task, own in zip(self.tasks, lessons, strict=True)
             ]
             with Dropout(learner.model.network).off():
-                trainer = TwoTeachers(learner, tasks, self.general, general)
+                trainer = TwoTeachers(learner, tasks, self.general, general, pace.general_weight)
                 self._train(trainer, self.work / f"training-{turn}.safetensors")
             yield learner
 
@@ -248,13 +260,11 @@ class Repairer:
         trainer.check()
 
 
-def _rate(learner: Learner, scale: float) -> float:
-    """Take steps in proportion to the update, which suits any rank, alpha and kind of adapter."""
+def _update_size(learner: Learner) -> float:
+    """Return the root mean square of the factors that began at zero."""
     factors = [p.detach() for n, p in learner.adapter.parameters().items() if UPDATE.search(n)]
-    squares = sum(p.float().square().sum().item() for p in factors) / sum(
-        p.numel() for p in factors
-    )
-    return float(_RELATIVE_RATE * squares**0.5 / scale)
+    squares = sum(p.float().square().sum().item() for p in factors)
+    return float((squares / sum(p.numel() for p in factors)) ** 0.5)
 
 
 def _turn_of(examples: Sequence[Example], turn: int, count: int) -> list[Example]:

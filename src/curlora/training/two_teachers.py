@@ -15,8 +15,6 @@ from curlora.tasks.base import Row, Task
 from curlora.training.lessons import Lesson, lesson_losses
 from curlora.training.trainer import Batch, GradientDescent
 
-_GENERAL_WEIGHT = 0.6
-
 
 class Taught(Task):
     """A task whose training rows are a teacher's lessons, and whose loss is the KL from them."""
@@ -54,16 +52,21 @@ class TwoTeachers(GradientDescent):
         tasks: The tasks, with their teachers' lessons.
         general: The task of the general prompts.
         lessons: The base model's lessons on those. Each is used once.
+        weight: Multiplies their loss.
     """
 
     def __init__(
-        self, learner: Learner, tasks: Sequence[Taught], general: Task, lessons: Sequence[Lesson]
+        self,
+        learner: Learner,
+        tasks: Sequence[Taught],
+        general: Task,
+        lessons: Sequence[Lesson],
+        weight: float,
     ) -> None:
         def general_loss(learner: Learner, batch: Batch) -> dict[str, Tensor]:
             own = lessons[batch.step :: self.steps]
             return {
-                "general": _GENERAL_WEIGHT
-                * batch.mean_over(own, partial(lesson_losses, learner, general))
+                "general": weight * batch.mean_over(own, partial(lesson_losses, learner, general))
             }
 
         super().__init__(learner, tasks, general_loss)
