@@ -81,6 +81,55 @@ def save_tiny_model(folder, family="gpt2", **changes):
     return folder
 
 
+_ENCODER = _SMALL | {"intermediate_size": 48}
+ENCODERS = {
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert", "mpnet"), _ENCODER),
+    "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
+    "modernbert": _ENCODER
+    | {"cls_token_id": 0, "sep_token_id": 2, "initializer_cutoff_factor": 4.0},
+    "electra": _ENCODER | {"embedding_size": 16},
+    "deberta-v2": _ENCODER
+    | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 32},
+}
+
+
+def encoder_tokenizer(*, marks_segments):
+    """A token for each of `WORDS`, and BERT's special tokens."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    special = {
+        f"{name}_token": f"[{name.upper()}]" for name in ("cls", "pad", "sep", "unk", "mask")
+    }
+    vocabulary = {word: n for n, word in enumerate(dict.fromkeys([*special.values(), *WORDS]))}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]",
+        pair="[CLS] $A [SEP] $B:1 [SEP]:1",
+        special_tokens=[("[CLS]", 0), ("[SEP]", 2)],
+    )
+    names = ["input_ids", *["token_type_ids"] * marks_segments, "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_input_names=names, **special)
+
+
+def save_tiny_encoder(folder, family="bert", kind="ForMaskedLM", *, seed=0, **changes):
+    """Save a random encoder as `AutoModel{kind}` does."""
+    import torch
+    import transformers
+
+    common = {"vocab_size": 64, "max_position_embeddings": 66, "initializer_range": 0.2}
+    tokens = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(
+        family, **common | tokens | ENCODERS[family] | changes
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        getattr(transformers, f"AutoModel{kind}").from_config(config).save_pretrained(folder)
+    encoder_tokenizer(marks_segments=family in ("bert", "electra")).save_pretrained(folder)
+    return folder
+
+
 def task_rows(task, count, seed=0):
     """Filler words, then one word that gives the class away."""
     draw, labels = random.Random(f"{task} {seed}"), list(CUES[task])

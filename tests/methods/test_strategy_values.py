@@ -11,7 +11,7 @@ from curlora.config import load_experiment
 from curlora.config.strategies import STRATEGIES
 from curlora.data.inputs import load_inputs
 from curlora.data.model_files import find_model
-from curlora.model.learner import Head
+from curlora.model.head import Head
 from curlora.runner.resources import RunResources
 from curlora.tasks.base import Row
 from curlora.training.trainer import Batch, stage_batches

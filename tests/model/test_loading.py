@@ -58,7 +58,7 @@ def test_a_bfloat16_checkpoint_loads_as_float32_on_a_cpu(tmp_path):
     "config",
     [
         {"model_type": "t5", "is_encoder_decoder": True},
-        {"model_type": "bert", "architectures": ["BertForMaskedLM"]},
+        {"model_type": "albert", "architectures": ["AlbertForMaskedLM"]},
         {"model_type": "vit"},
     ],
 )
@@ -70,7 +70,7 @@ def test_other_kinds_of_model_are_refused(tmp_path, config):
 
 def test_an_encoder_that_loads_as_a_causal_model_is_refused(tmp_path):
     with pytest.raises(InputError, match="not a causal language model"):
-        load(save_tiny_model(tmp_path, "bert", intermediate_size=32))
+        load(save_tiny_model(tmp_path, "ernie", intermediate_size=32))
 
 
 def test_a_model_without_its_head_is_refused(tmp_path):

@@ -3,7 +3,7 @@ import torch
 from transformers import get_scheduler
 
 from curlora.config import TrainingConfig
-from curlora.model.learner import Head
+from curlora.model.head import Head
 from curlora.training.trainer import rate_factor
 
 

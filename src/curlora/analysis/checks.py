@@ -55,7 +55,7 @@ def run_checks(
         if spec.is_benchmark:
             continue
         found += _giveaways(data)
-        found += _untrained_classes(data, tasks)
+        found += _untrained_classes(data, tasks, inputs.known_classes)
         found += _by_method("reads-padding", data, methods, _reads_padding)
         found += _by_method("warmup-never-ends", data, methods, _warmup_never_ends)
         if tokenizer and data.task.spec.has_answers:  # a text is divided, and never cut
@@ -141,10 +141,12 @@ def _estimate(rows: Sequence[Example], count: Callable[[Sequence[Example]], int]
     return f"{about}{round(found * len(rows) / len(sample)):,} of {len(rows):,}" if found else ""
 
 
-def _untrained_classes(data: TaskData, tasks: Sequence[TaskData]) -> Iterator[Finding]:
+def _untrained_classes(
+    data: TaskData, tasks: Sequence[TaskData], known: Sequence[str]
+) -> Iterator[Finding]:
     """Report a head's classes for which no task with that head has a training row."""
     sharing = (other for other in tasks if other.task.head_name == data.task.head_name)
-    trained = {label for other in sharing for label in other.train.counts}
+    trained = {label for other in sharing for label in other.train.counts}.union(known)
     missing = [f'"{label}"' for label in data.classes if label not in trained]
     if missing and data.task.spec.has_head:
         evidence = (

@@ -1,8 +1,9 @@
 """Work out what a fine-tune changed: the results of `curlora diff`."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
@@ -89,6 +90,22 @@ class CheckResult(BaseModel):
         return self.kind != "task" and self.verdict == "lower" and self.change.value < -SMALL
 
 
+class ClassResult(CheckResult):
+    """One class of a task, for classifiers. Its scores are recalls.
+
+    Args:
+        task: The task.
+        went_to: How many of the lost rows got each other answer, commonest first.
+    """
+
+    task: str
+    went_to: dict[str, int]
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.verdict == "lower" and self.change.value < -SMALL
+
+
 class Answers(BaseModel):
     """A prompt, with the two models' answers."""
 
@@ -119,12 +136,22 @@ class ModelDiff(BaseModel):
             "intact". "unmeasured" if the comparison did not get that far.
         drift: One entry for each source.
         checks: One for each task, check and benchmark.
+        classes: For a classifier, one for each class of each task, worst first. It is "broken" if
+            one of them, or a task, fell by more than two points.
     """
 
     name: str
     status: Literal["broken", "moved", "intact", "unmeasured"] = "unmeasured"
     drift: list[DriftResult]
     checks: list[CheckResult]
+    classes: list[ClassResult] = []
+
+    @property
+    def damaged(self) -> list[CheckResult]:
+        """What detectably fell, worst first. A classifier has only its tasks to lose."""
+        fell = (j for j in self.jobs if j.verdict == "lower" and j.change.value < -SMALL)
+        found = [c for c in (*self.checks, *self.classes) if c.is_damaged]
+        return sorted(found + [*fell] * bool(self.classes), key=lambda each: each.change.value)
 
     @property
     def jobs(self) -> list[CheckResult]:
@@ -168,6 +195,7 @@ def compute_diff(study: Study) -> Diff:
         model = ModelDiff(
             name=run.stage_name(stage), drift=drift, checks=_checks(study, run, stage)
         )
+        model.classes = _classes(study, run, stage) if info.of_classifiers else []
         own = list(_findings(info, run, stage, model))
         is_whole = all(item in measured for item in run.info.stages[stage - 1].items)
         if problem := run.info.stages[stage - 1].problem:
@@ -175,11 +203,7 @@ def compute_diff(study: Study) -> Diff:
                 DiffFinding.of(make_finding("diverged", f"{problem}.", model.name, None, False))
             )
         largest = max((each.kl.value for each in drift), default=0)
-        if (
-            largest > FAR_DRIFT
-            or any(c.is_damaged for c in model.checks)
-            or any(f.code in _GRAVE for f in own)
-        ):
+        if largest > FAR_DRIFT or model.damaged or any(f.code in _GRAVE for f in own):
             model.status = "broken"
         elif is_whole:
             model.status = "moved" if largest > SLIGHT_DRIFT else "intact"
@@ -257,17 +281,51 @@ def _checks(study: Study, run: Trajectory, stage: int) -> list[CheckResult]:
             name=name,
             kind=info.kinds[name],
             metric=study.tasks[name].metric,
-            rows=len(own.rows.scores),
-            base=base.score.value,
-            tuned=own.score.value,
-            lost=int((own.rows.scores < base.rows.scores - 1e-6).sum()),
-            gained=int((own.rows.scores > base.rows.scores + 1e-6).sum()),
-            change=test.estimate.clip(-1.0, 1.0) if study.is_proportion(name) else test.estimate,
             base_can=able[name],
-            **test.model_dump(include={"verdict", "p_adjusted", "within", "rows_needed"}),
+            **_paired(base, own, test, study.is_proportion(name)),
         )
         for (name, (base, own)), test in zip(pairs.items(), tests.values(), strict=True)
     ]
+
+
+def _classes(study: Study, run: Trajectory, stage: int) -> list[ClassResult]:
+    pairs = {
+        (task, name): (rows, own.by_class[name])
+        for task in study.tasks
+        if (base := run.rows(task, 0)) and (own := run.rows(task, stage))
+        for name, rows in base.by_class.items()
+    }
+    tests = [TheseRuns.of([{0: own.score - base.score}], SMALL) for base, own in pairs.values()]
+    judge(tests)
+    found = []
+    for ((task, name), (base, own)), test in zip(pairs.items(), tests, strict=True):
+        lost = np.flatnonzero(own.rows.scores < base.rows.scores)
+        went_to = Counter(own.rows.predictions[row] for row in lost)
+        found.append(
+            ClassResult(
+                name=name,
+                kind="task",
+                metric="accuracy",
+                task=task,
+                went_to=dict(went_to.most_common()),
+                base_can=name in (run.evaluations[0].predictions[task].classes or ()),
+                **_paired(base, own, test, is_proportion=True),
+            )
+        )
+    return sorted(found, key=lambda each: (round(each.change.value, 9), -each.lost))
+
+
+def _paired(base: ScoredRows, own: ScoredRows, test: TheseRuns, is_proportion: bool) -> Any:
+    """Return the fields of a `CheckResult` that compare two models' rows."""
+    return {
+        "rows": len(own.rows.scores),
+        "base": base.score.value,
+        "tuned": own.score.value,
+        "lost": int((own.rows.scores < base.rows.scores - 1e-6).sum()),
+        "gained": int((own.rows.scores > base.rows.scores + 1e-6).sum()),
+        "change": test.estimate.clip(-1.0, 1.0) if is_proportion else test.estimate,
+        **test.model_dump(include={"verdict", "p_adjusted", "within", "rows_needed"}),
+    }
 
 
 def _base_can(study: Study, task: TaskInfo, base: ScoredRows) -> bool:

@@ -11,21 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curlora.analysis.wording import make_finding
-from curlora.config.specs import EXTERNAL
 from curlora.data.readers import read_table
 from curlora.data.tables import format_names
 from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.store.types import (
     DiffInfo,
-    Evaluation,
     Manifest,
     Predictions,
     Records,
-    RunInfo,
-    RunRecord,
     SplitInfo,
-    Stage,
     TaskInfo,
 )
 
@@ -117,16 +112,7 @@ def records_from_logs(base: Path, tuned: Sequence[Path], notices: list[str]) -> 
     )
     names = [folder.resolve().name for folder in tuned]
     names = names if len(set(names)) == len(names) else [folder.as_posix() for folder in tuned]
-    stages = [Stage(rows, title=name) for rows, name in zip(later, names, strict=True)]
-    run = RunInfo(
-        id="0",
-        method=EXTERNAL.name,
-        seed=0,
-        tasks=[],
-        settings={"adapter": EXTERNAL.name},
-        status="done",
-    )
-    return Records(manifest, [RunRecord(run, Evaluation(initial), stages)])
+    return Records.of_checkpoints(manifest, initial, zip(names, later, strict=True))
 
 
 def _read(folder: Path, notices: list[str]) -> _Log:

@@ -168,7 +168,8 @@ def forecast(
         if any(spec.adapter_per_task for spec in specs):
             copies = [count + 1 for count in range(1, stages + 1)]
         kept = copies[-1:] if experiment.file.keep_weights == "last" else copies
-        return 4 * shape.trainable(run.method) * sum(kept)
+        sums = 4 * run.method.options.get("features", 0) ** 2  # half a square, in float64
+        return int(4 * shape.trainable(run.method) * sum(kept) + sums * len(kept))
 
     wanted, runs = experiment.model.dtype, experiment.runs
     return Forecast(
@@ -216,7 +217,10 @@ class _ModelShape:
         def first(*keys: str) -> int:
             return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
 
-        width, heads = first("hidden_size", "n_embd", "d_model"), first("num_attention_heads")
+        width, heads = (
+            first("hidden_size", "n_embd", "d_model", "dim"),
+            first("num_attention_heads"),
+        )
         layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers")
         if not (width and layers):
             return None
@@ -224,7 +228,7 @@ class _ModelShape:
         return cls(
             width=width,
             layers=layers,
-            inner=first("intermediate_size", "n_inner", "ffn_dim") or 4 * width,
+            inner=first("intermediate_size", "n_inner", "ffn_dim", "hidden_dim") or 4 * width,
             key_width=width * (first("num_key_value_heads") or heads or 1) // (heads or 1),
             embeddings=(tables * first("vocab_size") + first("n_positions")) * width,
             is_gated="rms_norm_eps" in config,

@@ -21,6 +21,8 @@ from curlora.analysis.intervals import (
 )
 from curlora.analysis.metrics import RATIOS
 from curlora.analysis.paired import PairedStatistic, Runs, Trajectory
+from curlora.analysis.refit import LossParts, advice, loss_parts
+from curlora.analysis.shared_heads import ClassesSeen, classes_seen
 from curlora.analysis.study import PROPORTIONS, MethodRuns, Pick, Study
 from curlora.errors import InputError
 from curlora.store.types import CUT_SHORT, FORMAT, Finding, Records, Status, TaskInfo
@@ -131,6 +133,8 @@ class MethodResult(BaseModel):
         scores: Each task after each stage.
         perplexities: Each text after each stage at which it was measured.
         classes: Each class's change, worst first.
+        classes_seen: For a head that gains classes, its accuracy over all so far, by stage.
+        loss_parts: With `refit_heads`, what each task lost in its head and in the model.
     """
 
     method: str
@@ -139,6 +143,8 @@ class MethodResult(BaseModel):
     scores: list[Observation]
     perplexities: list[Observation]
     classes: list[ClassChange] = []
+    classes_seen: list[ClassesSeen] = []
+    loss_parts: list[LossParts] = []
 
 
 @dataclass
@@ -200,6 +206,7 @@ def summarise(study: Study) -> Results:
         comparisons=comparisons,
         picks=study.picks,
     )
+    results.findings += [f for m in results.methods for f in advice(m.method, m.loss_parts)]
     if study.manifest.diff:
         results.diff = compute_diff(study)
         found = results.diff.findings
@@ -273,6 +280,8 @@ def _method_result(study: Study, method: MethodRuns) -> MethodResult:
         scores=scores,
         perplexities=perplexities,
         classes=class_changes(method.done, study.manifest.tasks),
+        classes_seen=classes_seen(method.shown, study.manifest.tasks),
+        loss_parts=loss_parts(method.done, study.manifest.tasks),
     )
 
 

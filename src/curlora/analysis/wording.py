@@ -42,6 +42,10 @@ REMEDIES = {
     "start, train longer; if it comes later, the task was lost.",
     "not-above-majority": "Forgetting cannot be seen on a task that was never learned. Train "
     "longer or at a higher rate, or evaluate on more rows.",
+    "model-forgot": "The features themselves have changed, and no head undoes that. Lower "
+    "`learning_rate`, add `replay` or `distill`, or leave the model as it is with `ridge`.",
+    "head-forgot": "The features still tell these classes apart. Use `ridge`, which needs no old "
+    "rows, or train the head on some of them with `replay`.",
     "no-gain-over-frozen": "An adapter that learns nothing beyond a head has nothing to forget. "
     "Raise its learning rate or rank, or evaluate on more rows and seeds.",
     "selected-on-eval": "The best of them is flattered by luck. Set `dev` and `select` to choose "

@@ -4,6 +4,7 @@ from curlora.analysis.checks import run_checks
 from curlora.analysis.preview import Preview, forecast, preview
 from curlora.config import Experiment
 from curlora.config.training import INPUT_SETTINGS
+from curlora.data.fitting import fit_to_model
 from curlora.data.inputs import DataDir, Inputs, load_inputs, refuse_long_inputs, resolve_data_dir
 from curlora.data.model_files import ModelUnavailableError, download_model, find_model
 from curlora.data.model_tokenizer import ModelTokenizer
@@ -21,23 +22,25 @@ def check_experiment(
                 f"{method.name}: `start_from`: there is no folder {method.start_from}. "
                 + WHERE_PATHS_START
             )
-    inputs = load_inputs(experiment, resolve_data_dir(data_dir))
-    notices, expected = [], None
+    files, notices, expected = None, [], None
     try:
         files = find_model(experiment.model, experiment.document.folder, refresh=download)
-        if download:
-            download_model(files)
-            notices.append("The model and data are on this machine; runs need no network.")
-        tokenizer, limit = ModelTokenizer.from_files(files), files.max_length
-        expected = forecast(experiment, inputs, files, tokenizer.raw) if tokenizer else None
     except ModelUnavailableError as error:
         if download:
             raise
-        tokenizer, limit = None, None
         notices.append(str(error))
+    fitted = fit_to_model(experiment, files)
+    experiment, notices = fitted.experiment, notices + fitted.notices
+    inputs = load_inputs(experiment, resolve_data_dir(data_dir), known_classes=fitted.known_classes)
+    if files and download:
+        download_model(files)
+        notices.append("The model and data are on this machine; runs need no network.")
+    tokenizer = ModelTokenizer.from_files(files) if files else None
+    if files and tokenizer:
+        expected = forecast(experiment, inputs, files, tokenizer.raw)
     if tokenizer is None:
         notices.append("Without the model's tokenizer.json, lengths in tokens were not checked.")
-    refuse_long_inputs(experiment, inputs, limit)
+    refuse_long_inputs(experiment, inputs, files.max_length if files else None)
     notices += _try_prompts(experiment, inputs, tokenizer) if tokenizer else []
     findings = run_checks(experiment, inputs, tokenizer)
     return preview(experiment, inputs, findings, notices, rows, expected)

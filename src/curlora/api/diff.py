@@ -18,8 +18,10 @@ from curlora.config.specs import EXTERNAL
 from curlora.data.checkpoints import (
     base_files,
     has_weights,
+    is_saved_classifier,
     own_template,
     recorded_base,
+    require_decoder,
     require_language_model,
     with_checkpoints,
 )
@@ -32,7 +34,7 @@ from curlora.report.console import terminal_progress
 from curlora.report.report import Report
 from curlora.store.files import locked, storing
 from curlora.store.folder import RunFolder
-from curlora.store.types import DiffInfo
+from curlora.store.types import DiffInfo, Records
 from curlora.store.writer import write_records
 from curlora.suite.choosing import CORE, Selection
 
@@ -59,7 +61,8 @@ def diff(
     Args:
         tuned: A PEFT adapter, a whole model or a Trainer's output folder; or a list of them. Each
             is a folder, a Hub id, or a model in memory, which is left as it was. Folders of
-            lm-evaluation-harness's `--log_samples` are paired with `base`'s.
+            lm-evaluation-harness's `--log_samples` are paired with `base`'s. Saved classifiers
+            are compared with the classifier in `base`, class by class on `tasks`.
         base: The model that it was tuned from, given likewise. By default an adapter's own.
         tasks: Files with the job that it was tuned for, in any layout that `init` reads.
         prompts: A file of prompts to measure drift on, in place of the built-in ones.
@@ -99,9 +102,11 @@ class Wanted:
     limit: int | None = None
     data_dir: DataDir = None
 
-    def select(self, tokenizer: ModelTokenizer, is_chat: bool, base: str) -> Selection:
+    def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
             raise InputError("--limit: must be 1 or more.")
+
+    def select(self, tokenizer: ModelTokenizer, is_chat: bool, base: str) -> Selection:
         chosen, suites = (
             Selection(tokenizer, is_chat, DiffInfo(base=base), self.limit),
             self.suites or [CORE],
@@ -140,6 +145,8 @@ def run_diff(
     for each in tuned:
         is_folder = with_steps and _is_name(each)
         given += with_checkpoints(fspath(each), progress.say) if is_folder else [each]
+    if all(map(_is_name, given)) and is_saved_classifier(given[-1]):
+        return _compare_classifiers(given, base, wanted, folder, device, progress)
     for name in filter(_is_name, [*given, base]):
         require_language_model(fspath(name))
     files: ModelFiles | None
@@ -156,7 +163,7 @@ def run_diff(
 
     with quiet_libraries():
         if files:
-            borrowed, own = None, load_tokenizer(files)
+            borrowed, own = None, load_tokenizer(require_decoder(files))
         else:
             borrowed = InMemory.base_of(given[0], base, tokenizer)
             files, own = borrowed.files(), borrowed.tokenizer
@@ -219,14 +226,40 @@ def _pair_logs(
             "Logs are compared as they are. Leave out --task, --prompts, --text, --suite and "
             "--limit."
         )
-    if (earlier := folder.manifest()) and not (earlier.diff and earlier.is_imported):
-        raise InputError(f"--out {folder.path}: holds other results. Give another folder.")
+    _require_replaceable(folder)
     notices: list[str] = []
     records = records_from_logs(
         Path(base).expanduser(), [Path(n).expanduser() for n in names], notices
     )
     for notice in notices:
         progress.say(notice)
+    return _write(records, folder)
+
+
+def _compare_classifiers(
+    names: list[str], base: Any, wanted: Wanted, folder: RunFolder, device: str, progress: Progress
+) -> Report:
+    if not (_is_name(base) and is_saved_classifier(fspath(base)) and wanted.tasks):
+        raise InputError(
+            f"{names[-1]}: is a classifier. Give the classifier to compare it with as --base, and "
+            "labelled rows as --task."
+        )
+    if any((wanted.prompts, wanted.texts, wanted.suites)):
+        raise InputError("Classifiers write no text. Leave out --prompts, --text and --suite.")
+    _require_replaceable(folder)
+
+    from curlora.runner.classifiers import classifier_records
+
+    models = [fspath(base), *names]
+    return _write(classifier_records(models, wanted.tasks, wanted.limit, device, progress), folder)
+
+
+def _require_replaceable(folder: RunFolder) -> None:
+    if (earlier := folder.manifest()) and not (earlier.diff and earlier.is_imported):
+        raise InputError(f"--out {folder.path}: holds other results. Give another folder.")
+
+
+def _write(records: Records, folder: RunFolder) -> Report:
     with locked(folder.path), storing(folder.path):
         shutil.rmtree(folder.run_path("0"), ignore_errors=True)
         write_records(folder, records)

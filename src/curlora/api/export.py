@@ -28,6 +28,7 @@ def export_model(
         folder: The run folder.
         out: A new or empty folder. By default one under the run folder's `exports`.
         format: `peft` for the adapter as it is, `lora` for a plain LoRA, `merged` for a model.
+            A head that Transformers cannot hold is merged for sentence-transformers.
         task: The task whose head is written. By default the one that was trained last.
         head: Write a classifier for `task`. Without it, the language model is written.
         method: The method, as `--method` names it. By default the only one besides the controls.

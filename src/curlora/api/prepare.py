@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from curlora.analysis.checks import run_checks
 from curlora.config import Experiment, ModelSettings
 from curlora.data.examples import AbsentSplit
+from curlora.data.fitting import fit_to_model
 from curlora.data.inputs import DataDir, Inputs, load_inputs, refuse_long_inputs, resolve_data_dir
 from curlora.data.model_files import find_model
 from curlora.data.model_tokenizer import ModelTokenizer
@@ -44,15 +45,15 @@ def prepare(
     earlier, data_dir = folder.manifest(), resolve_data_dir(data_dir)
     if earlier and earlier.diff:
         raise InputError(f"--out {folder.path}: holds a `curlora diff`. Give another folder.")
-    inputs = load_inputs(
-        experiment, data_dir, StoredTaskLoader(folder, earlier, experiment, data_dir)
-    )
     files = find_model(_pinned(experiment.model, earlier), experiment.document.folder)
     files = replace(files, known_as=earlier.model.revision if earlier and earlier.model else None)
+    fitted = fit_to_model(experiment, files)
+    experiment, loader = fitted.experiment, StoredTaskLoader(folder, earlier, experiment, data_dir)
+    inputs = load_inputs(experiment, data_dir, loader, fitted.known_classes)
     refuse_long_inputs(experiment, inputs, files.max_length)
     findings = run_checks(experiment, inputs, ModelTokenizer.from_files(files))
     findings += _remembered_findings(inputs, earlier, findings)
-    for message in (*inputs.notices, *(finding.message for finding in findings)):
+    for message in (*inputs.notices, *fitted.notices, *(finding.message for finding in findings)):
         progress.say(message)
 
     from curlora.runner.session import Session

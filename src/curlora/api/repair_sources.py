@@ -11,7 +11,7 @@ from curlora.analysis.diff import DiffFinding
 from curlora.analysis.wording import make_finding
 from curlora.api.diff import as_asked
 from curlora.config import TrainingConfig, load_experiment
-from curlora.data.checkpoints import base_files, local_folder, recorded_base
+from curlora.data.checkpoints import base_files, local_folder, recorded_base, require_decoder
 from curlora.data.examples import AbsentSplit, Split, spread
 from curlora.data.inputs import DataDir, Inputs, load_inputs, resolve_data_dir
 from curlora.data.model_files import ModelFiles
@@ -65,7 +65,7 @@ class Source:
 def from_elsewhere(
     name: str, base: str | None, tasks: Sequence[Path], device: str, progress: Progress
 ) -> Source:
-    files = base_files(base) if base else recorded_base(name)
+    files = require_decoder(base_files(base) if base else recorded_base(name))
     own = load_tokenizer(files)
     is_chat = bool(own.chat_template)
     files, template = as_asked(files, own, name)
@@ -109,7 +109,7 @@ def from_stage(
     loader = StoredTaskLoader(folder, stored.manifest, experiment, data_dir)
     tasks = load_inputs(experiment, data_dir, loader).tasks
     try:
-        resources = RunResources(stored.model_files, Inputs({}, {}), device)
+        resources = RunResources(require_decoder(stored.model_files), Inputs({}, {}), device)
     except InputError as error:
         raise InputError(str(error).replace("--model", "--base")) from None
     [tuned] = find_checkpoints(resources, [str(path)])

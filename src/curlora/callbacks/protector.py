@@ -74,7 +74,7 @@ class Protector(TrainerCallback):
             max(_FEWEST_AT_ONCE, args.train_batch_size),
             torch.zeros((), device=args.device),
         )
-        with self._live.borrowed() as learner, _checkpointing(learner.model):
+        with self._live.borrowed() as learner, _checkpointing(learner.language_model):
             for start in range(0, len(own), size):
                 loss += self._backward(learner, own[start : start + size]).to(loss)
         self._losses.append(loss)

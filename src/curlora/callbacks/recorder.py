@@ -51,7 +51,9 @@ class Recorder:
             self._evaluator = evaluator = resources.evaluator(self._method, Progress())
             self._run = External(resources, []).plan(self._method)
             self._base = {item: evaluator.run(base, item) for item in self._run.initial.items}
-            evaluator.references[PROMPTS] = evaluator.references[PROMPTS].as_logits(base.model)
+            evaluator.references[PROMPTS] = evaluator.references[PROMPTS].as_logits(
+                base.language_model
+            )
         self._manifest = build_manifest(experiment, resources, folder, [])
         self._manifest.runs, self._manifest.diff, self._info = (
             [self._run.id],
@@ -108,7 +110,7 @@ class Recorder:
                 found = {
                     item: self._evaluator.run(learner, item)
                     if in_full
-                    else self._evaluator.references[PROMPTS].measure(learner.model)
+                    else self._evaluator.references[PROMPTS].measure(learner.language_model)
                     for item in plan.items
                 }
         except DivergedError as error:

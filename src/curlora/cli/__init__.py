@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 from typer import Exit, Option, Typer
 
-from curlora.cli.experiments import check, evaluate, init, run, schema
+from curlora.cli.experiments import add, check, evaluate, init, run, schema
 from curlora.cli.fine_tunes import diff, repair
 from curlora.cli.results import export, gate, predict, report, score
 from curlora.errors import InputError, StorageError
@@ -21,6 +21,7 @@ for command in (
     diff,
     repair,
     run,
+    add,
     check,
     init,
     schema,

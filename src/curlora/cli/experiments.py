@@ -1,4 +1,4 @@
-"""The commands that take or make an experiment: run, evaluate, check, init and schema."""
+"""The commands that take or make an experiment: run, add, evaluate, check, init and schema."""
 
 import json
 from pathlib import Path
@@ -56,6 +56,33 @@ def run(
     results = run_experiment(loaded, folder, data_dir, how, progress)
     asked = {planned.id for planned in loaded.runs}
     _finish(folder, all(r.status == "done" for r in results.runs if r.id in asked), progress)
+
+
+def add(
+    experiment: Annotated[
+        Path, Argument(metavar="EXPERIMENT", help="An experiment file, or a run folder.")
+    ],
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="The new rows.")],
+    head: Annotated[
+        str | None,
+        Option(metavar="NAME", help="By default the last task's, if the file has its columns."),
+    ] = None,
+    out: options.Out = None,
+    data_dir: options.DataDir = None,
+    device: options.Device = "auto",
+) -> None:
+    """Add a file to an experiment as its next task, and train on it. Resumes if stopped."""
+    from curlora.api.add import with_new_tasks
+    from curlora.report.console import terminal_progress
+
+    if experiment.is_dir():
+        experiment, out = experiment / "experiment.yaml", out or experiment
+    if not experiment.is_file():
+        raise InputError(
+            f"{experiment}: there is no such file. Give an experiment or its run folder."
+        )
+    with with_new_tasks(experiment, files, head, terminal_progress()):
+        run(str(experiment), out, data_dir=data_dir, device=device)
 
 
 def evaluate(

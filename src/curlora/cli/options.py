@@ -9,7 +9,8 @@ ExperimentName = Annotated[
     str,
     Argument(
         metavar="EXPERIMENT",
-        help="An experiment file, or a preset: demo, quick, standard, paper-gpt2, paper-mistral.",
+        help="An experiment file, or a preset: demo, quick, standard, paper-gpt2, paper-mistral, "
+        "banking77, clinc150.",
     ),
 ]
 Model = Annotated[

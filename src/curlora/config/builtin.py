@@ -1,6 +1,8 @@
 """The built-in data sets, and the defaults that a task gets by naming one."""
 
+import tomllib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from curlora.config.base import config_error
@@ -61,6 +63,8 @@ def _benchmark(
 
 _ONE_FILE = "{split}-00000-of-00001.parquet"
 _CONVERTED = "refs/convert/parquet"
+_INTENTS = tomllib.loads(Path(__file__).with_name("intents.toml").read_text(encoding="utf-8"))
+_INTENT_PROMPT = "{text}\nQuestion: What is the intent of this message?\nAnswer:"
 _NEWS_SECTIONS = ["World", "Sports", "Business", "Science or Technology"]
 _ENTITY_KINDS = [
     *("Company", "Educational Institution", "Artist", "Athlete", "Office Holder"),
@@ -135,6 +139,21 @@ BUILTIN = {
             *("landform", "village", "animal", "plant", "album", "film", "publication"),
         ),
     ),
+    "banking77": BuiltinData(
+        "PolyAI/banking77",
+        "default/{split}/0000.parquet",
+        ("train", "test"),
+        revision=_CONVERTED,
+        task=_classification(["text"], _INTENTS["banking77"].split(), "test"),
+        prompt=_INTENT_PROMPT,
+    ),
+    "clinc150": BuiltinData(
+        "clinc/clinc_oos",
+        f"plus/{_ONE_FILE}",
+        ("train", "validation", "test"),
+        task=_classification(["text"], _INTENTS["clinc150"].split(), "test") | {"label": "intent"},
+        prompt=_INTENT_PROMPT,
+    ),
     "squad": BuiltinData(
         "rajpurkar/squad",
         "plain_text/{split}-00000-of-00001.parquet",
@@ -194,7 +213,7 @@ def with_builtin(entry: Any) -> Any:
     # A user's own cola.csv is not the built-in cola, unless the entry asks for that.
     is_all_own = "train" in own and ("eval" in own or task.get("eval") is None)
     if "builtin" not in task and (
-        is_all_own or (own and (name not in BUILTIN_TASKS or name in BENCHMARKS))
+        is_all_own or (own and (name not in BUILTIN_TASKS or name in (*BENCHMARKS, *_INTENTS)))
     ):
         return task
     if name not in BUILTIN_TASKS:

@@ -35,7 +35,7 @@ from curlora.hashing import digest
 ExperimentSource = str | PathLike[str] | Mapping[str, Any]
 
 
-_TRAINING_ONLY = ("methods", "only", "seeds", "orders", "select", "dev")
+_TRAINING_ONLY = ("methods", "only", "seeds", "orders", "select", "dev", "refit_heads")
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,8 @@ class Experiment:
 
     @property
     def tasks(self) -> list[TaskConfig]:
-        return self.file.tasks
+        """The tasks as they are trained. `file.tasks` has those that are split by class whole."""
+        return [step for task in self.file.tasks for step in task.steps()]
 
     @property
     def texts(self) -> list[TextConfig]:
@@ -158,8 +159,8 @@ def resolve(document: Document, overrides: Overrides, methods: Sequence[str] = (
         if problem := misfit(method, file):
             raise document.error(("methods", method.entry), problem)
 
-    selected = _picked(wanted, named) or named
-    trained = [task.name for task in file.tasks if not task.watch]
+    selected = [_by_step(method, file.tasks) for method in _picked(wanted, named) or named]
+    trained = [name for task in file.tasks for name in task.step_names if not task.watch]
     orders = task_orders(document, file.orders, trained, file.data_seed)
     refuse_large_grid(document, len(selected) * len(file.seeds) * len(orders))
     return Experiment(document, file, selected, orders, is_selection=len(selected) < len(named))
@@ -204,6 +205,16 @@ def _validate(document: Document) -> ExperimentFile:
     """Validate the whole document, with each sweep at its first value."""
     first = next(choices(find_sweeps(document)))
     return document.validate(ExperimentFile, chosen(document.values, first))
+
+
+def _by_step(method: Method, tasks: list[TaskConfig]) -> Method:
+    """Give each step of a task that is split by class the settings of the whole."""
+    wholes = {name: task.name for task in tasks for name in task.step_names}
+    return replace(
+        method,
+        training={name: method.training[whole] for name, whole in wholes.items()},
+        unused_settings={name: method.unused_settings[whole] for name, whole in wholes.items()},
+    )
 
 
 def _picked(names: Sequence[str], methods: list[Method]) -> list[Method]:

@@ -12,6 +12,8 @@ from curlora.config.specs import ADAPTERS, EXTERNAL, AdapterSpec
 from curlora.config.strategies import AnyStrategy, StrategySettings, StrategySpec, refuse_clashes
 from curlora.config.training import TrainingConfig
 
+RIDGE_FEATURES = 3000
+
 
 class MethodEntry(TrainingConfig):
     """One entry of `methods`: an adapter, strategies, and training settings of its own."""
@@ -34,6 +36,8 @@ class MethodEntry(TrainingConfig):
     """Added to each probability before CURLoRA inverts it."""
     replacement: bool = False
     """Let CURLoRA draw an index more than once."""
+    features: Annotated[int, Field(ge=0, le=20_000)] = RIDGE_FEATURES
+    """For `ridge`: how many random ReLU features. With 0, it reads the model's own."""
     config: dict[str, Any] = {}
     """For `adapter: peft`: the `peft_type`, and the arguments of its configuration class."""
     start_from: UserPath | None = None

@@ -40,7 +40,7 @@ def as_yaml(experiment: Experiment, folder: Path, revision: str | None) -> str:
         values |= _selection(experiment)
         values["methods"] = move.method_setting("methods", values["methods"])
     written = values["tasks"]
-    values["tasks"] = [move.validated(task) for task in experiment.tasks]
+    values["tasks"] = [move.validated(task) for task in experiment.file.tasks]
     for task, entry in zip(values["tasks"], written, strict=True):
         if "training" in task:
             task["training"] = entry["training"]  # with its sweeps
@@ -145,6 +145,6 @@ def training_rows_key(task: TaskConfig, data_seed: int, dev: float | None) -> st
 
 def recorded_task(name: str, settings: dict[str, Any]) -> TaskConfig:
     """Rebuild a task from `task_settings`, enough to predict with. It has no real source."""
-    dropped = ("builtin", "eval", "holdout", "metric", "watch")
+    dropped = ("builtin", "eval", "holdout", "metric", "watch", "split_by_class", "whole", "step")
     kept = {key: value for key, value in settings.items() if key not in dropped}
     return TaskConfig.model_validate(kept | {"name": name, "train": "unused"})

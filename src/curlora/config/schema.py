@@ -49,6 +49,10 @@ class ModelSettings(Settings):
     """Run the Python code that comes with the model."""
     chat_template_kwargs: Annotated[dict[str, JsonValue], AfterValidator(_template_arguments)] = {}
     """Arguments for the chat template, such as `enable_thinking: false`."""
+    pooling: Literal["cls", "mean"] | None = None
+    """What an encoder's head reads: the first token, or the mean. By default as its makers do."""
+    new_head: bool = False
+    """Leave out a fine-tuned classifier's head and classes. By default the first task goes on."""
 
 
 def _texts(value: Any) -> Any:
@@ -79,6 +83,8 @@ class ExperimentFile(Settings):
     ]
     perplexity: Annotated[list[TextConfig], BeforeValidator(_texts)] = [TextConfig()]
     """A text, several, or null for none."""
+    refit_heads: bool = False
+    """Also fit a new head at each stage, to tell what the head lost from what the model lost."""
     store_text: bool = True
     """Keep the evaluation rows' texts in the run folder, for the report to quote."""
     keep_weights: Literal["all", "last"] = "all"
@@ -97,10 +103,16 @@ class ExperimentFile(Settings):
         return self
 
     @model_validator(mode="after")
+    def _have_heads_to_refit(self) -> Self:
+        if self.refit_heads and not any(task.spec.has_head for task in self.tasks):
+            raise config_error("has no effect, since no task has a head. Remove it.", "refit_heads")
+        return self
+
+    @model_validator(mode="after")
     def _refuse_repeats(self) -> Self:
         listed: dict[str, list[Any]] = {
             "seeds": self.seeds,
-            "tasks": [task.name for task in self.tasks],
+            "tasks": [name for task in self.tasks for name in {task.name, *task.step_names}],
             "perplexity": [text.title for text in self.perplexity],
         }
         for key, values in listed.items():

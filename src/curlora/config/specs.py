@@ -113,7 +113,7 @@ _PROMPT = ("prompt", "chat", "truncate")
 _CHAT = ("messages", "tools", "replies")
 DECODING_SETTINGS = ("max_new_tokens", "stop", "decoding")
 FORMATS = by_name(
-    FormatSpec("head", "head:HeadTask", (*_CLASSES, "head"), has_head=True),
+    FormatSpec("head", "head:HeadTask", (*_CLASSES, "head", "split_by_class"), has_head=True),
     FormatSpec(
         "label_words",
         "label_words:LabelWordsTask",
@@ -132,7 +132,24 @@ FORMATS = by_name(
 )
 
 _LOW_RANK = ("rank", "alpha", "target_modules", "start_from")
-_ONE_STEP = "`probe` is fitted in one step"
+
+
+def _fitted_head(name: str, trainer: str, *settings: str) -> AdapterSpec:
+    """A control whose heads are fitted without gradient steps."""
+    reason = f"`{name}` is fitted in one step"
+    return AdapterSpec(
+        name,
+        "controls:NoAdapter",
+        settings,
+        trainer=f"methods.adapters.controls:{trainer}",
+        changes_model=False,
+        takes_steps=False,
+        unused_training=frozenset(TrainingConfig.model_fields) - INPUT_SETTINGS,
+        clashes=dict.fromkeys(("isolated", "anchor"), reason),
+        no_looking_back=reason,
+    )
+
+
 ADAPTERS = by_name(
     AdapterSpec(
         "frozen",
@@ -141,16 +158,8 @@ ADAPTERS = by_name(
         unused_training=frozenset({"learning_rate"}),
         clashes=dict.fromkeys(("isolated", "anchor"), "`frozen` never changes the model"),
     ),
-    AdapterSpec(
-        "probe",
-        "controls:NoAdapter",
-        trainer="methods.adapters.controls:LogisticFit",
-        changes_model=False,
-        takes_steps=False,
-        unused_training=frozenset(TrainingConfig.model_fields) - INPUT_SETTINGS,
-        clashes=dict.fromkeys(("isolated", "anchor"), _ONE_STEP),
-        no_looking_back=_ONE_STEP,
-    ),
+    _fitted_head("probe", "LogisticFit"),
+    _fitted_head("ridge", "RidgeFit", "features"),
     AdapterSpec("lora", "low_rank:LoRA", (*_LOW_RANK, "init")),
     AdapterSpec(
         "curlora", "low_rank:CURLoRA", (*_LOW_RANK, "sampling", "smoothing", "replacement")

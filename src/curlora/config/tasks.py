@@ -125,6 +125,8 @@ class TaskConfig(Settings):
     """The classes in order, if not simply those of the training rows."""
     head: Name | None = None
     """Tasks that name the same head share it. By default each task has its own."""
+    split_by_class: Annotated[int, Field(ge=2, le=1000)] | None = None
+    """Train the classes in this many steps, NAME-1, NAME-2 and so on, which share one head."""
 
     prompt: str | None = None
     """A template with columns in braces, like "{review}\\nStars:". By default the texts joined."""
@@ -168,6 +170,20 @@ class TaskConfig(Settings):
     @property
     def head_name(self) -> str:
         return self.head or self.name
+
+    @property
+    def step_names(self) -> list[str]:
+        """The tasks that this one stands for: its steps, or else itself."""
+        return [f"{self.name}-{n + 1}" for n in range(self.split_by_class or 0)] or [self.name]
+
+    def steps(self) -> list["TaskConfig"]:
+        if not self.split_by_class:
+            return [self]
+        shared: Any = dict(self) | {"head": self.head_name, "whole": self.name}
+        return [
+            ClassStep.model_construct(self.model_fields_set, **shared | {"name": name, "step": n})
+            for n, name in enumerate(self.step_names, start=1)
+        ]
 
     @property
     def has_classes(self) -> bool:
@@ -238,6 +254,7 @@ class TaskConfig(Settings):
         }
         for applies, keys, reason in (
             (self.eval_source, ("holdout",), "the evaluation rows have their own source"),
+            (self.watch, ("split_by_class",), "the task is only watched"),
             (self.choices, ("words", "classes"), "each row has its own `choices`"),
             (self.messages, ("text", "prompt", "answer", "truncate"), "`messages` is set"),
             (
@@ -288,3 +305,12 @@ class TaskConfig(Settings):
         if self.words and len(set(self.words.values())) < len(self.words):
             raise config_error("has one word for two classes. Give each its own.", "words")
         return self
+
+
+class ClassStep(TaskConfig):
+    """One step of a task that has `split_by_class`. An experiment file cannot hold one."""
+
+    whole: str
+    """The name of the task as it was written."""
+    step: int
+    """The step's number, from 1."""

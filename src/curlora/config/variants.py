@@ -212,7 +212,7 @@ def _switched_off_by_command_line(document: Document, key: Key) -> bool:
 
 def misfit(method: Method, file: ExperimentFile) -> str | None:
     """Say why a method has no meaning for the experiment's tasks or model, if it has none."""
-    heads = [task.head_name for task in file.tasks if task.spec.has_head]
+    heads = [task.head_name for task in file.tasks for _ in task.step_names if task.spec.has_head]
     shares_head = len(set(heads)) < len(heads)
     if method.spec.trains_all_weights and file.model.quantize:
         return (

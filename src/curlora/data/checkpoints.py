@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from curlora.config import ModelSettings
+from curlora.data.encoders import is_classifier
 from curlora.data.hub import HubError, HubFileNotFoundError, fetch_file
 from curlora.data.model_files import ModelFiles, file_digest, find_model
 from curlora.data.model_tokenizer import SavedTokenizer
@@ -107,15 +108,35 @@ def require_language_model(name: str) -> None:
             "that the model was saved to."
         )
     saved = ModelFiles(ModelSettings(name=name), {}, folder=path)
-    kinds = [
+    kinds = (
         saved.read_json(ADAPTER_CONFIG).get("task_type"),
         saved.read_json("config.json").get("architectures"),
-    ]
+    )
     if re.search("_CLS|Classification", str(kinds)):
         raise InputError(
-            f"{name}: is a classifier, and writes no text to compare. Give its predictions to "
-            "`curlora score`."
+            f"{name}: is a classifier, and writes no text. To compare it with another classifier, "
+            "give both to `curlora diff`, with --task."
         )
+
+
+def is_saved_classifier(name: str) -> bool:
+    """Whether a folder or Hub id holds a model, or an adapter, for sequence classification."""
+    saved = ModelFiles(ModelSettings(name=name), {}, folder=local_folder(name))
+    config = saved.read_json("config.json")
+    if not Path(saved.location).is_dir():
+        with suppress(InputError):  # which says what is wrong once the model is needed
+            config = find_model(saved.settings, Path(), refresh=False).config
+    return saved.read_json(ADAPTER_CONFIG).get("task_type") == "SEQ_CLS" or is_classifier(config)
+
+
+def require_decoder(files: ModelFiles) -> ModelFiles:
+    """Return `files`, or raise `InputError` if they are an encoder's."""
+    if files.encoder:
+        raise InputError(
+            f"{files.settings.name}: is an encoder, and this needs a model that writes text. "
+            "`curlora run` trains on encoders, and `curlora diff` compares their classifiers."
+        )
+    return files
 
 
 def base_files(name: str, revision: str | None = None) -> ModelFiles:

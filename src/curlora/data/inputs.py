@@ -1,7 +1,7 @@
 """Load all the tasks and texts of an experiment."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import call
@@ -9,6 +9,9 @@ from pathlib import Path
 
 from curlora.config import Experiment, TaskConfig
 from curlora.config.strategies import StrategySettings
+from curlora.config.tasks import ClassStep
+from curlora.data.class_steps import load_step
+from curlora.data.encoders import refuse_other_notation
 from curlora.data.examples import TaskData
 from curlora.data.tasks import load_task
 from curlora.data.texts import TextData, load_anchor_texts, load_text, window_size
@@ -20,12 +23,32 @@ TaskLoader = Callable[[TaskConfig], TaskData]
 
 @dataclass(frozen=True)
 class Inputs:
-    """An experiment's tasks and perplexity texts by name, and its strategies' anchor texts."""
+    """An experiment's tasks and perplexity texts by name, and its strategies' anchor texts.
+
+    Args:
+        known_classes: Those of the fine-tuned classifier that the first task goes on from.
+        refits_heads: Whether tasks with a head are also scored with a new one.
+    """
 
     tasks: dict[str, TaskData]
     texts: dict[str, TextData]
     anchors: dict[str, str] = field(default_factory=dict)  # by the `repr` of their settings
     drift: dict[str, TaskData | TextData] = field(default_factory=dict)  # prompts, or texts
+    known_classes: list[str] = field(default_factory=list)
+    refits_heads: bool = False
+
+    @property
+    def continued_head(self) -> str | None:
+        """The name of the head that starts as the model's own, if one does."""
+        return (
+            _first_head(data.task for data in self.tasks.values()) if self.known_classes else None
+        )
+
+    def is_known(self, task: str) -> bool:
+        """Whether the model's own head has every class that a task is scored on."""
+        data = self.tasks[task]
+        is_continued = data.task.head_name == self.continued_head
+        return is_continued and data.eval.counts.keys() <= set(self.known_classes)
 
     def anchor_text(self, strategy: StrategySettings) -> str | None:
         """Return the general text that a strategy trains on, or None.
@@ -46,6 +69,7 @@ def load_inputs(
     experiment: Experiment,
     data_dir: Path | None,
     load_with: Callable[[TaskLoader, TaskConfig], TaskData] = call,
+    known_classes: Sequence[str] = (),
 ) -> Inputs:
     """Read every task, perplexity text and anchor text of an experiment.
 
@@ -53,9 +77,11 @@ def load_inputs(
         experiment: The resolved experiment.
         data_dir: The folder of built-in data sets, or None for the Hub.
         load_with: Calls the loader for each task, and may draw on a run folder instead.
+        known_classes: The classes that the first task's head starts with.
     """
     settings = experiment.file
-    loaded, heads = {}, dict[str, list[str]]()
+    continued = _first_head(experiment.tasks) if known_classes else None
+    loaded, heads = {}, {continued: [*known_classes]} if continued else {}
     # Evaluation-only tasks come last, since they take their classes from the heads.
     for task in sorted(experiment.tasks, key=lambda task: task.watch):
         has_head = task.spec.has_head
@@ -66,18 +92,25 @@ def load_inputs(
             )
         inherited = heads.get(task.head_name, []) if has_head else []
         load = partial(
-            load_task,
+            load_step if isinstance(task, ClassStep) else load_task,
             data_seed=settings.data_seed,
             data_dir=data_dir,
             dev=settings.dev,
             inherited=inherited,
         )
         loaded[task.name] = data = load_with(load, task)
+        if task.head_name == continued and not task.watch:
+            refuse_other_notation(task.name, [*data.train.counts], known_classes)
         if has_head:
             heads[task.head_name] = list(dict.fromkeys([*inherited, *data.classes]))
     texts = {text.title: load_text(text, data_dir) for text in experiment.texts}
     anchors = load_anchor_texts(experiment, texts.values(), data_dir)
-    return Inputs({task.name: loaded[task.name] for task in experiment.tasks}, texts, anchors)
+    tasks = {task.name: loaded[task.name] for task in experiment.tasks}
+    return Inputs(tasks, texts, anchors, {}, [*known_classes], settings.refit_heads)
+
+
+def _first_head(tasks: Iterable[TaskConfig]) -> str | None:
+    return next((task.head_name for task in tasks if task.spec.has_head and not task.watch), None)
 
 
 def resolve_data_dir(given: DataDir) -> Path | None:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,14 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from curlora.config import ModelSettings
+from curlora.data.encoders import (
+    FAMILIES,
+    Family,
+    class_names,
+    family_of,
+    is_classifier,
+    pooling_modes,
+)
 from curlora.data.hub import HubError, HubFileNotFoundError, cached_file, fetch_file
 from curlora.errors import InputError
 from curlora.hashing import digest
@@ -38,6 +47,43 @@ class ModelFiles:
     def max_length(self) -> int | None:
         """The model's context length in tokens, or None if its configuration has none."""
         return position_limit(self.config)
+
+    @property
+    def encoder(self) -> Family | None:
+        """The model's family if it is an encoder, and otherwise None."""
+        return family_of(self.config)
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes of an encoder that was fine-tuned to classify; otherwise none."""
+        return class_names(self.config) if self.encoder and is_classifier(self.config) else []
+
+    @cached_property
+    def sentence_modules(self) -> dict[str, str]:
+        """The folder of each of its sentence-transformers modules, by the module's class."""
+        if not (path := self.encoder and self.find("modules.json")):
+            return {}
+        try:
+            return {m["type"].rpartition(".")[2]: m["path"] for m in json.loads(path.read_bytes())}
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise InputError(f"{path}: cannot be read ({error}). Save the model again.") from None
+
+    @property
+    def own_pooling(self) -> str:
+        """How an encoder's makers pool its states."""
+        if "Pooling" in self.sentence_modules and not self.classes:
+            settings = self.read_json(f"{self.sentence_modules['Pooling']}/config.json")
+            return " and ".join(pooling_modes(settings)) or "unknown"
+        return str(self.config.get("classifier_pooling", "cls"))
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """Whether it has a head for the next token, or for a masked one."""
+        # Sentence-transformers saves only the encoder, whatever its configuration says.
+        is_masked = re.search(
+            r"MaskedLM|\bBertForPreTraining", str(self.config.get("architectures"))
+        )
+        return not self.encoder or bool(is_masked and not self.sentence_modules)
 
     @property
     def title(self) -> str:
@@ -93,7 +139,7 @@ class ModelUnavailableError(InputError):
 
 
 def find_model(settings: ModelSettings, base_folder: Path, *, refresh: bool = True) -> ModelFiles:
-    """Locate a causal language model in a folder or on the Hub, and read its configuration.
+    """Locate a model in a folder or on the Hub, and read its configuration.
 
     Args:
         settings: The model's name and revision.
@@ -120,9 +166,24 @@ def find_model(settings: ModelSettings, base_folder: Path, *, refresh: bool = Tr
             ) from None
         files = ModelFiles(settings, _read_config(path), commit=path.parent.name)
     architectures = files.config.get("architectures") or []
+    if files.encoder:
+        return _with_pooling(files)
     if files.config.get("is_encoder_decoder") or any("MaskedLM" in a for a in architectures):
-        raise not_causal_error(name, (architectures or [files.config.get("model_type")])[0])
+        raise unsupported_error(name, (architectures or [files.config.get("model_type")])[0])
+    for key in ("pooling", "new_head"):
+        if getattr(settings, key):
+            raise InputError(f"model {name}: `{key}` has an effect only on an encoder. Remove it.")
     return files
+
+
+def _with_pooling(files: ModelFiles) -> ModelFiles:
+    """Settle an encoder's pooling, so that the run folder records it."""
+    if (pooling := files.settings.pooling or files.own_pooling) not in ("cls", "mean"):
+        raise InputError(
+            f'model {files.settings.name}: its own pooling is "{pooling}", which is not offered. '
+            "Set `model.pooling` to cls or mean."
+        )
+    return replace(files, settings=files.settings.model_copy(update={"pooling": pooling}))
 
 
 def download_model(files: ModelFiles) -> None:
@@ -147,16 +208,17 @@ def download_model(files: ModelFiles) -> None:
         raise InputError(f"model {settings.name}: could not download it ({reason}).") from None
 
 
-def not_causal_error(name: str, kind: object) -> InputError:
-    """Return the error to raise for a model that is not a causal language model.
+def unsupported_error(name: str, kind: object) -> InputError:
+    """Return the error to raise for a model that is neither a decoder nor a known encoder.
 
     Args:
         name: The model's name in the experiment.
         kind: Its architecture or type.
     """
     return InputError(
-        f"model {name}: {kind} is not a causal language model. Use one that "
-        "AutoModelForCausalLM loads and that reads left to right, such as GPT-2, Llama or Mistral."
+        f"model {name}: {kind} is not a causal language model, nor an encoder of a supported type. "
+        "Encoder-decoders, such as T5, are not supported. Use a model that reads left to right, "
+        f"such as GPT-2 or Llama, or one of these encoders: {', '.join(FAMILIES)}."
     )
 
 
@@ -173,7 +235,10 @@ def file_digest(path: Path) -> str:
 def position_limit(config: dict[str, Any]) -> int | None:
     """Return the most tokens that a model reads at once, if its config.json says."""
     config = config.get("text_config") or config
-    return next((config[key] for key in _LENGTH_KEYS if config.get(key)), None)
+    limit: int | None = next((config[key] for key in _LENGTH_KEYS if config.get(key)), None)
+    if limit and (family := family_of(config)) and family.counts_from_padding:
+        return limit - int(config.get("pad_token_id", 1)) - 1
+    return limit
 
 
 def _read_config(path: Path) -> dict[str, Any]:

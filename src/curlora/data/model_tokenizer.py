@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from curlora.data.model_files import ModelFiles
-from curlora.data.texts import TextData, WindowedText, cut_into_windows
+from curlora.data.texts import TextData, WindowedText, cut_into_windows, with_masks
 from curlora.data.tokenization import plain_text_tokenizer
 
 
@@ -20,6 +20,7 @@ class ModelTokenizer:
         max_length: The most tokens that the model reads at once, if there is a limit.
         end_tokens: The tokens at which the model's own generation settings stop.
         template_arguments: Variables for the chat template, such as `enable_thinking`.
+        is_encoder: Whether the model predicts masked tokens, and not the next ones.
     """
 
     def __init__(
@@ -28,7 +29,9 @@ class ModelTokenizer:
         max_length: int | None = None,
         end_tokens: Collection[int] = (),
         template_arguments: Mapping[str, Any] | None = None,
+        is_encoder: bool = False,
     ) -> None:
+        self.is_encoder = is_encoder
         self.pretrained, self.max_length, self.end_tokens = pretrained, max_length, end_tokens
         self.template_arguments = dict(template_arguments or {})
         self.raw = plain_text_tokenizer(pretrained.backend_tokenizer)
@@ -45,7 +48,9 @@ class ModelTokenizer:
         if not (backend := files.tokenizer()):
             return None
         arguments = files.settings.chat_template_kwargs
-        return cls(SavedTokenizer(backend, files), files.max_length, (), arguments)
+        return cls(
+            SavedTokenizer(backend, files), files.max_length, (), arguments, bool(files.encoder)
+        )
 
     @cached_property
     def with_specials(self) -> Tokenizer:
@@ -58,7 +63,8 @@ class ModelTokenizer:
         """Cut a text into windows. Each text is tokenized only once."""
         key = (text.digest, repr(text.settings))
         if key not in self._windows:
-            self._windows[key] = cut_into_windows(self.raw, text, self.max_length)
+            cut = cut_into_windows(self.raw, text, self.max_length)
+            self._windows[key] = with_masks(self.raw, cut) if self.is_encoder else cut
         return self._windows[key]
 
 

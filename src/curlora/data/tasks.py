@@ -60,7 +60,8 @@ def load_task(
         training, held = _hold_out(task, rows, training, dev, "dev", data_seed)
         development = rows.split(held)
     train = rows.split(training)
-    _require_two_classes(task, rows, train, classes)
+    if len(inherited) < 2:
+        _require_two_classes(task, rows, train, classes)
     notices = tuple(dict.fromkeys([*rows.notices, *eval_notices]))
     return TaskData(task, classes, train, evaluation, notices, development)
 

@@ -33,6 +33,7 @@ _MAX_SHARED_PHRASES = 0.05  # above zero, since unrelated texts still share boil
 
 
 DEFAULT_WINDOW = 1024
+_MASKED_SHARE = 0.15  # as in BERT's pretraining
 _CHUNK_CHARACTERS = 1 << 15
 _CONTEXT_CHARACTERS = 256
 _WORD_END = re.compile(r"(?<=\w) (?=\w)|(?<=\S)\n")
@@ -175,6 +176,38 @@ class WindowedText:
         return sum(end - first_scored for _, first_scored, end in self.spans())
 
 
+@dataclass(frozen=True)
+class MaskedText(WindowedText):
+    """A text for an encoder. A window ends in special tokens too, and its masks are scored."""
+
+    suffix: list[int]
+
+    def __iter__(self) -> Iterator[Window]:
+        room = self.window - len(self.prefix) - len(self.suffix)
+        for start in range(0, len(self.tokens), room):
+            own = self.tokens[start : start + room].tolist()
+            yield Window(self.prefix + own + self.suffix, masked_count(len(own)))
+
+    @property
+    def scored_tokens(self) -> int:
+        return sum(window.scored for window in self)
+
+
+def masked_count(tokens: int) -> int:
+    """Return how many of so many tokens are masked."""
+    return max(1, round(_MASKED_SHARE * tokens))
+
+
+def with_masks(tokenizer: Tokenizer, text: WindowedText) -> MaskedText:
+    """Return the same text in windows for an encoder."""
+    suffix = end_tokens(tokenizer)
+    if text.stride != text.window:
+        raise InputError("perplexity: an encoder's windows do not overlap. Remove `stride`.")
+    if text.window <= len(text.prefix + suffix):
+        raise InputError("perplexity: the window holds only special tokens. Raise `window`.")
+    return MaskedText(**vars(text), suffix=suffix)
+
+
 def cut_into_windows(tokenizer: Tokenizer, text: TextData, model_limit: int | None) -> WindowedText:
     """Tokenize a text, up to its `max_tokens`, and return its windows.
 
@@ -223,6 +256,12 @@ def start_tokens(tokenizer: Tokenizer) -> list[int]:
     """
     sample = tokenizer.encode("a")
     return list(sample.ids[: sample.special_tokens_mask.index(0)])
+
+
+def end_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Return the special tokens, such as [SEP], that a text ends with."""
+    sample = tokenizer.encode("a")
+    return list(sample.ids[len(sample) - sample.special_tokens_mask[::-1].index(0) :])
 
 
 def token_stream(tokenizer: Tokenizer, text: str) -> Iterator[int]:

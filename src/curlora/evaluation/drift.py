@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import kl_div
 
+from curlora.model.backbone import Backbone
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
 from curlora.model.tensors import require_finite, retry_on_oom
@@ -23,24 +24,24 @@ def drift(
     learner: Learner,
     sequences: Sequence[list[int]],
     last: Sequence[int],
-    base: LanguageModel | None = None,
+    base: Backbone | None = None,
 ) -> Tensor:
-    """Return KL(base || learner) of the next token, over the whole vocabulary, in nats.
+    """Return KL(base || learner) of next or masked tokens, over the whole vocabulary, in nats.
 
     Gradients reach the learner and not the base, so this also serves as a loss.
 
     Args:
         learner: The fine-tuned model.
         sequences: Unpadded token ids.
-        last: How many trailing positions to measure in each sequence.
+        last: How many trailing positions, or masks, to measure in each sequence.
         base: The model to compare with. By default the learner with its adapter disabled.
     Returns:
         Tensor of shape (sum(last),).
     """
     model, reference = learner.model, base or learner.model
     with reference.eval_mode(), nullcontext() if base else learner.adapter.disabled():
-        target = reference.logits(reference.hidden(sequences, last))
-    logits = model.logits(model.hidden(sequences, last))
+        target = reference.token_logits(sequences, last)
+    logits = model.token_logits(sequences, last)
     return kl_divergence(target.to(logits.device), logits)
 
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from curlora.data.model_tokenizer import ModelTokenizer
-from curlora.data.texts import TextData, WindowedText
+from curlora.data.texts import MaskedText, TextData, WindowedText
 from curlora.evaluation.drift import Reference
-from curlora.model.language_model import LanguageModel
+from curlora.evaluation.refit import Refitter
+from curlora.model.backbone import Backbone
 from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError
 from curlora.progress import Advance, Progress, ignore
@@ -44,6 +45,7 @@ class Evaluator:
         self.tasks = {task.name: task for task in tasks}
         self.texts = {text.name: tokenizer.windows(text) for text in texts}
         self._progress = progress or Progress()
+        self._refitter = Refitter(self.tasks.values(), self._progress)
         self._sources = {
             s.name: s if isinstance(s, CheckTask) else tokenizer.windows(s) for s in drift
         }
@@ -62,6 +64,8 @@ class Evaluator:
         """
         if item.kind == "drift":
             return self._drift(learner, item.name)
+        if item.kind == "refit":
+            return self._refitter.predict(learner, item)
         if item.task:
             task = self.tasks[item.task]
             split = task.data.dev if item.kind == "dev" else task.data.eval
@@ -86,14 +90,16 @@ class Evaluator:
         else:
             sequences, last = [w.tokens[:-1] for w in source], [w.scored for w in source]
         with self._progress.activity(f"{base.title}: read {name}", len(last)) as advance:
-            self.references[name] = Reference.of(base.model, sequences, last, advance=advance)
+            self.references[name] = Reference.of(
+                base.language_model, sequences, last, advance=advance
+            )
         return self.references[name]
 
     def _drift(self, learner: Learner, name: str) -> Drift:
         if reference := self.references.get(name):
             title = f"{learner.title}: drift on {name}"
             with self._progress.activity(title, len(reference.last)) as advance:
-                found = reference.measure(learner.model, advance)
+                found = reference.measure(learner.language_model, advance)
         else:
             found = self.record_base(learner, name).unchanged()
         if not isinstance(source := self._sources[name], CheckTask):
@@ -110,7 +116,7 @@ class Evaluator:
             return task.ask(learner, task.data.eval, advance)
 
 
-def score_windows(model: LanguageModel, text: WindowedText, advance: Advance = ignore) -> Windows:
+def score_windows(model: Backbone, text: WindowedText, advance: Advance = ignore) -> Windows:
     """Return each window's log-likelihood, whole and by position, from which perplexity follows."""
     totals, sums, counts = [], [], []
     with model.eval_mode():
@@ -123,4 +129,6 @@ def score_windows(model: LanguageModel, text: WindowedText, advance: Advance = i
             sums.append(np.bincount(spans, log_probs.numpy(), len(POSITION_ENDS) + 1))
             counts.append(np.bincount(spans, minlength=len(POSITION_ENDS) + 1))
             advance(window.scored)
+    if isinstance(text, MaskedText):  # each token has the whole window as its context
+        return Windows(np.array(totals), np.sum(counts, 1))
     return Windows(np.array(totals), np.sum(counts, 1), np.array(sums), np.array(counts))

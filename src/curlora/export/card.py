@@ -16,27 +16,32 @@ from curlora.report.repair import describe_outcome, describe_task, repair_table,
 from curlora.runner.stored import Stored
 from curlora.store.types import TaskInfo
 
+SENTENCE_MODEL = "sentence-transformers"
+"""Stands for `merged`, where only that library can load the head."""
+
 
 def model_card(
     weights: Stored, stage: int, task: TaskInfo, form: str, classes: list[str] | None
 ) -> str:
     """Say what an export is, how to load it, and what was measured."""
     base, run = weights.base, weights.run
-    header = {"library_name": "transformers" if form == "merged" else "peft"}
-    header["pipeline_tag"] = "text-classification" if classes else "text-generation"
+    libraries = {"merged": "transformers", SENTENCE_MODEL: SENTENCE_MODEL}
+    header = {"library_name": libraries.get(form, "peft")}
+    without_head = "feature-extraction" if base.is_encoder else "text-generation"
+    header["pipeline_tag"] = "text-classification" if classes else without_head
     header |= {} if base.folder else {"base_model": base.name}
     trained = [name for planned in run.stages[:stage] for name in planned.tasks]
     quantised = f", in {bits}" if (bits := base.settings.get("quantize")) else ""
     peft_type = (weights.snapshot(stage).notes["peft_config"] or {}).get("peft_type")
-    loader = auto_class(weights.model_files).__name__
+    code = _loading_code(form, classes, peft_type, weights.model_files)
     sections = [
         _front_matter(header),
         f"# {escape_markdown(run.method)} for {escape_markdown(task.name)}",
         f"{escape_markdown(base.name)} (revision {base.revision}{quantised}), fine-tuned with seed "
         f"{run.seed} on: {escape_markdown(', '.join(trained)) or 'nothing yet'}.",
         "## Use",
-        "\n".join(["```python", *_loading_code(form, classes, peft_type, loader), "```"]),
-        _input_steps(task.settings, weights.task(task).training, base.settings),
+        "\n".join(["```python", *code, "```"]),
+        _input_steps(task.settings, weights.training(task), base.settings),
         "## Measured results",
         "From this one run, so they say nothing of the variance between seeds.",
         "\n".join(_results_table(weights, stage, task)),
@@ -45,9 +50,18 @@ def model_card(
 
 
 def _loading_code(
-    form: str, classes: list[str] | None, peft_type: str | None, writer: str
+    form: str, classes: list[str] | None, peft_type: str | None, base: ModelFiles
 ) -> Iterator[str]:
-    """Yield lines of Python that load the export from `folder`. `writer` loads its base model."""
+    """Yield lines of Python that load the export from `folder`."""
+    if form == SENTENCE_MODEL:
+        yield "import json\nfrom pathlib import Path\n"
+        yield "from sentence_transformers import SentenceTransformer\n"
+        yield "model = SentenceTransformer(folder)"
+        yield 'classes = json.loads(Path(folder, "labels.json").read_text())'
+        yield 'logits = model.encode(["a text"])'
+        yield "answers = [classes[index] for index in logits.argmax(1)]"
+        return
+    writer = "AutoModel" if base.encoder else auto_class(base).__name__
     loader = "AutoModelForSequenceClassification" if classes else writer
     if form == "merged":
         yield f"from transformers import {loader}, AutoTokenizer\n"
@@ -64,6 +78,9 @@ def _loading_code(
     arguments = "saved.base_model_name_or_path, revision=saved.revision"
     if classes:
         names = repr(dict(enumerate(classes))).replace("`", r"\x60").replace("<", r"\x3c")
+        arguments += ", ignore_mismatched_sizes=True" * bool(base.classes)
+        if "classifier_pooling" in base.config:
+            arguments += f", classifier_pooling={base.settings.pooling!r}"
         yield f"base = {loader}.from_pretrained(\n    {arguments}, id2label={names}\n)"
         yield "base.config.get_text_config().pad_token_id = tokenizer.pad_token_id"
     else:

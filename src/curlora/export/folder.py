@@ -9,9 +9,12 @@ from tempfile import TemporaryDirectory
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from curlora.export.card import model_card
+from curlora.errors import InputError
+from curlora.export.card import SENTENCE_MODEL, model_card
+from curlora.export.encoders import write_encoder
+from curlora.export.sentence_model import needs_sentence_model, write_sentence_model
 from curlora.export.serving import copy_tokenizer, write_end_tokens
-from curlora.export.weights import write_adapter, write_merged
+from curlora.export.weights import AdapterHead, write_adapter, write_merged
 from curlora.model.loading import load_config
 from curlora.model.tensors import copied
 from curlora.runner.stored import Stored
@@ -33,28 +36,44 @@ def write_export(
         with_head: Write a classifier, if the task has a head, and not the language model.
         out: A new or empty folder.
     """
-    base = portable_base(weights)
+    base, max_length = portable_base(weights), weights.training(task).max_length
+    if form == "merged" and base.settings.get("quantize"):
+        raise InputError(
+            "merging into quantised weights rounds much of the update away. Use --format peft or "
+            "lora."
+        )
     with weights, weights.load(stage, task.name) as learner:
-        own_head = learner.heads[task.head] if task.head else None
-        head, tokenizer = own_head if with_head else None, learner.model.tokenizer
+        own_head, model = learner.heads[task.head] if task.head else None, learner.model
+        head, tokenizer = own_head if with_head else None, model.tokenizer
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         tokenizer.padding_side = "right" if head else tokenizer.padding_side
+        is_sentence_model = form == "merged" and bool(head and needs_sentence_model(model, head))
         with whole_or_not_at_all(out) as folder:
-            if form == "merged":
-                write_merged(learner, head, base, folder)
+            if head and is_sentence_model:
+                write_sentence_model(learner, head, max_length, folder)
+            elif base.is_encoder:
+                write_encoder(learner, head, base, form, folder)
+            elif form == "merged":
+                write_merged(learner, head, folder)
             else:
                 config = load_config(weights.model_files)
-                write_adapter(learner, head, base, config, folder, as_lora=form == "lora")
+                own = (
+                    AdapterHead.of_decoder(config, head) if head and learner.changes_model else None
+                )
+                write_adapter(learner, own, base, folder, as_lora=form == "lora")
             if own_head and not head:
                 save_file(copied(own_head.state_dict()), folder / "head.safetensors")
             if own_head:
                 (folder / "labels.json").write_text(json.dumps(own_head.classes), encoding="utf-8")
-            copy_tokenizer(weights.model_files, tokenizer, folder)
-            if not head:
-                own = learner.model.network.generation_config
-                write_end_tokens(own, _end_tokens(weights), folder)
-            card = model_card(weights, stage, task, form, head.classes if head else None)
+            # As in the run, a text that spells "[SEP]" is only text.
+            reading = {"split_special_tokens": True, "model_max_length": max_length}
+            is_read_alike = is_sentence_model or base.is_encoder
+            copy_tokenizer(weights.model_files, tokenizer, folder, reading if is_read_alike else {})
+            if not (head or base.is_encoder):
+                write_end_tokens(model.network.generation_config, _end_tokens(weights), folder)
+            layout = SENTENCE_MODEL if is_sentence_model else form
+            card = model_card(weights, stage, task, layout, head.classes if head else None)
             (folder / "README.md").write_text(card, encoding="utf-8")
 
 

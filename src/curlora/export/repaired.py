@@ -58,7 +58,7 @@ def write_like_stage(learner: Learner, run: Stored, folder: Path) -> None:
     """Write a stage for `start_from`, and the same weights for PEFT or Transformers to load."""
     stage, model = Snapshot.take(learner, Combined({}), key=""), folder
     if isinstance(learner.adapter, SavedAdapter):
-        write_adapter(learner, None, portable_base(run), None, folder, as_lora=False)
+        write_adapter(learner, None, portable_base(run), folder, as_lora=False)
     else:
         save_model(network := merged(learner), model := folder / "model")
         heads = add_prefix("head", strip_prefix("head", stage.tensors))

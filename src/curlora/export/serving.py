@@ -31,13 +31,16 @@ def copy_files(source: Path, patterns: Iterable[str], folder: Path) -> None:
         shutil.copyfile(file, copy)
 
 
-def copy_tokenizer(base: ModelFiles, tokenizer: Any, folder: Path) -> None:
+def copy_tokenizer(
+    base: ModelFiles, tokenizer: Any, folder: Path, changes: dict[str, Any] | None = None
+) -> None:
     """Copy the base model's own tokenizer and processor files, and set the padding.
 
     Args:
         base: The base model.
         tokenizer: Its tokenizer, with the padding that the export needs.
         folder: The export.
+        changes: Further entries for tokenizer_config.json.
     """
     source = (base.find("config.json") or Path()).parent
     processor = map(base.find, _PROCESSOR_FILES if "text_config" in base.config else ())
@@ -48,6 +51,7 @@ def copy_tokenizer(base: ModelFiles, tokenizer: Any, folder: Path) -> None:
         # An adapter's folder has no config.json to tell the class by.
         kind = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
         settings |= {"tokenizer_class": kind, "padding_side": tokenizer.padding_side}
+        settings |= changes or {}
         settings["pad_token"] = settings.get("pad_token") or tokenizer.pad_token
         if isinstance(settings.get("extra_special_tokens"), list):  # Transformers 4 wants a mapping
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")

@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +19,34 @@ from curlora.errors import InputError
 from curlora.export.serving import add_older_rope_settings
 from curlora.methods.adapters.peft_adapter import PeftAdapter
 from curlora.methods.adapters.saved import renamed_for
-from curlora.model.learner import Head, Learner
-from curlora.model.tensors import copied
+from curlora.model.head import Head
+from curlora.model.learner import Learner
+from curlora.model.tensors import Tensors, copied
 from curlora.store.types import ModelInfo
 
 
+@dataclass(frozen=True)
+class AdapterHead:
+    """A classifier's head, as an adapter holds it.
+
+    Args:
+        modules: The paths of the modules that it replaces.
+        weights: Theirs, by name.
+        classifier: The model that it belongs to, if its layers have other names than ours.
+    """
+
+    modules: list[str]
+    weights: Tensors
+    classifier: Any = None
+
+    @classmethod
+    def of_decoder(cls, config: Any, head: Head) -> "AdapterHead":
+        classifier, layer = empty_classifier(config, head)
+        return cls([layer], {f"{layer}.weight": head.weight}, classifier)
+
+
 def write_adapter(
-    learner: Learner,
-    head: Head | None,
-    base: ModelInfo,
-    base_config: Any,
-    folder: Path,
-    *,
-    as_lora: bool,
+    learner: Learner, head: AdapterHead | None, base: ModelInfo, folder: Path, *, as_lora: bool
 ) -> None:
     """Write a PEFT adapter folder, with the head if one is given. `as_lora` converts CURLoRA."""
     adapter = learner.adapter
@@ -38,7 +54,6 @@ def write_adapter(
         raise InputError("this method has no PEFT adapter. Use --format merged.")
     if adapter.replaces_embeddings:
         raise InputError("this adapter also replaces the embeddings. Use --format merged.")
-    classifier, head_layer = empty_classifier(base_config, head) if head else (None, None)
     name = _as_one(adapter)
     config = adapter.peft.peft_config[name]
     is_plain = type(config) is LoraConfig and not config.use_dora and adapter.can_be_disabled
@@ -58,11 +73,12 @@ def write_adapter(
         "inference_mode": True,
         "task_type": "SEQ_CLS" if head else "CAUSAL_LM",
     }
-    if head and classifier:
-        settings["modules_to_save"] = [*(settings.get("modules_to_save") or ()), head_layer]
+    if head:
+        settings["modules_to_save"] = [*(settings.get("modules_to_save") or ()), *head.modules]
         # From bytes, since Windows cannot replace a file that is mapped into memory.
-        weights = renamed_for(classifier, load((folder / SAFETENSORS_WEIGHTS_NAME).read_bytes()))
-        weights[f"base_model.model.{head_layer}.weight"] = head.weight
+        weights = load((folder / SAFETENSORS_WEIGHTS_NAME).read_bytes())
+        weights = renamed_for(head.classifier, weights) if head.classifier else weights
+        weights |= {f"base_model.model.{name}": weight for name, weight in head.weights.items()}
         save_file(copied(weights), folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
     (folder / CONFIG_NAME).write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
@@ -77,13 +93,8 @@ def _as_one(adapter: PeftAdapter) -> str:
     return "whole"
 
 
-def write_merged(learner: Learner, head: Head | None, base: ModelInfo, folder: Path) -> None:
+def write_merged(learner: Learner, head: Head | None, folder: Path) -> None:
     """Merge the adapter into the model, and write that, with the head if one is given."""
-    if base.settings.get("quantize"):
-        raise InputError(
-            "merging into quantised weights rounds much of the update away. Use --format peft or "
-            "lora."
-        )
     config = learner.model.network.config
     classifier, head_layer = empty_classifier(config, head) if head else (None, "")
     network = merged(learner)
@@ -123,7 +134,7 @@ def _untie_if_adapted(network: Any) -> None:
     layers = (network.get_input_embeddings(), network.get_output_embeddings())
     bases: Any = (m.get_base_layer() if isinstance(m, BaseTunerLayer) else m for m in layers)
     first, second = bases
-    if first.weight is second.weight and (first, second) != layers:
+    if second is not None and first.weight is second.weight and (first, second) != layers:
         second.weight = nn.Parameter(second.weight.clone(), requires_grad=False)
         network.config.tie_word_embeddings = False
 

@@ -1,28 +1,21 @@
 """Run a causal language model: hidden states, logits, log-probabilities and generation."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from curlora.data.tokenization import plain_text_tokenizer
+from curlora.model.backbone import Backbone
 from curlora.model.packing import pack
 
-GraphForward = Callable[[Sequence[list[int]], Sequence[int]], Tensor | None]
-
 _LOGITS_AT_ONCE = 1 << 23
-_PROBABILITY = re.compile("dropout|pdrop|layerdrop|jitter")
 
 
-class LanguageModel:
+class LanguageModel(Backbone):
     """A causal language model as two steps: tokens to hidden states, and those to logits.
 
     Making one does not change the network. `loading.prepare_model` freezes and speeds up a
@@ -42,22 +35,9 @@ class LanguageModel:
         max_length: int | None = None,
         packs: bool = False,
     ) -> None:
-        self.network, self.tokenizer = network, tokenizer
-        self.max_length, self.packs = max_length, packs
-        self._dropout = Dropout(network)
-        self._is_training = self._always_shares = False
-        self._graph_forward: GraphForward | None = None
+        super().__init__(network, tokenizer, max_length, packs)
         self.vocabulary, self.width = cast(Tensor, self._output_layer.weight).shape
         self._has_plain_logits = self._probe_logits()
-
-    @cached_property
-    def raw_tokenizer(self) -> Tokenizer:
-        """The tokenizer's backend, set to read a special token's spelling as ordinary text."""
-        return plain_text_tokenizer(self.tokenizer.backend_tokenizer)
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device(self.network.device)
 
     @property
     def pad_token(self) -> int:
@@ -65,35 +45,11 @@ class LanguageModel:
         ids = (self.tokenizer.eos_token_id, self.tokenizer.pad_token_id, 0)
         return next(int(token) for token in ids if token is not None)
 
-    @contextmanager
-    def training(self, *, dropout: bool) -> Iterator[None]:
-        """Put the network in training mode inside the context, with or without its dropout."""
-        with self._mode(training=True), nullcontext() if dropout else self._dropout.off():
-            yield
+    def features(self, sequences: Sequence[list[int]]) -> Tensor:
+        return self.hidden(sequences)
 
-    @contextmanager
-    def eval_mode(self) -> Iterator[None]:
-        """Turn off dropout and gradients inside the context."""
-        with self._mode(training=False), torch.no_grad():
-            yield
-
-    @contextmanager
-    def sharing_starts(self) -> Iterator[None]:
-        """Compute a start that sequences share, and its dropout, only once even in training."""
-        before, self._always_shares = self._always_shares, True
-        try:
-            yield
-        finally:
-            self._always_shares = before
-
-    @contextmanager
-    def use_graph_forward(self, forward: GraphForward | None) -> Iterator[None]:
-        """Route `hidden()` through CUDA graphs; use the ordinary forward if they return None."""
-        self._graph_forward = forward
-        try:
-            yield
-        finally:
-            self._graph_forward = None
+    def token_logits(self, sequences: Sequence[list[int]], counts: Sequence[int]) -> Tensor:
+        return self.logits(self.hidden(sequences, counts))
 
     def hidden(self, sequences: Sequence[list[int]], last: Sequence[int] | None = None) -> Tensor:
         """Return final-layer hidden states.
@@ -119,15 +75,6 @@ class LanguageModel:
     def hidden_at_padded_end(self, sequences: Sequence[list[int]], width: int, side: str) -> Tensor:
         """Pad to `width`, and return the (rows, width) states at the last position, pad or not."""
         return self.states(self.padded(sequences, width, side))[:, -1]
-
-    def padded(self, sequences: Sequence[list[int]], width: int, side: str) -> dict[str, Tensor]:
-        """Return `input_ids` and `attention_mask`, padded on one `side` to (rows, `width`)."""
-        ids = torch.full((len(sequences), width), self.pad_token)
-        mask = torch.zeros_like(ids)
-        for row, tokens in enumerate(sequences):
-            span = slice(len(tokens)) if side == "right" else slice(width - len(tokens), width)
-            ids[row, span], mask[row, span] = torch.tensor(tokens), 1
-        return {"input_ids": ids.to(self.device), "attention_mask": mask.to(self.device)}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return next-token logits, with any capping or scaling that the model applies.
@@ -225,16 +172,6 @@ class LanguageModel:
         own, plain = self._own_logits(loud), self._output_layer(loud)
         return torch.equal(own.float().cpu(), plain.float().cpu())
 
-    @contextmanager
-    def _mode(self, *, training: bool) -> Iterator[None]:
-        before, self._is_training = self._is_training, training
-        self.network.train(training)
-        try:
-            yield
-        finally:
-            self._is_training = before
-            self.network.train(before)
-
 
 def _log_probs_by_slices(layer: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
     """Compute log-probabilities a slice of the vocabulary at a time, reading the weight once."""
@@ -249,31 +186,3 @@ def _log_probs_by_slices(layer: nn.Linear, hidden: Tensor, targets: Tensor) -> T
         chosen = torch.where(columns + start == targets, picked, chosen)
         totals.append(logits.logsumexp(1))
     return chosen - torch.stack(totals).logsumexp(0)
-
-
-class Dropout:
-    """Switches a network's dropout off without `.eval()`, which also stops gradient checkpointing.
-
-    An adapter that is added to the network later keeps its own dropout.
-    """
-
-    def __init__(self, network: nn.Module) -> None:
-        # Some models keep a probability as a plain attribute, or read it from their configuration.
-        self._places = [
-            (holder, name, value)
-            for holder in (*network.modules(), network.config)
-            for name, value in vars(holder).items()
-            if isinstance(value, float)
-            and value > 0
-            and (_PROBABILITY.search(name) or (name == "p" and isinstance(holder, nn.Dropout)))
-        ]
-
-    @contextmanager
-    def off(self) -> Iterator[None]:
-        for holder, name, _ in self._places:
-            setattr(holder, name, 0.0)
-        try:
-            yield
-        finally:
-            for holder, name, value in self._places:
-                setattr(holder, name, value)

@@ -1,17 +1,17 @@
 """What one run trains: an adapter on the model, and the classification heads."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch import nn
 
-from curlora.config import TrainingConfig
+from curlora.errors import InputError
 from curlora.hashing import stream_seed
+from curlora.model.backbone import Backbone
+from curlora.model.head import Head
 from curlora.model.language_model import LanguageModel
 from curlora.model.tensors import Tensors
 
@@ -32,7 +32,7 @@ class Adapter:
     supports_cuda_graphs: ClassVar[bool] = False
     """Whether its layers always run the same kernels, with no randomness."""
 
-    def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
+    def __init__(self, model: Backbone, options: dict[str, Any], seed: int) -> None:
         self.model, self.options, self.seed = model, options, seed
 
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -67,53 +67,6 @@ class Adapter:
         """Detach the adapter, leaving the base model."""
 
 
-class Head(nn.Module):
-    """A linear classifier on a hidden state, with an output for each named class.
-
-    Args:
-        classes: The class of each output.
-        weight: Shape (classes, width).
-        bias: Shape (classes,), or None.
-    """
-
-    def __init__(self, classes: Sequence[str], weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.classes = list(classes)
-        self.weight = nn.Parameter(weight, requires_grad=False)
-        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
-
-    @classmethod
-    def new(cls, classes: Sequence[str], width: int, training: TrainingConfig, seed: int) -> "Head":
-        """Make an untrained head, initialised as the training settings say."""
-        weight, bias = torch.zeros(len(classes), width), torch.zeros(len(classes))
-        if training.head_init == "uniform":
-            # The draws that `torch.nn.Linear` makes after `torch.manual_seed`.
-            random = torch.Generator().manual_seed(
-                seed if training.head_seed is None else training.head_seed
-            )
-            for values in (weight, bias):
-                values.uniform_(-1 / math.sqrt(width), 1 / math.sqrt(width), generator=random)
-        return cls(classes, weight, bias if training.head_bias else None)
-
-    def extended(self, other: "Head") -> "Head":
-        """Return this head with `other`'s outputs appended for the classes that it lacks."""
-        added = [index for index, name in enumerate(other.classes) if name not in self.classes]
-
-        def bias(head: Head) -> Tensor:
-            return torch.zeros_like(head.weight[:, 0]) if head.bias is None else head.bias.data
-
-        has_bias = self.bias is not None or other.bias is not None
-        return Head(
-            self.classes + [other.classes[index] for index in added],
-            torch.cat([self.weight.data, other.weight.data[added]]),
-            torch.cat([bias(self), bias(other)[added]]) if has_bias else None,
-        )
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        """Map states of shape (rows, width) to logits of shape (rows, classes)."""
-        return linear(hidden.to(self.weight), self.weight, self.bias)
-
-
 @dataclass
 class Learner:
     """A model with its adapter and heads: what is trained, scored, and given to strategies.
@@ -128,7 +81,7 @@ class Learner:
         title: What progress lines call it.
     """
 
-    model: LanguageModel
+    model: Backbone
     adapter: Adapter
     seed: int = 0
     heads: dict[str, Head] = field(default_factory=dict)
@@ -137,9 +90,16 @@ class Learner:
     title: str = "model"
 
     @classmethod
-    def of(cls, model: LanguageModel) -> "Learner":
+    def of(cls, model: Backbone) -> "Learner":
         """Wrap a model to be evaluated as it is, with no adapter of ours and no heads."""
         return cls(model, Adapter(model, {}, seed=0))
+
+    @property
+    def language_model(self) -> LanguageModel:
+        """The model, for work that needs one that reads left to right."""
+        if not isinstance(self.model, LanguageModel):
+            raise InputError("This needs a model that writes text, and an encoder does not.")
+        return self.model
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """Return the weights that train now, heads included, by name."""

@@ -1,4 +1,4 @@
-"""Make a `LanguageModel`: load one and speed it up, or borrow one that a user has in memory."""
+"""Make a `Backbone`: load one and speed it up, or borrow one that a user has in memory."""
 
 import ctypes
 import logging
@@ -23,6 +23,8 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     BitsAndBytesConfig,
     PreTrainedModel,
@@ -34,8 +36,10 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from curlora.adapter.sampling import prevent_repacking
-from curlora.data.model_files import ModelFiles, not_causal_error, position_limit
+from curlora.data.model_files import ModelFiles, position_limit, unsupported_error
 from curlora.errors import InputError
+from curlora.model.backbone import Backbone
+from curlora.model.encoder import Encoder, head_modules
 from curlora.model.language_model import LanguageModel
 from curlora.model.packing import enable_packing, use_packed_attention
 from curlora.model.tensors import seeded
@@ -70,8 +74,8 @@ def choose_dtype(name: str, device: torch.device) -> str:
 
 def load_model(
     files: ModelFiles, device: torch.device, dtype: str, tokenizer: Any = None
-) -> LanguageModel:
-    """Load a causal language model, frozen and sped up.
+) -> Backbone:
+    """Load a causal language model or an encoder, frozen and sped up.
 
     Args:
         files: Where the model is, and its settings.
@@ -84,9 +88,14 @@ def load_model(
         keep_freed_memory()
     prevent_repacking(network)
     fuse_activations(network)
-    model = prepare_model(network, tokenizer or load_tokenizer(files), files.max_length)
-    if _reads_ahead(model):
-        raise not_causal_error(files.settings.name, type(network).__name__)
+    tokenizer = tokenizer or load_tokenizer(files)
+    model: Backbone
+    if files.encoder:
+        has_head = files.predicts_tokens
+        masked_lm = load_network(files, device, dtype, AutoModelForMaskedLM) if has_head else None
+        model = Encoder(network, tokenizer, files, masked_lm)
+    elif _reads_ahead(model := prepare_model(network, tokenizer, files.max_length)):
+        raise unsupported_error(files.settings.name, type(network).__name__)
     if files.settings.gradient_checkpointing:
         # Transformers renamed it in 5.23.
         getattr(network, "activation_checkpointing_enable", network.gradient_checkpointing_enable)()
@@ -173,13 +182,18 @@ def _packs_alike(model: LanguageModel) -> bool:
     return model.packs and bool(error < (1e-4 if is_exact else 3e-2))
 
 
-def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrainedModel:
-    name = files.settings.name
+def load_network(
+    files: ModelFiles, device: torch.device, dtype: str, loader: Any = None
+) -> PreTrainedModel:
+    """Load a model's weights, frozen, with `loader` or else with its `auto_class`."""
+    name, heads = files.settings.name, head_modules(files.encoder) if files.encoder else []
     _import_bitsandbytes()
-    loader, quantization = auto_class(files), _quantization(files.settings.quantize, dtype)
+    quantization = _quantization(files.settings.quantize, dtype, [] if loader else heads)
+    # Only a classifier comes with the layers that follow its encoder.
+    may_lack = () if loader or files.classes else tuple(f"{path}." for path in heads)
     text = files.config.get("text_config") or files.config
-    with _loading(files, "weights"):
-        loaded: Any = loader.from_pretrained(
+    with loading(files, "weights"):
+        loaded: Any = (loader or auto_class(files)).from_pretrained(
             files.location,
             dtype=getattr(torch, dtype),
             device_map=device if device.type == "cpu" else files.settings.device_map or device,
@@ -192,11 +206,13 @@ def load_network(files: ModelFiles, device: torch.device, dtype: str) -> PreTrai
             **quantization,
         )
     network: PreTrainedModel = loaded[0]
-    if missing := sorted(loaded[1]["missing_keys"]):
+    if missing := sorted(key for key in loaded[1]["missing_keys"] if not key.startswith(may_lack)):
         raise InputError(
-            f"model {name}: its files lack {len(missing)} of the weights of a causal language "
-            f"model, such as {missing[0]}. Use a model that was saved with its language-model head."
+            f"model {name}: its files lack {len(missing)} of the weights of a "
+            f"{type(network).__name__}, such as {missing[0]}. Use a model that was saved with its "
+            "head."
         )
+    network.eval().requires_grad_(False)
     return network
 
 
@@ -214,8 +230,10 @@ def _import_bitsandbytes() -> None:
 
 
 def auto_class(files: ModelFiles) -> Any:
-    """Return the class that loads a model to write text, or raise `InputError` if none does."""
+    """Return the class that loads a model, or raise `InputError` if none does."""
     name, kind = files.settings.name, files.config.get("model_type")
+    if files.encoder:
+        return AutoModelForSequenceClassification
     if kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return AutoModelForCausalLM
     decoder = (files.config.get("text_config") or {}).get("model_type")
@@ -224,7 +242,7 @@ def auto_class(files: ModelFiles) -> Any:
     ):
         return AutoModelForImageTextToText  # Mistral 3 has no class for text alone
     if "auto_map" not in files.config:
-        raise not_causal_error(name, f"a model of type {kind}")
+        raise unsupported_error(name, f"a model of type {kind}")
     if not files.settings.trust_remote_code:
         raise InputError(
             f"model {name}: it comes with its own Python code. If you trust that code, set "
@@ -234,12 +252,12 @@ def auto_class(files: ModelFiles) -> Any:
 
 
 def load_config(files: ModelFiles) -> Any:
-    with _loading(files, "configuration"):
+    with loading(files, "configuration"):
         return AutoConfig.from_pretrained(files.location, **_source(files))
 
 
 def load_tokenizer(files: ModelFiles) -> Any:
-    with _loading(files, "tokenizer"):
+    with loading(files, "tokenizer"):
         # Where mistral-common is installed, tekken.json would otherwise give another backend.
         tokenizer = AutoTokenizer.from_pretrained(
             files.location, mistral_format=False, **_source(files)
@@ -253,7 +271,7 @@ def load_tokenizer(files: ModelFiles) -> Any:
     return tokenizer
 
 
-def _quantization(bits: str | None, dtype: str) -> dict[str, Any]:
+def _quantization(bits: str | None, dtype: str, kept: list[str]) -> dict[str, Any]:
     if bits is None:
         return {}
     if find_spec("bitsandbytes") is None:
@@ -261,6 +279,7 @@ def _quantization(bits: str | None, dtype: str) -> dict[str, Any]:
     config = BitsAndBytesConfig(
         load_in_8bit=bits == "8bit",
         load_in_4bit=bits == "4bit",
+        llm_int8_skip_modules=kept or None,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=getattr(torch, dtype),
     )
@@ -272,7 +291,7 @@ def _source(files: ModelFiles) -> dict[str, Any]:
 
 
 @contextmanager
-def _loading(files: ModelFiles, part: str) -> Iterator[None]:
+def loading(files: ModelFiles, part: str) -> Iterator[None]:
     """Turn a library's error inside the context into a message about the model."""
     try:
         yield
@@ -281,7 +300,7 @@ def _loading(files: ModelFiles, part: str) -> Iterator[None]:
         if part == "weights" and "file named model.safetensors" in reason:
             reason = (
                 "It has no model.safetensors. If it has a .bin file, convert that with "
-                f"`AutoModelForCausalLM.from_pretrained({files.location!r})"
+                f"`{_saving_class(files)}.from_pretrained({files.location!r})"
                 ".save_pretrained(FOLDER)`, and save the tokenizer there too."
             )
         if part == "tokenizer" and files.find("tokenizer.model") and not find_spec("sentencepiece"):
@@ -290,8 +309,13 @@ def _loading(files: ModelFiles, part: str) -> Iterator[None]:
         raise InputError(f"model {name}: its {part} cannot be loaded. {reason}") from None
 
 
+def _saving_class(files: ModelFiles) -> str:
+    own = files.config.get("architectures") or ["AutoModel"]
+    return str(own[0]) if files.encoder else "AutoModelForCausalLM"
+
+
 def _reads_ahead(model: LanguageModel) -> bool:
-    """Test whether later tokens change earlier states: BERT also loads as a causal model."""
+    """Test whether later tokens change earlier states: some encoders load as causal models."""
     if model.packs:
         return bool(getattr(model.network.config, "use_bidirectional_attention", False))
     with model.eval_mode():

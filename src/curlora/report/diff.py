@@ -20,7 +20,7 @@ from curlora.analysis.wording import format_signed, join_words
 from curlora.report.tables import MISSING, Cell, Table, display_name
 from curlora.store.types import DiffInfo
 
-_NAMED = 4
+_NAMED, _BRIEF_CLASSES = 4, 10
 
 
 def focus(diff: Diff) -> ModelDiff:
@@ -35,7 +35,7 @@ def describe_model(diff: Diff, model: ModelDiff) -> str:
         return f"{model.name} is not measured yet. Run the same command again."
     codes = {finding.code for finding in diff.findings if finding.model == model.name}
     drift = max(model.drift, key=lambda each: each.kl.value, default=None)
-    fallen = [c.name for c in sorted(model.checks, key=lambda c: c.change.value) if c.is_damaged]
+    fallen = [check.name for check in model.damaged]
     harms = ["its outputs are not finite"] * ("diverged" in codes)
     if "answers-collapsed" in codes:
         harms.append(f"{model.drift[0].collapsed:.0%} of its answers have collapsed into one form")
@@ -47,6 +47,8 @@ def describe_model(diff: Diff, model: ModelDiff) -> str:
     if model.status == "broken":
         harms = harms or ["it answers very differently from the base"]
         sentence = f"{model.name} is broken: {'; '.join(harms)}" + f" ({size})" * bool(size)
+    elif model.classes:
+        sentence = f"{model.name} shows no detectable fall on any of {len(model.classes):,} classes"
     else:
         tested = [c for c in model.checks if c.kind != "task" and c.base_can]
         slight = [c.name for c in tested if c.verdict == "lower"]
@@ -84,7 +86,11 @@ def diff_tables(diff: Diff, is_brief: bool = False) -> list[Table]:
     shown = [focus(diff)] if is_brief else diff.models[::-1]
     tables = [_overview(diff)] if diff.models[1:] else []
     for model in shown:
-        tables += [_checks(model), *([] if is_brief else _drift_tables(model))]
+        tables += [
+            _checks(model),
+            _classes(model, _BRIEF_CLASSES if is_brief else None),
+            *([] if is_brief else _drift_tables(model)),
+        ]
     return [table for table in tables if table.rows]
 
 
@@ -172,6 +178,20 @@ def _checks(model: ModelDiff) -> Table:
     return Table(f"{model.name} against the base", header, list(map(row, order)), labels=2)
 
 
+def _classes(model: ModelDiff, most: int | None) -> Table:
+    rows = []
+    for each in model.classes[:most]:
+        name = f"{each.task}: {each.name}" if model.jobs[1:] else each.name
+        went_to = next((f"{name} ({count:,})" for name, count in each.went_to.items()), "")
+        verdict = _outcome(each) if each.base_can else "new"
+        numbers = (f"{each.base:.2f}", f"{each.tuned:.2f}", f"{each.lost:,}", f"{each.gained:,}")
+        rows.append([*map(Cell, (name, verdict, went_to, *numbers, f"{each.rows:,}"))])
+    header = ["class", "verdict", "lost to", "base", "tuned", "lost", "gained", "rows"]
+    note = "The verdicts are corrected for the number of classes."
+    note += f" report.html has {more:,} more." if (more := len(model.classes) - len(rows)) else ""
+    return Table(f"Recall of {model.name} by class, worst first", header, rows, note, labels=3)
+
+
 def _overview(diff: Diff) -> Table:
     jobs = list(dict.fromkeys(job.name for model in diff.models for job in model.jobs))
     rows = []
@@ -180,7 +200,7 @@ def _overview(diff: Diff) -> Table:
         cells = [model.name, model.status, *(scores.get(job, "-") for job in jobs)]
         cells.append(format_nats(drift.kl.value) if drift else "-")
         cells.append("-" if not drift or drift.collapsed is None else f"{drift.collapsed:.0%}")
-        cells.append(str(sum(c.is_damaged for c in model.checks)) if model.checks else "-")
+        cells.append(str(len(model.damaged)) if model.checks else "-")
         rows.append(list(map(Cell, cells)))
     return Table(
         "Each checkpoint", ["", "status", *jobs, "drift", "collapsed", "fallen"], rows, labels=2

@@ -28,7 +28,7 @@ def next_steps(report: Report) -> list[Step]:
     folder, study = report.folders[0], report.study
     if diff := report.results.diff:
         return [*_to_mend(diff, report.manifest.diff), _after_diff(diff, folder)]
-    methods = [method for method in study.main_methods if method.done and not method.is_control]
+    methods = [m for m in study.main_methods if m.done and (not m.is_control or _is_ridge(m))]
     best = max(methods, key=lambda method: _average(report, method), default=None)
     is_ours = all(map(study.is_trained_here, study.methods))
     steps = list(_more_training(report, folder, best)) if is_ours else []
@@ -38,8 +38,10 @@ def next_steps(report: Report) -> list[Step]:
         reason = f"To hold {best.name} to limits of your choice, as a release would:"
         steps.append(_step(reason, "gate", folder, "--method", best.name, *limits, *every_run))
     if best and is_ours and not best.done[0].info.own_scoring:
+        is_encoder = bool(report.manifest.model and report.manifest.model.is_encoder)
         is_whole = best.settings.get("adapter") == "full" or best.done[0].has_start
-        form = ["--format", "merged"] * is_whole + ["--no-head"] * _has_head_bias(best)
+        form = ["--format", "merged"] * (is_whole or is_encoder or _is_ridge(best))
+        form += ["--no-head"] * (_has_head_bias(best) and not is_encoder)
         reason = f"To write {best.name} for your own code to load:"
         steps.append(_step(reason, "export", folder, "--method", best.name, *form))
     return steps
@@ -58,6 +60,7 @@ def _after_diff(diff: Diff, folder: Path) -> Step:
     chosen = diff.recommended or focus(diff).name
     has_drift = any(model.drift for model in diff.models)
     limits = ["--max-drift", SLIGHT_DRIFT] if has_drift else ["--max-drop", SMALL]
+    limits += ["--max-class-drop", 0.1] * any(model.classes for model in diff.models)
     stage = ["--stage", chosen] * (chosen != diff.models[-1].name)
     return _step(f"To hold {chosen} to a limit of your choice:", "gate", folder, *stage, *limits)
 
@@ -84,12 +87,21 @@ def _more_training(report: Report, folder: Path, best: MethodRuns | None) -> Ite
     rank = f"-{best.settings['rank']}" if "rank" in best.settings else ""
     name = "+".join([f"{adapter}{rank}", *remedies])
     is_plain = best.name == f"{adapter}{rank}" and not best.done[0].has_start
-    if remedies and is_plain and name not in families:
+    if remedies and is_plain and not best.is_control and name not in families:
         yield again(f"To try a remedy for what {best.name} lost:", [*families, name], seeds)
+    if report.growing_heads and not any(map(_is_ridge, study.methods)):
+        yield again(
+            "To try a head that gains classes without old rows:", [*families, "ridge"], seeds
+        )
     changes = (*report.comparisons("retention", best), *report.comparisons("perplexity", best))
     if len(seeds) < 3 or any(c.these_runs and c.verdict != c.these_runs.verdict for c in changes):
         more = [*seeds, seeds[-1] + 1, seeds[-1] + 2]
         yield again("To see how far this holds with other seeds:", families, more)
+
+
+def _is_ridge(method: MethodRuns) -> bool:
+    """Whether it is the one control that is also meant to be shipped."""
+    return method.settings.get("adapter") == "ridge"
 
 
 def _has_head_bias(method: MethodRuns) -> bool:

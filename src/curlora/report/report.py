@@ -7,7 +7,8 @@ from pathlib import Path
 from curlora.analysis.classes import ClassChange
 from curlora.analysis.comparisons import Comparison, Question
 from curlora.analysis.intervals import Estimate
-from curlora.analysis.results import summarise
+from curlora.analysis.results import MethodResult, summarise
+from curlora.analysis.shared_heads import ClassesSeen
 from curlora.analysis.study import MethodRuns, StageSequence, Study
 from curlora.store.types import Records
 
@@ -61,8 +62,29 @@ class Report:
     def comparisons(self, question: Question, method: MethodRuns) -> list[Comparison]:
         return self._comparisons[question, method.name]
 
+    def result(self, method: MethodRuns) -> MethodResult:
+        return next(each for each in self.results.methods if each.method == method.name)
+
     def classes(self, method: MethodRuns) -> list[ClassChange]:
-        return next(each.classes for each in self.results.methods if each.method == method.name)
+        return self.result(method).classes
+
+    def classes_seen(
+        self, method: MethodRuns, sequence: StageSequence, stage: int, head: str
+    ) -> ClassesSeen | None:
+        """Return a shared head's accuracy over all its classes so far."""
+        is_end = method.is_joint and stage == sequence.reference.last
+        place = (0, 1) if is_end else None if method.is_joint else (sequence.order, stage)
+        found = self.result(method).classes_seen
+        return next((e for e in found if (e.order, e.stage) == place and e.head == head), None)
+
+    @property
+    def growing_heads(self) -> list[str]:
+        return list(dict.fromkeys(e.head for m in self.results.methods for e in m.classes_seen))
+
+    @property
+    def perplexity_name(self) -> str:
+        is_masked = self.manifest.model and self.manifest.model.is_encoder
+        return "masked-token perplexity" if is_masked else "perplexity"
 
     def stage_names(self, sequence: StageSequence) -> list[str]:
         """Return a sequence's tasks in order, or its stages if any method has custom ones."""

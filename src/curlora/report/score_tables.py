@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import methodcaller
 from statistics import fmean, stdev
 
@@ -12,6 +13,7 @@ from curlora.analysis.paired import Runs, Trajectory
 from curlora.analysis.study import MethodRuns, StageSequence
 from curlora.analysis.wording import join_words
 from curlora.report.diff import diff_tables
+from curlora.report.head_tables import classes_seen_tables, loss_parts_table
 from curlora.report.published import published_tables
 from curlora.report.report import Report
 from curlora.report.tables import (
@@ -27,9 +29,16 @@ from curlora.report.tables import (
 )
 from curlora.store.types import BARE
 
+_SCREEN_ROWS = 20
+
 
 def main_tables(
-    report: Report, *, every_order: bool = True, spread: str = "interval", classes: int = 100
+    report: Report,
+    *,
+    every_order: bool = True,
+    spread: str = "interval",
+    classes: int = 100,
+    is_brief: bool = False,
 ) -> list[Table]:
     """Return the tables that every format shows.
 
@@ -38,20 +47,33 @@ def main_tables(
         every_order: Whether task orders after the first have their tables too.
         spread: "interval", or "sd" for the mean and standard deviation over seeds.
         classes: The most classes to list.
+        is_brief: Leave out what would fill a terminal, where another table sums it up.
     """
     if report.results.diff:
         return diff_tables(report.results.diff)
     orders = list(report.study.orders)[: None if every_order else 1]
     sequences = [sequence for sequence in report.study.sequences if sequence.order in orders]
     tables = [
-        *(sequence_table(report, sequence) for sequence in sequences),
+        *(table for sequence in sequences for table in classes_seen_tables(report, sequence)),
+        *(_cut_short(report, sequence_table(report, sequence), is_brief) for sequence in sequences),
         metrics_table(report),
+        loss_parts_table(report, is_brief),
         class_table(report, classes),
         *order_tables(report),
         *sweep_tables(report),
         *published_tables(report),
     ]
     return [t.with_deviations() if spread == "sd" else t for t in tables if t.rows]
+
+
+def _cut_short(report: Report, table: Table, is_brief: bool) -> Table:
+    """Keep only a long table's last stage and perplexities, if all classes seen are shown."""
+    if not (is_brief and report.growing_heads and len(table.rows) > _SCREEN_ROWS):
+        return table
+    run = report.study.sequences[0].reference
+    kept = (f" after {run.stage_name(run.last)}", "perplexity", "runs done")
+    rows = [row for row in table.rows if row[0].text.endswith(kept)]
+    return replace(table, rows=rows, note=f"{table.note} report.html has the earlier stages.")
 
 
 def sequence_table(report: Report, sequence: StageSequence) -> Table:
@@ -76,11 +98,11 @@ def sequence_table(report: Report, sequence: StageSequence) -> Table:
     def add_perplexities(stage: int) -> None:
         for text in run.texts:
             cells = [magnitude_cell(report.perplexity(m, sequence, stage, text)) for m in methods]
-            add(_perplexity_label(run, text, stage), None, cells)
+            add(_perplexity_label(report, run, text, stage), None, cells)
 
     for text in run.texts:
         bare = [estimate_perplexity(sequence.runs_of(m), text, BARE) for m in methods]
-        add(_perplexity_label(run, text, BARE), None, list(map(magnitude_cell, bare)))
+        add(_perplexity_label(report, run, text, BARE), None, list(map(magnitude_cell, bare)))
     for task in run.all_tasks:
         scores = (by_seed(sequence.runs_of(m), methodcaller("score", task, BARE)) for m in methods)
         mean = estimate_share if study.is_proportion(task) else lambda seeds: estimate_sum([seeds])
@@ -214,8 +236,8 @@ def _row_label(run: Trajectory, task: str, stage: int) -> str:
     return f"{task} after {run.stage_name(stage)}" if stage else f"{task}, untrained"
 
 
-def _perplexity_label(run: Trajectory, text: str, stage: int) -> str:
-    name = "perplexity" if len(run.texts) <= 1 else f"perplexity of {text}"
+def _perplexity_label(report: Report, run: Trajectory, text: str, stage: int) -> str:
+    name = report.perplexity_name + f" of {text}" * (len(run.texts) > 1)
     if stage == BARE:
         return f"{name}, bare model"
     if stage in (0, run.last):

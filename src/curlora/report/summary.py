@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
+from statistics import fmean
 from typing import NamedTuple
 
 from curlora.analysis.changes import Change, describe_since_bare, generality
@@ -21,6 +22,11 @@ from curlora.store.types import SHORT_CONTEXT
 
 _PARTICIPLES = {"forgot": "forgotten", "fell": "fallen", "rose": "risen"}
 _FULL_COLOUR = {"points": 0.15, "ratio": math.log(2), "plain": 0.5}
+_MASKED = "An encoder's perplexity is the exponential of its masked-token loss, under fixed masks."
+_UNMEASURED = (
+    "General ability was not measured. For an encoder, that takes a checkpoint with its "
+    "masked-token head, and a `perplexity` text."
+)
 _SLIGHT = 0.25  # of the full colour: the least that shows which way a change went
 
 
@@ -80,6 +86,7 @@ def describe_methods(report: Report) -> list[MethodSummary]:
         if not method.is_control
         or method.done != method.runs
         or report.comparisons("retention", method)
+        or report.result(method).classes_seen
     ]
     return [summary for summary in found if summary.claims]
 
@@ -107,6 +114,8 @@ def list_caveats(report: Report) -> list[str]:
     ]
     if averages:
         found.append(f"A control leaves the model as it is, heads aside: {join_words(averages)}.")
+    if report.manifest.model and report.manifest.model.is_encoder:
+        found.append(_MASKED if report.manifest.texts else _UNMEASURED)
     seeds = {m.name: len({run.info.seed for run in m.shown}) for m in study.main_methods}
     single = [name for name, count in seeds.items() if count == 1]
     if len(single) == len(seeds):
@@ -131,6 +140,7 @@ def _claims(report: Report, method: MethodRuns) -> Iterator[Claim]:
         rest = f"these figures are from the other {done}" if done else "none is done"
         yield Claim(f"Of {format_count(len(method.runs), 'run')}, {fates}; {rest}.", tone="warning")
     if method.done:
+        yield from _all_classes(report, method)
         yield from _learning(report, method)
         yield from _retention(report, method)
         yield from _worst_class(report, method)
@@ -139,6 +149,19 @@ def _claims(report: Report, method: MethodRuns) -> Iterator[Claim]:
         if method.done[0].has_start:
             yield Claim("Its baseline is the adapter in `start_from`, and not the bare model.")
             yield from map(Claim, describe_since_bare(method.done, attrgetter("last")))
+
+
+def _all_classes(report: Report, method: MethodRuns) -> Iterator[Claim]:
+    steps = report.result(method).classes_seen
+    for head in report.growing_heads:
+        ends = {each.order: each for each in steps if each.head == head}.values()
+        if ends:
+            accuracy, classes = fmean(e.accuracy.value for e in ends), max(e.classes for e in ends)
+            yield Claim(
+                f"It ends at {accuracy:.3f} accuracy over all {classes:,} classes of {head}.",
+                f"{accuracy:.3f}",
+                f"accuracy over {classes:,} classes",
+            )
 
 
 def _learning(report: Report, method: MethodRuns) -> Iterator[Claim]:
@@ -212,7 +235,8 @@ def _worst_class(report: Report, method: MethodRuns) -> Iterator[Claim]:
 def _perplexity(report: Report, method: MethodRuns) -> Iterator[Claim]:
     for ratio in report.comparisons("perplexity", method):
         text, change = ratio.task or "", Change.of(ratio, report.study)
-        subject = "Perplexity" if len(report.manifest.texts) == 1 else f"Perplexity of {text}"
+        subject = report.perplexity_name.capitalize()
+        subject += f" of {text}" * (len(report.manifest.texts) > 1)
         before, after = (
             format_magnitude(found.value)
             for stage in (0, "final")

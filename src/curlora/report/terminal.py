@@ -89,7 +89,9 @@ def _show_run(console: Console, report: Report, spread: str) -> None:
         say((f"{answer.method}: ", "bold"), answer.text)
         console.print()
     say(" ".join(summary.list_caveats(report)))
-    for table in main_tables(report, every_order=False, spread=spread, classes=_CLASS_LINES):
+    for table in main_tables(
+        report, every_order=False, spread=spread, classes=_CLASS_LINES, is_brief=True
+    ):
         _print_table(console, table)
     for group in group_findings(report.results.findings):
         console.print()
@@ -167,7 +169,7 @@ def _widths(table: Table, screen: int) -> list[int]:
 def _column_blocks(table: Table, screen: int) -> Iterator[dict[int, int]]:
     """Split the columns into {column: width} blocks that fit, so that no number is cut."""
     columns = list(enumerate(_widths(table, screen)))
-    repeated = table.labels + (table.header[1] == "majority")
+    repeated = table.labels + (table.header[1] in ("majority", "classes"))
     block = dict(columns[:repeated])
     for column, width in columns[repeated:]:
         if len(block) > repeated and sum(block.values()) + _GAP * len(block) + width > screen:

@@ -155,7 +155,9 @@ class DiffSession(Session):
             item for item in first.plan.items if item.kind == "drift" and item.name in missing
         ):
             with weights.load(0, None) as base:
-                if first.holds(item) and (reference := cache.reference(item.key, base.model)):
+                if first.holds(item) and (
+                    reference := cache.reference(item.key, base.language_model)
+                ):
                     evaluator.references[item.name] = reference
                 else:
                     writer.write(0, item, evaluator.run(base, item))

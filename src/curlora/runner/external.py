@@ -105,10 +105,10 @@ class External(WeightSource):
 
 def find_checkpoints(resources: RunResources, names: Sequence[str]) -> list[Checkpoint]:
     """Read each folder or Hub id, and check that it can be compared with the base model."""
-    return list(map(partial(_find, resources), names, _titles(names)))
+    return list(map(partial(_find, resources), names, distinct_titles(names)))
 
 
-def _titles(names: Sequence[str]) -> list[str]:
+def distinct_titles(names: Sequence[str]) -> list[str]:
     """Name each checkpoint by as few of its path's last parts as tell them all apart."""
     parts = [Path(name).absolute().parts if Path(name).is_dir() else (name,) for name in names]
     for depth in range(1, max(map(len, parts)) + 1):

@@ -29,6 +29,10 @@ def _scores_as_squad(task: TaskConfig) -> bool:
     return task.metric in ("squad_f1", "squad_exact_match") and not task.chat
 
 
+def _shown(method: Method, task: str) -> dict[str, Any]:
+    return without_defaults(method.training[task].model_dump(include=set(INPUT_SETTINGS)))
+
+
 class Keys:
     """Computes the keys for one model and one set of inputs, hashing the rows only once."""
 
@@ -93,14 +97,24 @@ class Keys:
             settings |= data.task.spec.load().identity(data) | {"training rows": data.train.digest}
             settings |= self._template[name]
             identity |= {f"{name}.{key}": value for key, value in settings.items()}
+        identity |= {"classifier": head} if (head := self._inputs.continued_head) else {}
         identity |= {"start_from": start} if start else {}
         return digest(previous, identity), identity
 
     def split(self, weights: str, method: Method, task: str, role: Literal["eval", "dev"]) -> str:
         """Return the key of a task's scores under the weights with the key `weights`."""
-        shown = without_defaults(method.training[task].model_dump(include=set(INPUT_SETTINGS)))
-        key = digest(self._rows[task, role], weights, shown, self.scoring[task])
+        key = digest(self._rows[task, role], weights, _shown(method, task), self.scoring[task])
         return self.current(task, key)
+
+    def refit(self, weights: str, method: Method, task: str) -> str:
+        """Return the key of a new head for a task, a colon, and that of its scores."""
+        head = self._inputs.tasks[task].task.head_name
+        rows = [
+            (data.train.digest, _shown(method, name))
+            for name, data in self._inputs.tasks.items()
+            if data.task.spec.has_head and data.task.head_name == head and not data.task.watch
+        ]
+        return f"{digest(weights, head, rows)}:{self.split(weights, method, task, 'eval')}"
 
     def current(self, task: str, key: str) -> str:
         """Revise a key if the first release read or compared this task's answers wrongly."""

@@ -124,21 +124,25 @@ def plan_evaluations(
         resources: The experiment's tasks and texts, and their keys.
         method: The method that the weights belong to.
         key: The weights' key.
-        trained: The tasks trained so far. A task with a head is scored once that head is trained.
+        trained: The tasks trained so far. A task with a head is scored once that head is trained,
+            or from the start if the model is a classifier that has its classes.
         every_text: Measure all texts, and not only those with `after_each_task`.
     """
     inputs, keys, stage = resources.inputs, resources.keys, PlannedStage(tasks=[], key=key)
     # A control's language model is the base model, whose evaluations all runs share.
     model_key = key if method.spec.changes_model else keys.model
-    heads = {inputs.tasks[name].task.head_name for name in trained}
+    heads = {inputs.continued_head, *(inputs.tasks[name].task.head_name for name in trained)}
     for name, data in inputs.tasks.items():
         task = data.task
-        if task.spec.has_head and not (name in trained or (task.watch and task.head_name in heads)):
+        is_watched = task.watch and task.head_name in heads
+        if task.spec.has_head and not (name in trained or is_watched or inputs.is_known(name)):
             continue
         weights_key = key if task.spec.has_head else model_key
         stage.scores[name] = keys.split(weights_key, method, name, "eval")
         if data.dev:
             stage.dev[name] = keys.split(weights_key, method, name, "dev")
+        if inputs.refits_heads and task.spec.has_head and name in trained:
+            stage.refit[name] = keys.refit(model_key, method, name)
     for name, text in inputs.texts.items():
         if every_text or text.settings.after_each_task:
             stage.perplexity[name] = keys.text(model_key, name)

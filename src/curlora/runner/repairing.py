@@ -17,7 +17,7 @@ from curlora.config import TrainingConfig
 from curlora.data.examples import Example, Split, TaskData
 from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.errors import InputError
-from curlora.model.language_model import Dropout
+from curlora.model.backbone import Dropout
 from curlora.model.learner import Learner
 from curlora.model.tensors import add_prefix, copied, retry_on_oom, seeded, strip_prefix
 from curlora.progress import Progress

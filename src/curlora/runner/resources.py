@@ -9,6 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from curlora.config import Method
 from curlora.config.specs import ADAPTERS, EXTERNAL, AdapterSpec
 from curlora.data.inputs import Inputs
@@ -19,9 +21,12 @@ from curlora.errors import InputError
 from curlora.evaluation.evaluator import Evaluator
 from curlora.methods.strategies import build_strategy
 from curlora.methods.strategies.base import Combined
-from curlora.model.language_model import LanguageModel
+from curlora.model.backbone import Backbone
+from curlora.model.encoder import Encoder
+from curlora.model.head import Head
 from curlora.model.learner import Adapter, Learner
 from curlora.model.loading import choose_device, choose_dtype, load_model
+from curlora.model.tensors import copied
 from curlora.progress import Progress
 from curlora.runner.keys import Keys
 from curlora.runner.snapshots import Snapshot
@@ -54,10 +59,10 @@ class RunResources:
         self._has_loaded = False
 
     @cached_property
-    def model(self) -> LanguageModel:
+    def model(self) -> Backbone:
         return self.load_model(self.files)
 
-    def load_model(self, files: ModelFiles, tokenizer: Any = None) -> LanguageModel:
+    def load_model(self, files: ModelFiles, tokenizer: Any = None) -> Backbone:
         """Free the base model, which is loaded again when next needed, and load another."""
         self.free_model()
         self._has_loaded = True
@@ -70,7 +75,8 @@ class RunResources:
 
     @cached_property
     def tokenizer(self) -> ModelTokenizer:
-        ends = getattr(self.model.network.generation_config, "eos_token_id", None)
+        generation = getattr(self.model.network, "generation_config", None)
+        ends = getattr(generation, "eos_token_id", None)
         pretrained = self.model.tokenizer
         pretrained.chat_template = pretrained.chat_template or self._template
         return ModelTokenizer(
@@ -78,11 +84,13 @@ class RunResources:
             self.files.max_length,
             end_tokens=[ends] if isinstance(ends, int) else ends or (),
             template_arguments=self.files.settings.chat_template_kwargs,
+            is_encoder=bool(self.files.encoder),
         )
 
     @cached_property
     def identity(self) -> ModelIdentity:
-        return ModelIdentity(self.files.revision(), self.dtype, self.files.settings.quantize)
+        settings = self.files.settings
+        return ModelIdentity(self.files.revision(), self.dtype, settings.quantize, settings.pooling)
 
     @cached_property
     def keys(self) -> Keys:
@@ -125,22 +133,34 @@ class RunResources:
         """Attach a snapshot's adapter and heads to the base model inside the context."""
         attach = partial(snapshot.attach, seed=seed)
         with self._adapted(attach, ADAPTERS[snapshot.kind]) as learner:
+            own = dict(learner.heads)
             snapshot.restore(learner, Combined({}))
+            learner.heads = own | learner.heads
             yield learner
 
     @contextmanager
     def _adapted(
-        self, attach: Callable[[LanguageModel], Adapter], spec: AdapterSpec
+        self, attach: Callable[[Backbone], Adapter], spec: AdapterSpec
     ) -> Iterator[Learner]:
         model, adapter = self.model, None
         try:
             adapter = attach(model)
-            yield Learner(adapter.model, adapter, adapter.seed, changes_model=spec.changes_model)
+            heads = self._own_heads(model)
+            yield Learner(adapter.model, adapter, adapter.seed, heads, spec.changes_model)
         finally:
             if adapter is None or adapter.alters_base_weights:
                 del self.model  # the next run loads it again
             else:
                 adapter.remove()
+
+    def _own_heads(self, model: Backbone) -> dict[str, Head]:
+        """Return a copy of a fine-tuned classifier's head, if a task goes on from it."""
+        if not (name := self.inputs.continued_head):
+            return {}
+        assert isinstance(model, Encoder)
+        own = copied(model.output.state_dict())
+        head = Head(self.inputs.known_classes, own["weight"], own["bias"])
+        return {name: head.to(model.device, torch.float32)}
 
     def validate(self, methods: Sequence[Method]) -> list[str]:
         """Try every task and method before any run trains, and return notices for the user."""

@@ -145,7 +145,7 @@ class Session:
         self.progress.say(f"Loading {settings.name} on {where}, in {precision}")
         for notice in resources.validate(self.experiment.methods):
             self.progress.say(notice)
-        if not resources.model.packs:
+        if not (resources.model.packs or files.encoder):
             self.progress.say(
                 "Batches are padded, which is slower: packing is not proven for "
                 f"{files.config.get('model_type')} models."

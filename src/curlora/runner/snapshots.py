@@ -13,8 +13,10 @@ from safetensors.torch import save
 from curlora.config.specs import ADAPTERS
 from curlora.methods.adapters.saved import SavedAdapter
 from curlora.methods.strategies.base import Combined
-from curlora.model.language_model import LanguageModel
-from curlora.model.learner import Adapter, Head, Learner
+from curlora.model.backbone import Backbone
+from curlora.model.head import Head
+from curlora.model.learner import Adapter, Learner
+from curlora.model.ridge import RidgeHead
 from curlora.model.tensors import Tensors, add_prefix, copied, strip_prefix
 from curlora.store.files import damaged, write_atomically
 
@@ -43,7 +45,7 @@ class Snapshot:
             "strategy", strategy.saved_state()
         )
         for number, head in enumerate(learner.heads.values()):
-            tensors |= add_prefix(f"head/{number}", head.state_dict())
+            tensors |= add_prefix(f"head/{number}", head.state())
         heads = {name: head.classes for name, head in learner.heads.items()}
         return cls(
             copied(tensors),
@@ -58,7 +60,7 @@ class Snapshot:
         for name, head in self.heads().items():
             learner.heads[name] = head.to(learner.model.device).requires_grad_(name in training)
 
-    def attach(self, model: LanguageModel, seed: int) -> Adapter:
+    def attach(self, model: Backbone, seed: int) -> Adapter:
         """Attach an adapter that can hold these weights. `restore` then loads them."""
         state = strip_prefix("adapter", self.tensors)
         if config := self.notes["peft_config"]:
@@ -74,10 +76,13 @@ class Snapshot:
         return "full" if strip_prefix("adapter", self.tensors) else "frozen"
 
     def heads(self) -> dict[str, Head]:
-        heads = {}
+        heads: dict[str, Head] = {}
         for number, (name, classes) in enumerate(self.notes["heads"].items()):
             weights = copied(strip_prefix(f"head/{number}", self.tensors))
-            heads[name] = Head(classes, weights["weight"], weights.get("bias"))
+            if "gram" in weights:
+                heads[name] = RidgeHead.from_state(classes, weights)
+            else:
+                heads[name] = Head(classes, weights["weight"], weights.get("bias"))
         return heads
 
     def write(self, path: Path) -> None:

@@ -26,6 +26,7 @@ from curlora.methods.adapters.peft_adapter import (
     refuse_untrainable,
 )
 from curlora.methods.adapters.saved import acts_in_forward
+from curlora.model.encoder import head_modules
 from curlora.model.tensors import add_prefix, strip_prefix
 from curlora.runner.snapshots import Snapshot
 from curlora.store.folder import RunFolder
@@ -116,11 +117,12 @@ def _from_peft(folder: Path, base: ModelFiles) -> StartingPoint:
     if (kind := str(config.get("peft_type"))) not in PEFT_CONFIGS:
         raise InputError(f'{folder}: this PEFT has no "{kind}" adapter. Upgrade PEFT.')
     # A classifier's head has no class names to match a task's by.
-    kept = {
-        k: v for k, v in weights.items() if k.split(".")[2:3] not in [[c] for c in _CLASSIFIERS]
-    }
+    heads = (*_CLASSIFIERS, *(head_modules(base.encoder) if base.encoder else ()))
+    prefixes = tuple(f"base_model.model.{path}." for path in heads)
+    kept = {key: tensor for key, tensor in weights.items() if not key.startswith(prefixes)}
     if saved := config.get("modules_to_save"):
-        config["modules_to_save"] = [name for name in saved if name not in _CLASSIFIERS] or None
+        endings = {*heads, *(path.rpartition(".")[2] for path in heads)}
+        config["modules_to_save"] = [name for name in saved if name not in endings] or None
     unknown = [key for key in config if key not in known_settings(kind)]
     notices = ["its classification head is not used."] * (len(kept) < len(weights))
     notices += _unused_parts(unknown, list(kept))

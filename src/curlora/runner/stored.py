@@ -68,9 +68,11 @@ class Stored(WeightSource):
     def task(self, info: TaskInfo) -> Task:
         """Rebuild a task, with no rows of its own, to predict on new ones."""
         data = TaskData(recorded_task(info.name, info.settings), info.classes, Split([]), Split([]))
-        training = TrainingConfig.model_validate(self.run.settings["training"].get(info.name, {}))
-        task: Task = data.task.spec.load()(data, training, self._resources.tokenizer)
+        task: Task = data.task.spec.load()(data, self.training(info), self._resources.tokenizer)
         return task
+
+    def training(self, task: TaskInfo) -> TrainingConfig:
+        return TrainingConfig.model_validate(self.run.settings["training"].get(task.name, {}))
 
     def snapshot(self, stage: int) -> Snapshot:
         """Read a stage's weights, or raise `InputError` saying why the folder lacks them."""

@@ -76,8 +76,7 @@ class StageFolder:
         for item in self.plan.items:
             table = files.read_table(self.evaluation_file(item), item.key)
             if table and item.task:
-                by_task = found.dev if item.kind == "dev" else found.predictions
-                by_task[item.task] = files.as_predictions(table)
+                found.of_kind(item)[item.task] = files.as_predictions(table)
             elif table and item.kind == "drift":
                 found.drift[item.name] = files.as_windows(table, Drift)
             elif table:

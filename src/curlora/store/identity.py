@@ -13,22 +13,24 @@ class ModelIdentity(NamedTuple):
     revision: str
     dtype: str
     quantize: str | None
+    pooling: str | None = None
 
     @classmethod
     def of(cls, model: ModelInfo) -> "ModelIdentity":
-        return cls(model.revision, model.dtype, model.settings.get("quantize"))
+        return cls(model.revision, model.dtype, *map(model.settings.get, ("quantize", "pooling")))
 
     @property
     def key(self) -> str:
         """The key of the untrained model, from which every other key derives."""
-        return digest(*self)
+        return digest(self.revision, self.dtype, self.quantize, *filter(None, [self.pooling]))
 
     @property
     def precision(self) -> str:
         return ", ".join(filter(None, [self.dtype, self.quantize]))
 
     def __str__(self) -> str:
-        return f"revision {self.revision[:12]}, {self.precision}"
+        pooling = f", {self.pooling} pooling" if self.pooling else ""
+        return f"revision {self.revision[:12]}, {self.precision}{pooling}"
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class StoredTaskLoader:
         seed, dev = self.experiment.file.data_seed, self.experiment.file.dev
         if not (info.train and info.train_key == training_rows_key(task, seed, dev)):
             return None
-        if task.eval:
+        if task.eval and not task.split_by_class:
             evaluation: Split | None = load_eval(task, info.classes, seed, self.data_dir)
         else:
             evaluation = _stored(self.folder.inputs_file(task.name), info.eval)
@@ -67,6 +67,8 @@ def _is_as_trained(data: TaskData, info: TaskInfo) -> bool:
 
 def _as_first_read(load: TaskLoader, task: TaskConfig, info: TaskInfo) -> TaskData | None:
     """Return the task as the first release read it, if those are the rows that were trained on."""
+    if task.split_by_class:  # which it did not have
+        return None
     with suppress(InputError):
         data = load(_FirstReleaseTask.model_construct(task.model_fields_set, **dict(task)))
         if _is_as_trained(data, info):

@@ -1,6 +1,7 @@
 """The records that a run folder stores. Every metric and report is derived from them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -102,19 +103,20 @@ class EvalItem(NamedTuple):
     """One thing to measure: a split of a task, or a text.
 
     Args:
-        kind: `scores` for a task's evaluation rows, `dev` for its held-out training rows, and
-            `perplexity` or `drift` for a text.
+        kind: `scores` for a task's evaluation rows, `dev` for its held-out training rows,
+            `refit` for its evaluation rows under a new head, and `perplexity` or `drift` for a
+            text.
         name: The task's or text's name.
         key: The hash of everything that the result depends on, if it is to be stored.
     """
 
-    kind: Literal["scores", "dev", "perplexity", "drift"]
+    kind: Literal["scores", "dev", "refit", "perplexity", "drift"]
     name: str
     key: str = ""
 
     @property
     def task(self) -> str | None:
-        return self.name if self.kind in ("scores", "dev") else None
+        return self.name if self.kind in ("scores", "dev", "refit") else None
 
 
 @dataclass
@@ -126,16 +128,22 @@ class Evaluation:
         windows: By perplexity text.
         dev: By task, on rows held out from training, for choosing between settings.
         drift: By set of prompts, or text.
+        refit: By task, with a new head in place of the one that was trained.
     """
 
     predictions: dict[str, Predictions] = field(default_factory=dict)
     windows: dict[str, Windows] = field(default_factory=dict)
     dev: dict[str, Predictions] = field(default_factory=dict)
     drift: dict[str, Drift] = field(default_factory=dict)
+    refit: dict[str, Predictions] = field(default_factory=dict)
+
+    def of_kind(self, item: EvalItem) -> Any:
+        """Return the dictionary that holds this item's result."""
+        name = {"scores": "predictions", "perplexity": "windows"}.get(item.kind, item.kind)
+        return getattr(self, name)
 
     def __contains__(self, item: EvalItem) -> bool:
-        field_name = {"scores": "predictions", "perplexity": "windows"}.get(item.kind, item.kind)
-        return item.name in getattr(self, field_name)
+        return item.name in self.of_kind(item)
 
     def summary(self) -> dict[str, float]:
         """Return each task's mean score as `score/TASK`, and each text's `perplexity/TEXT`."""
@@ -191,6 +199,7 @@ class PlannedStage(BaseModel):
     identity: dict[str, Any] = {}
     scores: dict[str, str] = {}
     dev: dict[str, str] = {}
+    refit: dict[str, str] = {}
     perplexity: dict[str, str] = {}
     drift: dict[str, str] = {}
     problem: str | None = None
@@ -200,7 +209,7 @@ class PlannedStage(BaseModel):
         """Everything that is measured with this stage's weights."""
         return [
             EvalItem(kind, name, key)
-            for kind in ("scores", "dev", "perplexity", "drift")
+            for kind in ("scores", "dev", "refit", "perplexity", "drift")
             for name, key in getattr(self, kind).items()
         ]
 
@@ -352,6 +361,10 @@ class ModelInfo(BaseModel):
     folder: str | None = None
     settings: dict[str, Any] = {}
 
+    @property
+    def is_encoder(self) -> bool:
+        return "pooling" in self.settings
+
 
 class Finding(BaseModel):
     code: str
@@ -380,6 +393,7 @@ class DiffInfo(BaseModel):
         locations: Where each checkpoint was, by name. One in memory has no entry.
         task_files: The files that were given as `--task`.
         max_drift: If `watch` wrote the folder, its limit.
+        of_classifiers: Whether the models are classifiers, which are compared class by class.
     """
 
     base: str
@@ -390,6 +404,7 @@ class DiffInfo(BaseModel):
     locations: dict[str, str] = {}
     task_files: list[str] = []
     max_drift: float | None = None
+    of_classifiers: bool = False
 
 
 class Manifest(BaseModel):
@@ -433,3 +448,18 @@ class Records:
     manifest: Manifest
     runs: list[RunRecord]
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    @classmethod
+    def of_checkpoints(
+        cls,
+        manifest: Manifest,
+        base: dict[str, Predictions],
+        later: Iterable[tuple[str, dict[str, Predictions]]],
+    ) -> "Records":
+        """Make one finished run of a base model's predictions, and later ones' by their titles."""
+        name = EXTERNAL.name
+        run = RunInfo(
+            id="0", method=name, seed=0, tasks=[], settings={"adapter": name}, status="done"
+        )
+        stages = [Stage(rows, title=title) for title, rows in later]
+        return cls(manifest, [RunRecord(run, Evaluation(base), stages)])

@@ -107,12 +107,8 @@ class Selection:
         """Add the jobs that the model was tuned for. A job's test rows are used if it has any."""
         self.info.task_files = [require_path(file).as_posix() for file in files]
         for name, parts in group_into_tasks(files):
-            held_out = [part for part in parts if part.role in ("dev", "test")]
             name = unused_name(name, [*self.inputs.tasks, *CHECKS, *suites, PROMPTS])
-            part = next(
-                (p for p in reversed(held_out) if guess_task(name, [p], True).data),
-                (held_out or parts)[0],
-            )
+            part = scored_part(name, parts)
             data = load_job(name, part, self.tokenizer)
             self.notices += [f"{name}: is scored on {part}."] * (len(parts) > 1)
             rows = spread(data.eval.examples, self.limit or TASK_ROWS)
@@ -121,7 +117,7 @@ class Selection:
                     f"{data.name}: {len(rows):,} of its {len(data.eval):,} rows are scored. "
                     "--limit sets that."
                 )
-            if not held_out:
+            if part.role not in ("dev", "test"):
                 self.notices.append(
                     f"{data.name}: if the model was trained on these rows, its gain on them is "
                     "flattered."
@@ -164,6 +160,13 @@ def fits(prompts: Prompts, example: Example) -> bool:
     except InputError:
         return False
     return True
+
+
+def scored_part(name: str, parts: Sequence[Part]) -> Part:
+    """Choose the split of a task to score: its labelled test rows, if it has any."""
+    held_out = [part for part in parts if part.role in ("dev", "test")]
+    labelled = (part for part in reversed(held_out) if guess_task(name, [part], True).data)
+    return next(labelled, (held_out or parts)[0])
 
 
 def load_job(name: str, part: Part, tokenizer: ModelTokenizer) -> TaskData:

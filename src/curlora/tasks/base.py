@@ -15,7 +15,7 @@ from curlora.data.examples import AbsentSplit, Example, Split, TaskData
 from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.errors import InputError
 from curlora.hashing import digest
-from curlora.model.language_model import LanguageModel
+from curlora.model.backbone import Backbone
 from curlora.model.learner import Learner
 from curlora.model.tensors import require_finite
 from curlora.progress import Advance, ignore
@@ -84,7 +84,7 @@ class Task(ABC):
             self._cache[key] = self.encode(split.examples)
         return self._cache[key]
 
-    def validate(self, model: LanguageModel) -> list[str]:
+    def validate(self, model: Backbone) -> list[str]:
         """Raise `InputError` for any row or setting that would fail later, and return notices."""
         for split in (self.data.train, self.data.dev, self.data.eval):
             if split and split.examples:

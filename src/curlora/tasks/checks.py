@@ -11,8 +11,8 @@ import numpy as np
 from curlora.data.examples import Example, Split, TaskData
 from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.data.prompts import Prompts
+from curlora.model.backbone import Backbone
 from curlora.model.generation import generate
-from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Adapter, Learner
 from curlora.model.tensors import retry_on_oom
 from curlora.progress import Advance, ignore
@@ -58,7 +58,7 @@ class CheckTask(PromptedTask):
         dialogue = self.prompts.dialogue
         return [] if self._thinks or not dialogue.lead.strip() else dialogue.tokens(dialogue.lead)
 
-    def validate(self, model: LanguageModel) -> list[str]:
+    def validate(self, model: Backbone) -> list[str]:
         self.encoded(self.data.eval)
         return []
 
@@ -79,7 +79,7 @@ class CheckTask(PromptedTask):
             ends: Any = self.prompts.dialogue.end_tokens
             write = partial(
                 generate,
-                learner.model,
+                learner.language_model,
                 max_new_tokens=task.max_new_tokens,
                 end_tokens=ends,
                 stop_strings=task.stops,

@@ -10,6 +10,7 @@ from curlora.data.examples import Example, Split, TaskData
 from curlora.data.tool_calls import calls_text, find_calls
 from curlora.errors import InputError, suggest
 from curlora.hashing import stream_seed
+from curlora.model.backbone import Backbone
 from curlora.model.generation import generate
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
@@ -37,13 +38,13 @@ class GenerationTask(PromptedTask):
         how = task.model_dump(include={"max_new_tokens", "stop", "decoding"}, exclude_defaults=True)
         return cls.identity(data) | how | {"metric": metric_identity(task)}
 
-    def validate(self, model: LanguageModel) -> list[str]:
+    def validate(self, model: Backbone) -> list[str]:
         notices = super().validate(model)
         known = GenerationConfig().to_dict().keys() - _SET_ELSEWHERE
         for key in self.data.task.decoding.keys() - known:
             raise InputError(f"{self.name}: `decoding` cannot set `{key}`. {suggest(key, known)}")
         load_metric(self.data.task)
-        self._try_decoding(model)
+        self._try_decoding(Learner.of(model).language_model)
         for example in self.data.eval.examples if self.data.task.writes_answers else ():
             self.prompts.question(example)
         return notices
@@ -84,7 +85,7 @@ class GenerationTask(PromptedTask):
 
     def _generate(self, learner: Learner, examples: Sequence[Example]) -> list[tuple[str, bool]]:
         """Return each example's answer, and whether `max_new_tokens` cut it short."""
-        task, model, dialogue = self.data.task, learner.model, self.prompts.dialogue
+        task, model, dialogue = self.data.task, learner.language_model, self.prompts.dialogue
         # A stop string ends the answer, and not the header or the thinking before it.
         is_direct = not (dialogue.lead.strip(" ") or dialogue.may_think)
         stops = [*task.stops, *filter(None, [dialogue.closing.strip()])] if is_direct else []

@@ -106,7 +106,7 @@ class LastWordTask(HarnessTask):
         with learner.model.eval_mode():
             states = self.read(learner, rows).split([row.answer for row in rows])
             for row, hidden in zip(rows, states, strict=True):
-                log_probs = learner.model.logits(hidden).log_softmax(1)
+                log_probs = learner.language_model.logits(hidden).log_softmax(1)
                 total = log_probs[range(row.answer), row.tokens[-row.answer :]].sum().item()
                 found.append((log_probs.argmax(1).tolist(), total))
         return found
@@ -122,7 +122,11 @@ class GSM8KTask(HarnessTask):
             {self.tokenizer.pretrained.eos_token_id} - {None},
         )
         write = partial(
-            generate, learner.model, max_new_tokens=new_tokens, end_tokens=ends, stop_strings=_STOPS
+            generate,
+            learner.language_model,
+            max_new_tokens=new_tokens,
+            end_tokens=ends,
+            stop_strings=_STOPS,
         )
         written: list[list[int]] = []
         for batch in self.eval_batches(len(split)):

@@ -1,4 +1,4 @@
-"""The `head` format: a linear classifier on the last hidden state, as in the paper."""
+"""The `head` format: a linear classifier on the model's features, as in the paper."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +11,9 @@ from torch.nn.functional import cross_entropy
 from curlora.data.examples import Example, Split, TaskData
 from curlora.data.tokenization import encode_examples
 from curlora.hashing import stream_seed
-from curlora.model.learner import Head, Learner
+from curlora.model.head import Head
+from curlora.model.learner import Learner
+from curlora.model.ridge import RidgeHead
 from curlora.model.tensors import retry_on_oom
 from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
@@ -68,23 +70,36 @@ class HeadTask(Task):
         return cross_entropy(logits, targets, reduction="none")
 
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
-        head = learner.heads[self.head_name]
+        return self.predict_with(learner.heads[self.head_name], learner, split, advance)
+
+    def predict_with(
+        self, head: Head, learner: Learner, split: Split, advance: Advance = ignore
+    ) -> Predictions:
+        """Like `predict`, but with a head that need not be the learner's."""
         with torch.no_grad():
             logits = head(self.features(learner, self.encoded(split), advance))
         return score_logits(split.examples, logits, head.classes)
+
+    def add_rows(self, head: RidgeHead, learner: Learner, advance: Advance = ignore) -> RidgeHead:
+        """Return `head` with the training rows added to its sums."""
+        labels = [self.classes[row.label] for row in self.rows]
+        return head.add(self.features(learner, self.rows, advance), labels, self.classes)
 
     def features(self, learner: Learner, rows: list[Row], advance: Advance = ignore) -> Tensor:
         """Return the rows' (rows, width) hidden states on the CPU. The base model's are cached."""
         is_fixed = self._features_are_fixed(learner)
         if is_fixed and rows[-1].base_features is not None:
             return torch.stack([row.base_features for row in rows])  # type: ignore[misc]
-        parts = []
+        parts, order = [], list(range(len(rows)))
+        if not learner.model.packs and self.training.readout == "last_token":
+            order.sort(key=lambda row: len(rows[row].tokens))  # so that little is padding
         with learner.model.eval_mode():
             for batch in self.eval_batches(len(rows)):
-                last_states = partial(self._last_states, learner, width=widest(rows[batch]))
-                parts += [part.cpu() for part in retry_on_oom(last_states, rows[batch])]
-                advance(len(rows[batch]))
-        features = torch.cat(parts)
+                some = [rows[row] for row in order[batch]]
+                last_states = partial(self._last_states, learner, width=widest(some))
+                parts += [part.cpu() for part in retry_on_oom(last_states, some)]
+                advance(len(some))
+        features = torch.cat(parts)[torch.tensor(order).argsort()]
         if is_fixed:
             for row, vector in zip(rows, features, strict=True):
                 row.base_features = vector
@@ -97,5 +112,7 @@ class HeadTask(Task):
     def _last_states(self, learner: Learner, rows: Sequence[Row], width: int) -> Tensor:
         sequences = [row.tokens for row in rows]
         if self.training.readout == "last_token":
-            return learner.model.hidden(sequences)
-        return learner.model.hidden_at_padded_end(sequences, width, self.training.padding_side)
+            return learner.model.features(sequences)
+        return learner.language_model.hidden_at_padded_end(
+            sequences, width, self.training.padding_side
+        )

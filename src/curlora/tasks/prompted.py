@@ -9,7 +9,7 @@ from torch import Tensor
 
 from curlora.data.examples import Example, TaskData
 from curlora.data.prompts import Prompts
-from curlora.model.language_model import LanguageModel
+from curlora.model.backbone import Backbone
 from curlora.model.learner import Learner
 from curlora.model.tensors import require_finite, retry_on_oom
 from curlora.tasks.base import Row, Task
@@ -19,10 +19,12 @@ class TokenTask(Task):
     """A task whose loss is on each row's last `answer` tokens."""
 
     def read(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
-        return learner.model.hidden([row.tokens[:-1] for row in rows], [row.answer for row in rows])
+        return learner.language_model.hidden(
+            [row.tokens[:-1] for row in rows], [row.answer for row in rows]
+        )
 
     def logits(self, learner: Learner, hidden: Tensor) -> Tensor:
-        return learner.model.logits(hidden)
+        return learner.language_model.logits(hidden)
 
     def losses(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Tensor:
         return torch.stack([-part.mean() for part in self._log_probs(learner, rows, hidden)])
@@ -39,9 +41,9 @@ class TokenTask(Task):
 
     def _log_probs(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Sequence[Tensor]:
         sequences, counts = [row.tokens for row in rows], [row.answer for row in rows]
-        parts: Sequence[Tensor] = learner.model.log_probs_from(hidden, sequences, counts).split(
-            counts
-        )
+        parts: Sequence[Tensor] = learner.language_model.log_probs_from(
+            hidden, sequences, counts
+        ).split(counts)
         return parts
 
 
@@ -61,5 +63,5 @@ class PromptedTask(TokenTask):
         """Encode what the model is shown before it answers."""
         return self.prompts.question(example)
 
-    def validate(self, model: LanguageModel) -> list[str]:
+    def validate(self, model: Backbone) -> list[str]:
         return super().validate(model) + self.prompts.validate()

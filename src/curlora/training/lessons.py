@@ -173,7 +173,7 @@ def from_tensors(saved: Tensors) -> list[Lesson]:
 def _answered(
     teacher: Learner, task: PromptedTask, examples: Sequence[Example], is_sampled: bool
 ) -> list[Row]:
-    limit, model = task.prompts.new_tokens, teacher.model
+    limit, model = task.prompts.new_tokens, teacher.language_model
     limit = limit if isinstance(task, CheckTask) else min(limit, LONGEST_ANSWER)
     ends: Any = task.prompts.dialogue.end_tokens
     write = partial(generate, model, max_new_tokens=limit, end_tokens=ends, is_sampled=is_sampled)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from curlora.config import TrainingConfig
 from curlora.hashing import stream_seed
+from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError, Tensors, is_out_of_memory, seeded
 from curlora.tasks.base import Row, Task, widest
@@ -254,6 +255,6 @@ def rate_factor(training: TrainingConfig, step: int, steps: int) -> float:
 
 def _graphs_for(learner: Learner, tasks: Sequence[Task]) -> CudaGraphs | None:
     is_fixed = learner.adapter.supports_cuda_graphs and not any(t.training.dropout for t in tasks)
-    if is_fixed and CudaGraphs.supports(learner.model):
+    if is_fixed and isinstance(learner.model, LanguageModel) and CudaGraphs.supports(learner.model):
         return CudaGraphs(learner.model, {**learner.adapter.parameters()})
     return None

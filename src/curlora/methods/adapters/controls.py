@@ -1,10 +1,11 @@
-"""The controls, which leave the model as it is: `frozen`, and `probe` with its best-fitting head.
+"""The controls, which leave the model as it is: `frozen`, `probe` and `ridge`.
 
 A head that AdamW trains for a few epochs is far from its optimum, so an adapter can beat `frozen`
 without having learned anything that the model did not already know.
 """
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +16,9 @@ from sklearn.model_selection import GroupKFold, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 
 from curlora.hashing import stream_seed
-from curlora.model.learner import Adapter, Head, Learner
+from curlora.model.head import NEVER, Head
+from curlora.model.learner import Adapter, Learner
+from curlora.model.ridge import RidgeHead
 from curlora.model.tensors import require_finite
 from curlora.tasks.base import Task
 from curlora.tasks.head import HeadTask
@@ -24,15 +27,14 @@ from curlora.training.trainer import ExtraLosses, Trainer
 _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-4, 2, 13)
 _PATIENCE = 2
-_NEVER = -1e4  # the logit of a class that has no training rows
 
 
 class NoAdapter(Adapter):
     """Leaves the model as it is, so that only the heads train."""
 
 
-class LogisticFit(Trainer):
-    """Takes one step for each head, which fits it to convergence."""
+class HeadFit(Trainer):
+    """Takes one step for each head, which fits it in full."""
 
     def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
         super().__init__(learner, tasks, extra_losses)
@@ -44,17 +46,39 @@ class LogisticFit(Trainer):
 
     def step(self) -> None:
         name, tasks = list(self._by_head.items())[len(self.log)]
+        head, loss = self._fit(name, tasks)
+        self.learner.heads[name] = head.to(self.learner.model.device)
+        self.tokens += sum(len(row.tokens) for task in tasks for row in task.rows)
+        self.log.append({"task": tasks[0].name, "learning_rate": 0.0, "loss": loss})
+
+    @abstractmethod
+    def _fit(self, name: str, tasks: list[HeadTask]) -> tuple[Head, float]:
+        """Return the head with this name, fitted to its tasks of this stage, and its loss."""
+
+
+class RidgeFit(HeadFit):
+    """Adds the stage's rows to the head's sums, and solves it again."""
+
+    def _fit(self, name: str, tasks: list[HeadTask]) -> tuple[Head, float]:
+        learner, head = self.learner, self.learner.heads[name]
+        if not isinstance(head, RidgeHead):
+            features, random = learner.adapter.options["features"], learner.random(name, "ridge")
+            head = RidgeHead.empty(learner.model.width, features, random).extended(head)
+        for task in tasks:
+            head = task.add_rows(head, learner)
+        return head, head.solve()
+
+
+class LogisticFit(HeadFit):
+    """Fits a new head to the stage's rows alone."""
+
+    def _fit(self, name: str, tasks: list[HeadTask]) -> tuple[Head, float]:
         classes = self.learner.heads[name].classes
         features = torch.cat([task.features(self.learner, task.rows) for task in tasks])
         examples = [example for task in tasks for example in task.data.train.examples]
         labels = np.array([classes.index(example.label) for example in examples])
         seed = stream_seed(self.learner.seed, tasks[0].name, "folds") % 2**32
-
-        groups = [example.group for example in examples]
-        head, loss = fit_head(features, labels, classes, groups, seed)
-        self.learner.heads[name] = head.to(self.learner.model.device)
-        self.tokens += sum(len(row.tokens) for task in tasks for row in task.rows)
-        self.log.append({"task": tasks[0].name, "learning_rate": 0.0, "loss": loss})
+        return fit_head(features, labels, classes, [example.group for example in examples], seed)
 
 
 def fit_head(
@@ -75,6 +99,9 @@ def fit_head(
     Returns:
         The head, and its mean loss on these rows.
     """
+    if len(set(labels)) == 1:  # as when a shared head gains one class
+        bias = torch.where(torch.arange(len(classes)) == labels[0], 0.0, NEVER)
+        return Head(classes, torch.zeros(len(classes), features.shape[1]), bias), 0.0
     scaler = StandardScaler()
     x = scaler.fit_transform(require_finite(features, "the features").double().numpy())
     inverse_penalty = choose_inverse_penalty(x, labels, _folds(labels, groups, seed))
@@ -124,7 +151,7 @@ def _as_head(fit: LogisticRegression, scaler: StandardScaler, classes: list[str]
     """Fold the standardisation into the weights, so that this is a head like any other."""
     slopes, intercepts = fit.coef_ / scaler.scale_, fit.intercept_
     intercepts = intercepts - slopes @ scaler.mean_
-    weight, bias = np.zeros((len(classes), slopes.shape[1])), np.full(len(classes), _NEVER)
+    weight, bias = np.zeros((len(classes), slopes.shape[1])), np.full(len(classes), NEVER)
     bias[fit.classes_] = 0
     fitted = fit.classes_[-len(slopes) :]  # with two classes, only the second has coefficients
     weight[fitted], bias[fitted] = slopes, intercepts

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from curlora.model.language_model import LanguageModel
+from curlora.model.backbone import Backbone
 from curlora.model.learner import Adapter
 from curlora.model.tensors import Tensors, copied
 
@@ -17,7 +17,7 @@ from curlora.model.tensors import Tensors, copied
 class Full(Adapter):
     alters_base_weights = True
 
-    def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
+    def __init__(self, model: Backbone, options: dict[str, Any], seed: int) -> None:
         super().__init__(model, options, seed)
         self._weights = dict(model.network.requires_grad_().named_parameters())
         self._base = copied(dict(self._weights))

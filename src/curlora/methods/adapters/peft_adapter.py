@@ -22,7 +22,7 @@ from curlora.adapter.config import default_targets, outside_text_decoder
 from curlora.adapter.layer import CURLoRALinear
 from curlora.errors import InputError, suggest
 from curlora.hashing import stream_seed
-from curlora.model.language_model import LanguageModel
+from curlora.model.backbone import Backbone
 from curlora.model.learner import Adapter
 from curlora.model.tensors import Tensors, seeded, strip_prefix
 
@@ -79,7 +79,7 @@ class PeftAdapter(Adapter, ABC):
     replaces_embeddings = False
     """Whether the model's embeddings are part of what is saved."""
 
-    def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
+    def __init__(self, model: Backbone, options: dict[str, Any], seed: int) -> None:
         super().__init__(model, options, seed)
         self._inject(self.config())
 
@@ -194,7 +194,7 @@ class GenericPeftAdapter(PeftAdapter):
 
     alters_base_weights = True  # some do, as PiSSA does, and no setting says which
 
-    def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
+    def __init__(self, model: Backbone, options: dict[str, Any], seed: int) -> None:
         self._base_output = self._probe(model)
         try:
             super().__init__(model, options, seed)
@@ -215,9 +215,9 @@ class GenericPeftAdapter(PeftAdapter):
         self.can_be_disabled = keeps_base and self.options["config"].get("bias", "none") == "none"
 
     @staticmethod
-    def _probe(model: LanguageModel) -> torch.Tensor:
+    def _probe(model: Backbone) -> torch.Tensor:
         with model.eval_mode():
-            return model.hidden([[5, 6, 7]])
+            return model.features([[5, 6, 7]])
 
     def config(self) -> PeftConfig:
         settings, network = dict(self.options["config"]), self.model.network

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from curlora.errors import InputError
 from curlora.methods.adapters.peft_adapter import PEFT_CONFIGS, GenericPeftAdapter, known_settings
+from curlora.model.backbone import Backbone
 from curlora.model.language_model import LanguageModel
 from curlora.model.tensors import Tensors
 
@@ -26,7 +27,7 @@ class SavedAdapter(GenericPeftAdapter):
     through PEFT's own forward, as a soft prompt does.
     """
 
-    def __init__(self, model: LanguageModel, options: dict[str, Any], seed: int) -> None:
+    def __init__(self, model: Backbone, options: dict[str, Any], seed: int) -> None:
         self._embeddings = _saved_embeddings(options["state"], model.network)
         super().__init__(model, options, seed)
 
@@ -62,6 +63,8 @@ class SavedAdapter(GenericPeftAdapter):
         if not acts_in_forward(self.options["config"]):
             super()._inject(config)
             return
+        if not isinstance(model, LanguageModel):
+            raise InputError("a soft prompt or an activated LoRA cannot be put on an encoder.")
         config.task_type, config.inference_mode = "CAUSAL_LM", config.is_prompt_learning
         network.generation_config = GenerationConfig()  # `generate` cannot reach it through PEFT
         self.peft = PeftModelForCausalLM(network, config)

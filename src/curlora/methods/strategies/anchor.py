@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from curlora.config.strategies import AnchorSettings
-from curlora.data.texts import start_tokens, token_stream
+from curlora.data.texts import end_tokens, masked_count, start_tokens, token_stream
 from curlora.errors import InputError
 from curlora.evaluation.drift import drift
 from curlora.hashing import stream_seed
 from curlora.methods.strategies.base import BuiltIn
+from curlora.model.encoder import Encoder
 from curlora.model.generation import generate
 from curlora.model.learner import Learner
 from curlora.model.tensors import seeded
@@ -24,7 +25,7 @@ from curlora.training.trainer import Batch
 
 
 class Anchor(BuiltIn[AnchorSettings]):
-    """Adds weight x the mean KL(base || now) of the next token, over passages of general text."""
+    """Adds weight x the mean KL(base || now) of next or masked tokens, on general text."""
 
     def begin(self, learner: Learner) -> None:
         if not learner.adapter.can_be_disabled:
@@ -33,7 +34,10 @@ class Anchor(BuiltIn[AnchorSettings]):
             raise InputError(f"anchor: the model reads at most {limit} tokens. Lower `length`.")
         if self.settings.chat and not learner.model.tokenizer.chat_template:
             raise InputError("anchor: `chat` needs a model with a chat template. Remove it.")
-        self._passages: list[Any] = self._cut(learner, self.text) if self.text is not None else []
+        self._text = self.text
+        if self.text is None and isinstance(learner.model, Encoder):  # which can write none
+            self._text = " ".join(prompt.texts[0] for prompt in general_prompts(is_chat=False))
+        self._passages: list[Any] = [] if self._text is None else self._cut(learner, self._text)
 
     def before_stage(self, learner: Learner, tasks: list[Task], earlier: list[Task]) -> None:
         settings, write = self.settings, partial(self._write, learner, stage=tasks[0].name)
@@ -41,7 +45,7 @@ class Anchor(BuiltIn[AnchorSettings]):
         if settings.chat:
             prompts, tokenizer = general_prompts(is_chat=True), tasks[0].tokenizer
             self._general = general_task(prompts, tokenizer, settings.length, is_chat=True)
-        if settings.fresh or self.text is not None:
+        if settings.fresh or self._text is not None:
             return
         if settings.chat:
             self._passages = self._passages or self._write(learner, 0, settings.passages, "")
@@ -75,21 +79,22 @@ class Anchor(BuiltIn[AnchorSettings]):
                 return teach(learner, self._general, asked, is_sampled=True)
 
     def _cut(self, learner: Learner, text: str) -> list[list[int]]:
-        """Draw passages from the user's text."""
+        """Draw passages from a text."""
         encoder = learner.model.raw_tokenizer
         prefix, tokens = start_tokens(encoder), list(token_stream(encoder, text))
         if not tokens:
             raise InputError("anchor: its text is empty. Give it another, or none.")
-        room = max(1, self.settings.length - len(prefix))
+        suffix = end_tokens(encoder) if isinstance(learner.model, Encoder) else []
+        room = max(1, self.settings.length - len(prefix + suffix))
         starts = range(0, max(1, len(tokens) - room + 1), room)
         drawn = torch.randperm(len(starts), generator=learner.random("anchor"))[
             : self.settings.passages
         ]
-        return [prefix + tokens[starts[index] : starts[index] + room] for index in drawn]
+        return [prefix + tokens[starts[index] : starts[index] + room] + suffix for index in drawn]
 
     def _sample(self, learner: Learner, count: int) -> list[list[int]]:
         """Have the base model write the passages."""
-        model, new = learner.model, self.settings.length - 1
+        model, new = learner.language_model, self.settings.length - 1
         bos = model.tokenizer.bos_token_id
         start = [model.pad_token if bos is None else int(bos)]
         passages: list[list[int]] = []
@@ -102,5 +107,6 @@ class Anchor(BuiltIn[AnchorSettings]):
 
 def _mean_drift(learner: Learner, passages: Sequence[list[int]]) -> Tensor:
     """Return each passage's mean drift. All passages have the same length."""
-    lengths = [len(passage) for passage in passages]
-    return drift(learner, passages, lengths).view(len(passages), -1).mean(1)
+    length = len(passages[0])
+    count = masked_count(length - 2) if isinstance(learner.model, Encoder) else length
+    return drift(learner, passages, [count] * len(passages)).view(len(passages), -1).mean(1)

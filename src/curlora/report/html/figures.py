@@ -67,6 +67,17 @@ class Figures:
         """Plot each task's score, and each text's perplexity, after every stage."""
         study, report, run = self._study, self._report, sequence.reference
         charts = []
+
+        def all_classes(
+            method: MethodRuns, _: StageSequence, stage: int, head: str
+        ) -> Estimate | None:
+            found = report.classes_seen(method, sequence, stage, head)
+            return found.accuracy if found else None
+
+        for head in report.growing_heads:
+            title = f"{head}: all classes seen"
+            chart = self._along_stages(sequence, title, partial(all_classes, head=head))
+            charts.append(replace(chart, y_title="accuracy"))
         for name in run.all_tasks:
             task = study.tasks[name]
             chart = self._along_stages(sequence, name, partial(report.score, task=name))
@@ -74,7 +85,7 @@ class Figures:
             charts.append(replace(chart, y_title=display_name(task.metric), reference=reference))
         for text in run.texts:
             chart = self._along_stages(sequence, text, partial(report.perplexity, text=text))
-            charts.append(replace(chart, y_title="perplexity", log_y=True))
+            charts.append(replace(chart, y_title=report.perplexity_name, log_y=True))
         return _figure(f"Along the sequence{report.title_suffix(sequence)}", charts)
 
     def trade_off(self) -> Figure:
@@ -185,7 +196,8 @@ def gain_against_drift(diff: Diff) -> Figure:
         for n, (m, kl) in enumerate(measured)
     ]
     chart = Chart("", "checkpoint", "drift", [Series("checkpoints", style, points, points)], names)
-    return Figure("Drift", [chart] * (len(points) > 1), "Give --task to see the gain beside it.")
+    note = "With --task, `curlora diff` shows the gain beside it."
+    return Figure("Drift", [chart] * (len(points) > 1), note)
 
 
 def frontier(points: list[Point]) -> list[Point]:

@@ -1,0 +1,100 @@
+"""What an encoder's files say: its family, its pooling, and the heads that it comes with."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from curlora.data.tables import format_names, label_key
+from curlora.errors import InputError
+
+
+@dataclass(frozen=True)
+class Family:
+    """The layout of Transformers' classifier for one type of encoder.
+
+    It pools the last states, passes them through a *neck* (a dense layer and an activation), and
+    gives that to its output layer.
+
+    Args:
+        dense: The path of the neck's dense layer.
+        activation: The activation's name, or the key of config.json that holds it.
+        output: The path of the output layer.
+        norm: The path of a normalisation that ends the neck, if there is one.
+        layers: The path of the list of layers within the encoder, if one more layer can be made
+            to average the states.
+        counts_from_padding: Its positions are numbered from the one after the padding token's id.
+    """
+
+    dense: str
+    activation: str
+    output: str = "classifier"
+    norm: str | None = None
+    layers: str | None = "encoder.layer"
+    counts_from_padding: bool = False
+
+
+_IN_CLASSIFIER: Any = {"dense": "classifier.dense", "output": "classifier.out_proj"}
+_ROBERTA = Family(activation="tanh", counts_from_padding=True, **_IN_CLASSIFIER)
+FAMILIES = {
+    "bert": Family("bert.pooler.dense", "tanh"),
+    "distilbert": Family("pre_classifier", "relu", layers="transformer.layer"),
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), _ROBERTA),
+    # Its layers share a bias by distance, so none can attend evenly.
+    "mpnet": Family(activation="tanh", layers=None, counts_from_padding=True, **_IN_CLASSIFIER),
+    "modernbert": Family("head.dense", "classifier_activation", norm="head.norm", layers=None),
+    "electra": Family(activation="gelu", **_IN_CLASSIFIER),
+    "deberta-v2": Family("pooler.dense", "pooler_hidden_act"),
+}
+
+
+def family_of(config: dict[str, Any]) -> Family | None:
+    """Return the family of the encoder with this config.json, or None for any other model."""
+    return None if config.get("is_decoder") else FAMILIES.get(str(config.get("model_type")))
+
+
+def is_classifier(config: dict[str, Any]) -> bool:
+    return "ForSequenceClassification" in str(config.get("architectures"))
+
+
+def class_names(config: dict[str, Any]) -> list[str]:
+    """Return a classifier's classes in order. Those that it only numbers are "0", "1", ..."""
+    names = config.get("id2label") or dict(enumerate(map(str, range(config.get("num_labels", 2)))))
+    ordered = (str(names[key]) for key in sorted(names, key=int))
+    return [re.sub(r"^LABEL_(?=\d+$)", "", name) for name in ordered]
+
+
+def not_single_label(config: dict[str, Any]) -> str | None:
+    """Say why a classifier does not give each row one of its classes, if it does not."""
+    names = class_names(config)
+    if len(names) < 2 or config.get("problem_type") == "regression":
+        return "it gives a number, and not a class"
+    if config.get("problem_type") == "multi_label_classification":
+        return "it gives several labels to a row"
+    if len(set(map(label_key, names))) < len(names):
+        return "two of its classes have one name"
+    return None
+
+
+def refuse_other_notation(task: str, labels: Sequence[str], classes: Sequence[str]) -> None:
+    """Raise if of a task's labels and a classifier's classes, only one side is numbers."""
+    are_numbers, has_numbers = (all(map(str.isdecimal, each)) for each in (labels, classes))
+    if are_numbers == has_numbers or set(labels) & set(classes):
+        return
+    cure = (
+        "Put the names in its label column, or list them under the task's `labels`."
+        if are_numbers
+        else "Name the classes under `id2label` in the model's config.json."
+    )
+    raise InputError(
+        f"{task}: its labels are {format_names([*labels])}, and the classifier's are "
+        f"{format_names([*classes])}, so they cannot be matched. {cure}"
+    )
+
+
+def pooling_modes(settings: dict[str, Any]) -> list[str]:
+    """Read the configuration of sentence-transformers' pooling, in its new form or its old."""
+    if modes := settings.get("pooling_mode"):
+        return [modes] if isinstance(modes, str) else list(modes)
+    keys = (key for key, is_on in settings.items() if is_on and key.startswith("pooling_mode_"))
+    return [re.sub("^pooling_mode_|_tokens?$", "", key) for key in keys]

@@ -1,0 +1,90 @@
+"""Fit an experiment to an encoder, before its data is read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from curlora.config import Experiment, Method
+from curlora.config.strategies import AnchorSettings
+from curlora.data.encoders import not_single_label
+from curlora.data.model_files import ModelFiles
+from curlora.data.tables import format_names
+from curlora.errors import InputError
+
+_READ_MODULES = ("Transformer", "Pooling", "Normalize")
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """An experiment as it runs on its model.
+
+    Args:
+        experiment: With the defaults that follow from the model.
+        known_classes: Those of the classifier whose head the first task goes on from.
+        notices: What was decided, for the user.
+    """
+
+    experiment: Experiment
+    known_classes: list[str]
+    notices: list[str]
+
+
+def fit_to_model(experiment: Experiment, files: ModelFiles | None) -> Fitted:
+    """Apply an encoder's conventions, and refuse what it cannot do. Other models change nothing."""
+    if not (files and files.encoder):
+        return Fitted(experiment, [], [])
+    name = files.settings.name
+    for problem in _problems(experiment, files):
+        raise InputError(problem)
+    known = [] if files.settings.new_head else files.classes
+    notices = list(_about_classifier(experiment, name, known)) if known else []
+    if unused := [module for module in files.sentence_modules if module not in _READ_MODULES]:
+        notices.append(f"{name}: heads read its pooled states, without its {format_names(unused)}.")
+    if experiment.texts and not files.predicts_tokens:
+        notices.append(f"{name}: has no masked-token head, so `perplexity` is not measured.")
+        experiment = replace(experiment, file=experiment.file.model_copy(update={"perplexity": []}))
+    methods = [_with_pairs(method, experiment) for method in experiment.methods]
+    return Fitted(replace(experiment, methods=methods), known, notices)
+
+
+def _problems(experiment: Experiment, files: ModelFiles) -> Iterator[str]:
+    name, settings = files.settings.name, files.settings
+    for task in experiment.tasks:
+        if not task.spec.has_head:
+            cure = "Set `format: head`" if task.has_classes else "Use a causal language model"
+            cure += " and name a trained task's `head`" * (task.has_classes and task.watch)
+            yield f"{task.name}: needs a model that writes text, and {name} is an encoder. {cure}."
+    for method in experiment.methods:
+        if any(each.readout == "last_position" for each in method.training.values()):
+            yield f"{method.name}: `readout` has no effect on an encoder. Use `model.pooling`."
+        for anchor in (each for each in method.strategies if isinstance(each, AnchorSettings)):
+            if not files.predicts_tokens:
+                yield f"{method.name}: `anchor` needs a masked-token head, which {name} lacks."
+            if anchor.chat or anchor.fresh:
+                yield f"{method.name}: an encoder writes no passages. Remove `chat` and `fresh`."
+    if settings.new_head and not files.classes:
+        yield f"model {name}: is no classifier, so `new_head` has no effect. Remove it."
+    if files.classes and not settings.new_head:
+        reason = not_single_label(files.config)
+        if settings.pooling != files.own_pooling:
+            reason = f"it was trained with {files.own_pooling} pooling"
+        if reason:
+            yield f"model {name}: its head is of no use, as {reason}. Set `model.new_head: true`."
+
+
+def _about_classifier(experiment: Experiment, name: str, classes: list[str]) -> Iterator[str]:
+    for task in [task for task in experiment.tasks if not task.watch][:1]:
+        yield (
+            f"{task.name}: goes on from the head of {name}, with its classes "
+            f"({format_names(classes)}). For a head without them, set `model.new_head: true`."
+        )
+    for method in (method for method in experiment.methods if not method.spec.takes_steps):
+        yield f"{method.name}: replaces that head, so it answers only classes that it has rows of."
+
+
+def _with_pairs(method: Method, experiment: Experiment) -> Method:
+    """Hand two texts to the tokenizer as a pair, unless a `pair_separator` was written."""
+    training = dict(method.training)
+    for task in experiment.tasks:
+        if len(task.text) == 2 and "pair_separator" not in training[task.name].given():
+            training[task.name] = training[task.name].model_copy(update={"pair_separator": None})
+    return replace(method, training=training)

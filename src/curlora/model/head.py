@@ -1,0 +1,65 @@
+"""A linear classification head, which can gain classes."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from curlora.config import TrainingConfig
+from curlora.model.tensors import Tensors
+
+NEVER = -1e4
+"""The logit of a class for which a fitted head had no rows."""
+
+
+class Head(nn.Module):
+    """A linear classifier on a hidden state, with an output for each named class.
+
+    Args:
+        classes: The class of each output.
+        weight: Shape (classes, width).
+        bias: Shape (classes,), or None.
+    """
+
+    def __init__(self, classes: Sequence[str], weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.classes = list(classes)
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
+
+    @classmethod
+    def new(cls, classes: Sequence[str], width: int, training: TrainingConfig, seed: int) -> "Head":
+        """Make an untrained head, initialised as the training settings say."""
+        weight, bias = torch.zeros(len(classes), width), torch.zeros(len(classes))
+        if training.head_init == "uniform":
+            # The draws that `torch.nn.Linear` makes after `torch.manual_seed`.
+            random = torch.Generator().manual_seed(
+                seed if training.head_seed is None else training.head_seed
+            )
+            for values in (weight, bias):
+                values.uniform_(-1 / math.sqrt(width), 1 / math.sqrt(width), generator=random)
+        return cls(classes, weight, bias if training.head_bias else None)
+
+    def extended(self, other: "Head") -> "Head":
+        """Return this head with `other`'s outputs appended for the classes that it lacks."""
+        added = [index for index, name in enumerate(other.classes) if name not in self.classes]
+
+        def bias(head: Head) -> Tensor:
+            return torch.zeros_like(head.weight[:, 0]) if head.bias is None else head.bias.data
+
+        has_bias = self.bias is not None or other.bias is not None
+        return Head(
+            self.classes + [other.classes[index] for index in added],
+            torch.cat([self.weight.data, other.weight.data[added]]),
+            torch.cat([bias(self), bias(other)[added]]) if has_bias else None,
+        )
+
+    def state(self) -> Tensors:
+        """Return all that must be saved."""
+        return self.state_dict()
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Map states of shape (rows, width) to logits of shape (rows, classes)."""
+        return linear(hidden.to(self.weight), self.weight, self.bias)

@@ -1,0 +1,48 @@
+"""Build the tables about heads: accuracy over all classes seen, and where a loss lies."""
+
+from collections.abc import Iterator
+
+from curlora.analysis.study import StageSequence
+from curlora.report.report import Report
+from curlora.report.tables import WITH_INTERVALS, Cell, Table, score_cell
+
+
+def classes_seen_tables(report: Report, sequence: StageSequence) -> Iterator[Table]:
+    """Tabulate each head that gains classes, step by step."""
+    run, methods = sequence.reference, sequence.methods
+    for head in report.growing_heads:
+        rows = []
+        for stage in range(1, run.last + 1):
+            found = [report.classes_seen(method, sequence, stage, head) for method in methods]
+            if first := next(filter(None, found), None):
+                cells = (score_cell(each.accuracy if each else None) for each in found)
+                rows.append([Cell(run.stage_name(stage)), Cell(f"{first.classes:,}"), *cells])
+        title = f"Accuracy of {head} over all classes seen{report.title_suffix(sequence)}"
+        note = (
+            f"{WITH_INTERVALS} It can fall with no forgetting: new classes compete with old ones."
+        )
+        yield Table(title, ["after", "classes", *(m.name for m in methods)], rows, note)
+
+
+def loss_parts_table(report: Report, is_brief: bool) -> Table:
+    """Tabulate what `refit_heads` measured. If `is_brief`, only each method's mean."""
+    rows = []
+    for method in report.study.main_methods:
+        parts = report.result(method).loss_parts
+        for each in parts[:1] if len(parts) == 2 else parts[-1:] if is_brief else parts:
+            rest = each.lost.value - each.head.value - each.model.value
+            rows.append(
+                [
+                    *map(Cell, (method.name, each.task or "earlier tasks")),
+                    *map(score_cell, (each.lost, each.head, each.model)),
+                    Cell(f"{round(rest, 3) + 0:.3f}"),
+                    score_cell(each.with_new_head),
+                ]
+            )
+    header = ["method", "task", "lost", "a new head wins back", "the model lost", "rest"]
+    note = (
+        "The new head is a ridge head, fitted at each stage to all training rows of the tasks that "
+        "share the head. The rest is how far the trained head led it at first, as it does with "
+        "fewer classes."
+    )
+    return Table("The head or the model?", [*header, "with a new head"], rows, note, labels=2)

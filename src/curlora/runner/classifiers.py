@@ -1,0 +1,168 @@
+"""Score saved classifiers on a user's rows, as Transformers' own pipeline would serve them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, load_peft_weights
+from transformers import AutoModelForSequenceClassification, pipeline
+
+from curlora.data.checkpoints import (
+    ADAPTER_CONFIG,
+    base_files,
+    is_saved_classifier,
+    local_folder,
+    recorded_base,
+)
+from curlora.data.encoders import class_names, not_single_label, refuse_other_notation
+from curlora.data.examples import Split, TaskData, spread
+from curlora.data.guessing.splits import group_into_tasks
+from curlora.data.guessing.tasks import guess_task
+from curlora.data.model_files import ModelFiles
+from curlora.data.sources import require_path
+from curlora.data.tables import format_names, label_key
+from curlora.errors import InputError
+from curlora.model.loading import choose_device, load_tokenizer, loading, quiet_libraries
+from curlora.progress import Advance, Progress
+from curlora.runner.external import distinct_titles
+from curlora.store.types import DiffInfo, Manifest, Predictions, Records, SplitInfo, TaskInfo
+from curlora.suite.choosing import scored_part, unused_name
+from curlora.tasks.base import score_logits
+
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class _Classifier:
+    """A whole model, or an adapter with the `files` of its base."""
+
+    name: str
+    files: ModelFiles
+    classes: list[str]
+    adapter: Path | None = None
+
+    @classmethod
+    def find(cls, name: str) -> "_Classifier":
+        if not is_saved_classifier(name):
+            raise InputError(f"{name}: is no classifier, so it cannot be compared with one.")
+        if not ((folder := local_folder(name)) / ADAPTER_CONFIG).is_file():
+            files = base_files(name)
+            if reason := not_single_label(files.config):
+                raise InputError(f"{name}: cannot be compared by class, as {reason}.")
+            return cls(name, files, class_names(files.config))
+        files = recorded_base(name)
+        with loading(files, f"adapter {name}"):
+            # PEFT saves no class names. `curlora export` does, and a base classifier has its own.
+            if (labels := folder / "labels.json").is_file():
+                return cls(name, files, list(map(str, json.loads(labels.read_bytes()))), folder)
+            weights = load_peft_weights(str(folder), "cpu")
+        heads = (w for key, w in weights.items() if {"classifier", "score"} & {*key.split(".")})
+        count = min(map(len, heads), default=0)
+        own = class_names(files.config)
+        return cls(
+            name, files, own if count in (0, len(own)) else [*map(str, range(count))], folder
+        )
+
+    def serve(self, tokenizer: Any, device: torch.device) -> Any:
+        with loading(self.files, "weights"):
+            model = AutoModelForSequenceClassification.from_pretrained(
+                self.files.location,
+                revision=self.files.commit,
+                dtype=torch.float32,
+                id2label=dict(enumerate(self.classes)),
+                label2id={name: number for number, name in enumerate(self.classes)},
+                ignore_mismatched_sizes=bool(self.adapter),
+                use_safetensors=True,
+                use_kernels=False,
+            )
+            if self.adapter:
+                PeftModel.from_pretrained(model, self.adapter)  # which changes it in place
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        if (text := model.config.get_text_config()).pad_token_id is None:
+            text.pad_token_id = tokenizer.pad_token_id
+        limit = min(tokenizer.model_max_length, self.files.max_length or tokenizer.model_max_length)
+        tokenizer.model_max_length = limit
+        return pipeline("text-classification", model, tokenizer=tokenizer, device=device)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """A Trainer's checkpoint often has none."""
+        return any(map(self.files.find, ("tokenizer.json", "tokenizer_config.json", "vocab.txt")))
+
+
+def classifier_records(
+    names: Sequence[str], files: Sequence[Path], limit: int | None, device: str, progress: Progress
+) -> Records:
+    """Return a diff's records for classifiers, of which the first is the base.
+
+    Args:
+        names: Their folders or Hub ids.
+        files: Labelled rows, in any layout that `init` reads.
+        limit: The most rows of each task. By default all.
+        device: The value of `--device`.
+        progress: Shows progress and notices.
+    """
+    models, titles = [*map(_Classifier.find, names)], distinct_titles(names)
+    tasks = {data.name: data for data in _load_tasks(files, limit, progress)}
+    for model, title in zip(models, titles, strict=True):
+        for data in tasks.values():
+            refuse_other_notation(data.name, data.classes, model.classes)
+            known = set(map(label_key, model.classes))
+            if new := [name for name in data.classes if label_key(name) not in known]:
+                progress.say(f"{title}: lacks {data.name}'s classes {format_names(new)}.")
+    found = []
+    with quiet_libraries():
+        for model, title in zip(models, titles, strict=True):
+            own = next((each for each in (model, *models) if each.has_tokenizer), model)
+            served = model.serve(load_tokenizer(own.files), choose_device(device))
+            with progress.activity(
+                f"{title}: label", sum(len(d.eval) for d in tasks.values())
+            ) as advance:
+                found.append({n: _predict(served, model, d, advance) for n, d in tasks.items()})
+    info = DiffInfo(base=names[0], kinds=dict.fromkeys(tasks, "task"), of_classifiers=True)
+    manifest = Manifest(name=f"diff-{titles[-1]}", tasks=[*map(_info, tasks.values())], diff=info)
+    return Records.of_checkpoints(manifest, found[0], zip(titles[1:], found[1:], strict=True))
+
+
+def _load_tasks(files: Sequence[Path], limit: int | None, progress: Progress) -> Iterator[TaskData]:
+    names: list[str] = []
+    for stem, parts in group_into_tasks([*map(require_path, files)]):
+        names.append(name := unused_name(stem, names))
+        part = scored_part(name, parts)
+        guess = guess_task(name, [replace(part, role="test")], has_template=False)
+        if not (data := guess.data):
+            raise InputError(f"--task {guess.notices[-1]}")
+        if not data.task.has_classes or data.task.text[2:]:
+            raise InputError(f"--task {part}: needs a column of classes, and one or two of text.")
+        rows = list(spread(data.eval.examples, limit or len(data.eval)))
+        columns = f'{format_names(data.task.text)} as the text and "{data.task.label}" as the class'
+        for notice in (
+            f"{name}: is scored on {len(rows):,} rows of {part}, with {columns}.",
+            *data.notices,
+        ):
+            progress.say(notice)
+        yield replace(data, eval=Split(rows))
+
+
+def _predict(served: Any, model: _Classifier, data: TaskData, advance: Advance) -> Predictions:
+    examples = data.eval.examples
+    order = sorted(range(len(examples)), key=lambda row: sum(map(len, examples[row].texts)))
+    texts = (dict(zip(("text", "text_pair"), examples[row].texts, strict=False)) for row in order)
+    logits = torch.empty(len(examples), len(model.classes))
+    answers = served(
+        texts, batch_size=_BATCH, truncation=True, top_k=None, function_to_apply="none"
+    )
+    for row, answer in zip(order, answers, strict=True):
+        by_class = {each["label"]: each["score"] for each in answer}
+        logits[row] = torch.tensor([by_class[name] for name in model.classes])
+        advance(1)
+    spelled = {label_key(name): name for name in data.classes}
+    return score_logits(examples, logits, [spelled.get(label_key(c), c) for c in model.classes])
+
+
+def _info(data: TaskData) -> TaskInfo:
+    split = SplitInfo(rows=len(data.eval), classes=data.eval.counts, digest=data.eval.digest)
+    return TaskInfo(name=data.name, format="imported", classes=data.classes, train=None, eval=split)

@@ -1,0 +1,173 @@
+"""A user's own classifier: going on from it, comparing two, and adding next month's file."""
+
+import json
+
+import pytest
+from transformers import AutoModelForSequenceClassification
+
+import curlora
+from curlora.config import load_experiment
+from tests.encoders.helpers import piped
+from tests.support import records, run, save_tiny_encoder, task_rows, write_rows
+
+
+def classifier(folder, *names, **changes):
+    labels = {"id2label": dict(enumerate(names))} if names else {}
+    return save_tiny_encoder(folder, "distilbert", "ForSequenceClassification", **labels, **changes)
+
+
+@pytest.fixture
+def going_on(experiment, tmp_path):
+    """A classifier of moods, which is to learn things too."""
+    mood, thing = experiment["tasks"]
+    old = {"name": "old", "watch": True, "eval": mood["eval"], "head": "thing"}
+    model = str(classifier(tmp_path / "model", "GOOD", "BAD"))
+    return experiment | {"model": model, "tasks": [thing, old], "perplexity": None}
+
+
+def test_a_run_starts_with_the_classifiers_own_answers(going_on, tmp_path):
+    results = run(going_on, tmp_path / "out")
+    found = records(tmp_path / "out")["lora-4"]
+    expected = piped(going_on["model"], [row["text"] for row in task_rows("mood", 12, seed=1)])
+    first = found.initial.predictions["old"]
+    assert first.probabilities[:, 0] == pytest.approx([row["GOOD"] for row in expected], abs=1e-5)
+    assert found.stages[0].predictions["old"].classes == ["GOOD", "BAD", "animal", "food", "tool"]
+    assert [each.classes for each in results.methods[0].classes_seen] == [5]
+    assert "class-never-trained" not in {finding.code for finding in results.findings}
+
+
+def test_training_goes_on_from_its_weights(going_on, tmp_path):
+    run(going_on, tmp_path / "out", overrides={"training.head_learning_rate": 1e-9})
+    folder = curlora.export_model(tmp_path / "out", format="merged")
+    before, after = map(
+        AutoModelForSequenceClassification.from_pretrained, (going_on["model"], folder)
+    )
+    assert after.classifier.weight[:2].allclose(before.classifier.weight, atol=1e-6)
+
+
+def test_a_new_head_leaves_its_classes_out(going_on, tmp_path):
+    going_on |= {
+        "model": {"name": going_on["model"], "new_head": True},
+        "tasks": going_on["tasks"][:1],
+    }
+    run(going_on, tmp_path / "out")
+    assert [*curlora.predict(tmp_path / "out", ["cat"])[0].probabilities] == [
+        "animal",
+        "food",
+        "tool",
+    ]
+
+
+def test_numbers_are_never_taken_for_new_classes(going_on, tmp_path):
+    rows = [row | {"label": int(row["label"] == "bad")} for row in task_rows("mood", 20)]
+    going_on["tasks"] = [{"name": "n", "train": str(write_rows(tmp_path / "n.jsonl", rows))}]
+    with pytest.raises(curlora.InputError, match="cannot be matched"):
+        run(going_on, tmp_path / "out")
+    run(going_on, tmp_path / "out", model=classifier(tmp_path / "unnamed"))
+    assert [*curlora.predict(tmp_path / "out", ["cat"])[0].probabilities] == ["0", "1"]
+
+
+def test_a_head_of_another_kind_is_refused(going_on, tmp_path):
+    model = classifier(tmp_path / "several", problem_type="multi_label_classification")
+    with pytest.raises(curlora.InputError, match=r"several labels to a row. Set `model.new_head"):
+        run(going_on, tmp_path / "out", model=model)
+
+
+def always(folder, answer, *names):
+    """Save a classifier that gives one answer to everything."""
+    model = AutoModelForSequenceClassification.from_pretrained(classifier(folder, *names))
+    model.classifier.bias.data[names.index(answer)] = 100
+    model.save_pretrained(folder)
+    return folder
+
+
+def test_diff_compares_two_classifiers_by_the_names_of_their_classes(cli, tmp_path):
+    base = always(tmp_path / "base", "Animal", "Animal", "Food")
+    tuned = always(tmp_path / "tuned", "tool", "tool", "food", "animal")
+    rows = write_rows(tmp_path / "rows.jsonl", task_rows("thing", 60))
+    [model] = curlora.diff(tuned, base, rows, out=tmp_path / "out", progress=False).models
+    assert [(c.name, c.base, c.tuned, c.verdict, c.went_to) for c in model.classes] == [
+        ("animal", 1, 0, "lower", {"tool": 20}),
+        ("food", 0, 0, "not detectable", {}),
+        ("tool", 0, 1, "higher", {}),
+    ]
+    assert model.status == "broken" and model.jobs[0].change.value == 0
+    printed = cli("report", tmp_path / "out").out
+    assert "tuned is broken: it fell on animal." in printed and "tool (20)" in printed
+    assert cli("gate", tmp_path / "out", "--max-class-drop", 0.1).code == 3
+    assert "--base" in cli("diff", tuned, "--task", rows, "--out", tmp_path / "other").err
+
+
+def test_diff_of_an_exported_adapter_gives_the_runs_scores(going_on, tmp_path):
+    [result] = run(going_on, tmp_path / "out").runs
+    files = [task["eval"] for task in going_on["tasks"]]
+    adapter = curlora.export_model(tmp_path / "out")
+    found = curlora.diff(adapter, going_on["model"], files, out=tmp_path / "diff", progress=False)
+    assert [job.tuned for job in found.models[0].jobs] == result.scores[-1]
+    assert found.models[0].jobs[1].base == result.initial_scores[1]
+
+
+def month(folder, name, task):
+    rows = [{"message": row["text"], "kind": row["label"]} for row in task_rows(task, 30)]
+    return write_rows(folder / f"{name}.jsonl", rows)
+
+
+FIRST = "{name: jan, train: jan.jsonl, text: message, label: kind}"
+LAYOUTS = [
+    "tasks:\n  - name: jan\n    train: jan.jsonl\n    text: message\n    label: kind  # kept\n",
+    f"tasks:\n- {FIRST}\n\n# kept\n",
+    f"tasks: [{FIRST}, ]  # kept\n",
+    f"tasks: {FIRST}  # kept\n",
+    "tasks:\n  name: jan\n  train: jan.jsonl\n  text: message\n  label: kind\n# kept\n",
+]
+
+
+@pytest.fixture
+def january(tmp_path, bert, monkeypatch):
+    def write(tasks=LAYOUTS[0]):
+        rest = (
+            "methods: {adapter: ridge, features: 32}\ntraining: {max_length: 32}\nperplexity: null"
+        )
+        (path := tmp_path / "monthly.yaml").write_text(f"model: {bert}\n{tasks}{rest}")
+        return path
+
+    monkeypatch.chdir(tmp_path)
+    month(tmp_path, "jan", "mood")
+    return write
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_add_trains_only_the_new_file_on_the_same_head(
+    cli, january, tmp_path, trained_stages, layout
+):
+    assert cli("run", path := january(layout)).code == 0
+    (tmp_path / "jan.jsonl").unlink()
+    for _ in range(2):  # as after a stop
+        assert cli("add", path, month(tmp_path, "feb", "thing")).code == 0
+    assert trained_stages == ["ridge-seed0/stage-1", "ridge-seed0/stage-2"]
+    assert len(curlora.predict("runs/monthly", ["cat"])[0].probabilities) == 5
+    assert "# kept" in path.read_text() and len(load_experiment(path).tasks) == 2
+
+
+def test_add_to_a_run_folder(cli, january, tmp_path, trained_stages):
+    cli("run", january(), "--out", "elsewhere")
+    assert cli("add", "elsewhere", month(tmp_path, "feb", "thing").name).code == 0
+    other = write_rows(tmp_path / "other.jsonl", task_rows("size", 30))
+    assert "a head of its own" in cli("add", "elsewhere", other).err
+    heads = [task.head_name for task in load_experiment("elsewhere/experiment.yaml").tasks]
+    assert heads == ["jan", "jan", "other"] and len(trained_stages) == 3
+
+
+def test_a_bad_file_leaves_the_experiment_as_it_was(cli, january, tmp_path):
+    before = (path := january()).read_bytes()
+    (bad := tmp_path / "feb.jsonl").write_text(json.dumps({"message": "cat", "kind": "animal"}))
+    found = cli("add", path, bad)
+    assert found.code == 2 and "Nothing was added" in found.err and path.read_bytes() == before
+
+
+def test_init_writes_what_runs_on_a_classifier(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = month(tmp_path, "feb", "thing"), month(tmp_path, "old-test", "mood")
+    assert cli("init", *files, "--model", classifier(tmp_path / "model", "good", "bad")).code == 0
+    [found] = run("experiment.yaml", "out", methods=["lora"]).runs
+    assert found.tasks == ["feb", "old"] and found.initial_scores[1] is not None
