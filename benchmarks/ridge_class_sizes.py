@@ -28,7 +28,7 @@ with model.eval_mode():
 place, is_small = table.groupby("label").cumcount(), table.label % 4 == 0
 held_out = table[place % 5 == 0]
 print("| rows of a small class | its recall | recall of the others |\n|---:|---:|---:|")
-for most in (len(table), 40, 20, 10, 5):
+for most in (len(table), 40, 20, 10, 5, 1):
     rest = table[place % 5 != 0]
     rows = rest[~is_small[rest.index] | (rest.groupby("label").cumcount() < most)]
     head = RidgeHead.empty(model.width, RIDGE_FEATURES, torch.Generator().manual_seed(0))

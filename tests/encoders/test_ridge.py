@@ -42,7 +42,7 @@ def test_it_is_scikit_learns_ridge_with_the_best_penalty(features, rows):
         return errors / freedom**2 if freedom > 0 else np.inf
 
     best = min(np.logspace(-7, 2, 37) * np.square(centred).sum(0).mean(), key=criterion)
-    expected = (2 + 3 * np.log(4)) * Ridge(best).fit(x, y).predict(x)
+    expected = (2 + 3 * np.log(4)) * Ridge(best).fit(x, y).predict(x) / np.sqrt(4 * y.mean(0))
     np.testing.assert_allclose(head(states), expected, atol=1e-3)
 
 

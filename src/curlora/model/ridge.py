@@ -126,10 +126,13 @@ class RidgeHead(Head):
         best = int(scores.argmin()) if scores.isfinite().any() else -1
 
         weight = targets / (values + penalties[best]) @ vectors.T
+        classes = int((counts > 0).sum())
         # Outputs lie between about 0 and 1. This spreads them, so that a softmax tells them apart.
-        scale = 2 + 3 * math.log(int((counts > 0).sum()))
+        spread = 2 + 3 * math.log(classes)
+        # Least squares would seldom answer a small class. The share itself would overcorrect.
+        scale = spread / (classes * shares).where(counts > 0, 1).sqrt()
         assert self.bias is not None
-        self.weight.data.copy_(scale * weight)
+        self.weight.data.copy_(scale[:, None] * weight)
         self.bias.data.copy_(torch.where(counts > 0, scale * (shares - weight @ mean), NEVER))
         return float(errors[best] / rows)
 
