@@ -32,7 +32,7 @@ for most in (len(table), 40, 20, 10, 5, 1):
     rest = table[place % 5 != 0]
     rows = rest[~is_small[rest.index] | (rest.groupby("label").cumcount() < most)]
     head = RidgeHead.empty(model.width, RIDGE_FEATURES, torch.Generator().manual_seed(0))
-    head = head.add(states[rows.index], rows.name.tolist(), [*map(str, range(77))])
+    head = head.add(states[rows.index], rows.name.tolist(), [*map(str, range(77))], rows.index)
     head.solve()
     is_right = held_out.label == head(states[held_out.index]).argmax(1).numpy()
     recall = is_right.groupby(held_out.label).mean()

@@ -17,6 +17,7 @@ from curlora.analysis.repair import TaskResult
 from curlora.data.checkpoints import base_files
 from curlora.data.inputs import Inputs
 from curlora.runner.external import find_checkpoints
+from curlora.runner.repairing import FIRM, Pace
 from curlora.runner.resources import RunResources
 from curlora.runner.scaled import Scaled
 from curlora.training.trainer import GradientDescent
@@ -263,6 +264,15 @@ def test_the_mildest_repair_that_works_is_the_one_that_is_made(base, ruined, tas
     overdone = repair("sound", task, "shrunk")
     assert overdone.before.drift[0].kl.value > 0.1
     assert (overdone.mended, overdone.scale, overdone.steps) == (True, 0.4, 0)
+
+
+def test_a_try_that_loses_the_task_is_thrown_away(monkeypatch, cli, base, ruined, task, tmp_path):
+    """The first try has so large a rate that nothing could be built on it."""
+    monkeypatch.setattr("curlora.api.repair_attempts.GENTLE", FIRM)
+    monkeypatch.setattr("curlora.api.repair_attempts.FIRM", Pace(100, 1))
+    outcome = cli("repair", ruined, "--task", task, "--out", "out")
+    assert outcome.code == 0 and "Starting again" in outcome.err
+    assert_is_mended(load(base, tmp_path / "out"), base)
 
 
 def test_prompts_that_are_like_general_ones_call_for_a_system_prompt(cli, ruined, task, tmp_path):

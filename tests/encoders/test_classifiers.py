@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification
 
 import curlora
 from curlora.config import load_experiment
-from tests.encoders.helpers import piped
+from tests.encoders.helpers import assert_alike, ours, piped
 from tests.support import records, run, save_tiny_encoder, task_rows, write_rows
 
 
@@ -43,6 +43,26 @@ def test_training_goes_on_from_its_weights(going_on, tmp_path):
         AutoModelForSequenceClassification.from_pretrained, (going_on["model"], folder)
     )
     assert after.classifier.weight[:2].allclose(before.classifier.weight, atol=1e-6)
+
+
+def test_a_method_that_drops_its_classes_is_named_and_not_recommended(going_on, tmp_path, cli):
+    going_on |= {"tasks": going_on["tasks"][:1], "methods": [{"adapter": "ridge", "features": 32}]}
+    found = {f.code: f.message for f in run(going_on, tmp_path / "out").findings}
+    assert all("GOOD" in found[f"old-classes-{how}"] for how in ("dropped", "unwatched"))
+    assert "curlora export" not in cli("report", tmp_path / "out").out
+
+
+def test_an_export_with_mean_pooling_goes_on_without_its_averaging_layer(experiment, tmp_path):
+    run(experiment, tmp_path / "first", overrides={"model.pooling": "mean"})
+    export = curlora.export_model(tmp_path / "first", format="merged")
+    experiment |= {"model": str(export), "tasks": experiment["tasks"][1:], "methods": ["full"]}
+    run(experiment, out := tmp_path / "second")
+    before, after = records(tmp_path / "first")["lora-4"].stages[1], records(out)["full"].initial
+    expected = before.predictions["thing"].probabilities
+    assert after.predictions["thing"].probabilities == pytest.approx(expected, abs=1e-5)
+    again = curlora.export_model(out, format="merged")
+    assert json.loads((again / "config.json").read_text())["num_hidden_layers"] == 3
+    assert_alike(ours(out), piped(str(again)))
 
 
 def test_a_new_head_leaves_its_classes_out(going_on, tmp_path):
@@ -93,7 +113,7 @@ def test_diff_compares_two_classifiers_by_the_names_of_their_classes(cli, tmp_pa
     ]
     assert model.status == "broken" and model.jobs[0].change.value == 0
     printed = cli("report", tmp_path / "out").out
-    assert "tuned is broken: it fell on animal." in printed and "tool (20)" in printed
+    assert 'tuned is broken: it fell on the class "animal".' in printed and "tool (20)" in printed
     assert cli("gate", tmp_path / "out", "--max-class-drop", 0.1).code == 3
     assert "--base" in cli("diff", tuned, "--task", rows, "--out", tmp_path / "other").err
 
@@ -154,8 +174,32 @@ def test_add_to_a_run_folder(cli, january, tmp_path, trained_stages):
     assert cli("add", "elsewhere", month(tmp_path, "feb", "thing").name).code == 0
     other = write_rows(tmp_path / "other.jsonl", task_rows("size", 30))
     assert "a head of its own" in cli("add", "elsewhere", other).err
+    assert cli("add", "elsewhere", month(tmp_path, "mar", "size")).code == 0
     heads = [task.head_name for task in load_experiment("elsewhere/experiment.yaml").tasks]
-    assert heads == ["jan", "jan", "other"] and len(trained_stages) == 3
+    assert heads == ["jan", "jan", "other", "jan"] and len(trained_stages) == 4
+    assert "elsewhere/experiment.yaml" in cli("run", "monthly.yaml", "--out", "elsewhere").err
+
+
+def test_add_hands_on_the_names_the_filter_and_the_way_of_reading(cli, january, tmp_path):
+    for name, values in (("jan", "01"), ("feb", "23"), ("mar", "04")):
+        rows = enumerate(task_rows("mood", 40))
+        lines = (f"{row['text']};{values[n % 2]};{'ok' if n < 30 else 'spam'}\n" for n, row in rows)
+        (tmp_path / f"{name}.csv").write_text("".join(lines))
+    source = "{path: jan.csv, columns: [text, label, status], where: {status: ok}}"
+    path = january(f"tasks: {{name: jan, train: {source}, labels: [good, bad]}}\n")
+    assert [cli("add", path, f"{name}.csv").code for name in ("feb", "mar")] == [0, 0]
+    last = json.loads((tmp_path / "runs/monthly/manifest.json").read_text())["tasks"][-1]
+    assert last["classes"] == ["good", "bad", "2", "3", "4"]
+    assert last["train"]["rows"] + last["eval"]["rows"] == 30
+
+
+@pytest.mark.parametrize("key", ["refit_heads: true", "orders: all"])
+def test_what_cannot_go_on_is_named_and_nothing_is_added(cli, january, tmp_path, key):
+    cli("run", path := january(f"{key}\n{LAYOUTS[0]}"))
+    (tmp_path / "jan.jsonl").unlink()
+    found = cli("add", path, month(tmp_path, "feb", "thing"))
+    assert found.code == 2 and f"`{key.partition(':')[0]}`" in found.err
+    assert "feb" not in path.read_text()
 
 
 def test_a_bad_file_leaves_the_experiment_as_it_was(cli, january, tmp_path):

@@ -28,7 +28,7 @@ def empty(features):
 @pytest.mark.parametrize(("features", "rows"), [(0, 120), (40, 120), (200, 30)])
 def test_it_is_scikit_learns_ridge_with_the_best_penalty(features, rows):
     states, labels = sample(rows)
-    head = empty(features).add(states, labels, CLASSES)
+    head = empty(features).add(states, labels, CLASSES, range(len(labels)))
     head.solve()
     x = (states if not features else (states @ head.projection.T).relu()).double().numpy()
     y, centred = np.array(labels)[:, None] == np.array(CLASSES), x - x.mean(0)
@@ -48,19 +48,27 @@ def test_it_is_scikit_learns_ridge_with_the_best_penalty(features, rows):
 
 def test_any_order_and_saving_give_the_head_of_all_rows():
     states, labels = sample()
-    whole, steps = empty(40).add(states, labels, CLASSES), empty(40)
+    whole, steps = empty(40).add(states, labels, CLASSES, range(len(labels))), empty(40)
     for name in "cadb":
-        own = states[[label == name for label in labels]]
-        steps = steps.add(own, [name] * len(own), [name])
+        own = [row for row, label in enumerate(labels) if label == name]
+        steps = steps.add(states[own], [name] * len(own), [name], own)
         steps.solve()
         steps = RidgeHead.from_state(steps.classes, steps.state())
     whole.solve()
     torch.testing.assert_close(steps(states)[:, [1, 3, 0, 2]], whole(states))
 
 
+def test_rows_that_come_again_do_not_weaken_the_penalty():
+    states, labels = sample(60)
+    once = empty(80).add(states, labels, CLASSES, range(60))
+    twice = once.add(states, labels, CLASSES, range(60))
+    assert once.solve() == pytest.approx(twice.solve())
+    torch.testing.assert_close(once.weight, twice.weight)
+
+
 def test_a_class_without_rows_is_never_the_answer():
     states, labels = sample(3)
-    head = empty(40).add(states, labels, ["none", *CLASSES])
+    head = empty(40).add(states, labels, ["none", *CLASSES], range(3))
     head.solve()
     assert head(100 * torch.randn(50, 12)).argmax(1).min() > 0
 
@@ -91,7 +99,7 @@ def test_each_row_is_encoded_once_and_none_is_kept(steps, tmp_path, monkeypatch)
     saved = Snapshot.read(tmp_path / "out/runs/ridge-seed0/stage-3/weights.safetensors").tensors
     assert {key.removeprefix("head/0/"): tuple(value.shape) for key, value in saved.items()} == {
         **{"weight": (7, 64), "bias": (7,), "projection": (64, 32)},
-        **{"gram": (64 * 65 // 2,), "by_class": (7, 64), "counts": (7,)},
+        **{"gram": (64 * 65 // 2,), "by_class": (7, 64), "counts": (7,), "buckets": (65536,)},
     }
 
 

@@ -32,6 +32,10 @@ REMEDIES = {
     "that it was trained on.",
     "out-of-order": "What was learned would count as forgotten. Give the Trainer's folder, or the "
     "pattern in quotes, to take them in step order.",
+    "old-classes-dropped": "Add training rows of them, or use a method that trains the head on, "
+    "such as `lora` or `frozen`.",
+    "old-classes-unwatched": "The results cannot show whether they are forgotten. Add a task with "
+    "rows of them, with `watch: true` and the first task's `head`.",
     "answer-in-input": "The score would measure copying. Take the column out of the input.",
     "single-class-eval": "Use `sample: balanced`, or evaluation rows of every class.",
     "train-eval-overlap": "Their scores may show memory, not skill. Remove them from one side.",

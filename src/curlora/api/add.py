@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,26 @@ from curlora.data.guessing.splits import Part, group_into_tasks
 from curlora.data.guessing.tasks import TaskGuess, guess_task
 from curlora.data.rows import wanted_columns
 from curlora.data.sources import require_path
-from curlora.data.tables import label_key
+from curlora.data.tables import cell_text, label_key
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.store.files import write_atomically
 from curlora.suite.choosing import unused_name
 
-# What belongs to one file, and is not handed on to the next.
-_OWN = ("name", "builtin", "train", "eval", "watch", "classes", "split_by_class", "holdout")
-_OF_THE_FILE = ("name", "train", "eval", "watch", "skip_unlabelled", "skip_empty")
+# A new task takes an earlier one's settings but for these. Its classes may be new.
+_NOT_HANDED_ON = {
+    "name",
+    "builtin",
+    "train",
+    "eval",
+    "watch",
+    "classes",
+    "split_by_class",
+    "holdout",
+}
+_ALWAYS_GUESSED = ("name", "train", "eval", "watch", "skip_unlabelled", "skip_empty")
+_READING = {"encoding", "separator", "quotes", "header", "columns"}
+_CHOOSING = {"where", "limit", "sample"}
 
 
 @contextmanager
@@ -35,16 +47,22 @@ def with_new_tasks(
     Args:
         path: An experiment file.
         files: The new rows. A task's splits may be several files. One that is there is skipped.
-        head: The head that they train. By default the last task's, if they have its columns.
+        head: The head that they train. By default that of the last task with their columns.
         progress: Is told what was added.
     """
     experiment, entries = load_experiment(path), []
+    if experiment.file.orders != 1:
+        raise experiment.document.error(
+            ("orders",), "a new task has no one place in several orders. Remove it to add one."
+        )
     names = [name for task in experiment.file.tasks for name in (task.name, *task.step_names)]
     sources = (source for task in experiment.tasks for source in (task.train, task.eval))
     known = {source.path.resolve() for source in sources if source and source.path}
     for stem, parts in group_into_tasks([*map(require_path, files)]):
         if parts[0].path.resolve() in known:
-            progress.say(f"{parts[0]}: is in the experiment already.")
+            if parts[1:] and not any(part.path.resolve() in known for part in parts[1:]):
+                raise InputError(f"{parts[0]}: is a task already. Name {parts[1]} as its `eval`.")
+            progress.say(f"{parts[0]}: is a task already. New rows need a file of another name.")
             continue
         names.append(unused_name(stem[:100], names))
         guess = _guess(names[-1], parts, experiment, head)
@@ -57,50 +75,72 @@ def with_new_tasks(
     try:
         yield
     except InputError as error:
-        if not entries:
-            raise
-        write_atomically(target, before)
-        raise InputError(f"{error}\nNothing was added to {path}.") from None
+        if entries:
+            write_atomically(target, before)
+        said = str(error).replace("add --overwrite", "use `curlora run --overwrite`")
+        raise InputError(f"{said}\nNothing was added to {path}.") from None
 
 
 def _guess(name: str, parts: Sequence[Part], experiment: Experiment, head: str | None) -> TaskGuess:
-    """Read the file as the last trained task is read, if it has those columns, or else guess."""
-    guess = guess_task(name, parts, has_template=any(task.chat for task in experiment.tasks))
+    """Read the file as the latest task with its columns is read, or else guess."""
+    has_template = any(task.chat for task in experiment.tasks)
     written = as_list(experiment.document.values["tasks"])
-    pairs = [pair for pair in zip(experiment.file.tasks, written, strict=True) if not pair[0].watch]
-    last, entry = pairs[-1] if pairs else (None, None)
-    if last and _has_columns(parts[0], last):
-        own = {key: value for key, value in guess.settings.items() if key in _OF_THE_FILE}
-        handed_on = _handed_on(last, entry, parts[0])
-        guess = TaskGuess(own | handed_on, notices=guess.notices if guess.data else [])
-        head = head or (last.head_name if last.spec.has_head else None)
-    elif not guess.data:
-        raise InputError(guess.notices[-1])
-    elif not head and guess.data.task.spec.has_head:
-        guess.notices.append(
-            f"{name}: has other columns than the last task, so it gets a head of its own. To share "
-            "one, name it with --head."
-        )
+    for task, entry in reversed([*zip(experiment.file.tasks, written, strict=True)]):
+        if not task.watch and (alike := _read_like(task, parts)):
+            found = guess_task(name, alike, has_template)
+            settings = {k: v for k, v in found.settings.items() if k in _ALWAYS_GUESSED}
+            guess = TaskGuess(settings | _handed_on(task, entry, settings, alike))
+            guess.notices = found.notices if found.data else []
+            head = head or (task.head_name if task.spec.has_head else None)
+            break
+    else:
+        guess = guess_task(name, parts, has_template)
+        if not guess.data:
+            raise InputError(guess.notices[-1])
+        if head and not guess.data.task.has_classes:
+            raise InputError(
+                f"{parts[0]}: has no classes to train a head on, or no task's columns."
+            )
+        if not head and guess.data.task.spec.has_head:
+            guess.notices.append(
+                f"{name}: has no earlier task's columns, so it gets a head of its own. To share "
+                "one, name it with --head."
+            )
     if head:
         guess.settings["head"] = head
         if guess.settings.get("watch"):
             guess.settings.pop("format", None)
+        if head not in (task.head_name for task in experiment.tasks):
+            guess.notices.append(f'{name}: no earlier task has the head "{head}", so it is new.')
     return guess
 
 
-def _has_columns(part: Part, task: TaskConfig) -> bool:
-    columns = wanted_columns(task)
-    return all(map(part.table.with_nested(columns).matching, columns))
+def _read_like(task: TaskConfig, parts: Sequence[Part]) -> list[Part]:
+    """Return the parts with a task's options for reading, or none if they lack its columns."""
+    source, columns = task.train, wanted_columns(task)
+    if source and source.path and source.path.suffix == parts[0].path.suffix:
+        options = source.model_dump(exclude_unset=True, include=_READING)
+        parts = [replace(part, options=part.options | options) for part in parts]
+    return [*parts] if all(map(parts[0].table.with_nested(columns).matching, columns)) else []
 
 
-def _handed_on(task: TaskConfig, entry: Any, part: Part) -> dict[str, Any]:
-    """Return a task's settings that apply to a like file, in the form that they were written."""
-    given = task.model_dump(mode="json", exclude_unset=True, exclude=set(_OWN))
+def _handed_on(
+    task: TaskConfig, entry: Any, own: dict[str, Any], parts: Sequence[Part]
+) -> dict[str, Any]:
+    """Return a task's settings for a like file with the sources in `own`, as they were written."""
+    given = task.model_dump(mode="json", exclude_unset=True, exclude=_NOT_HANDED_ON)
     settings = {k: entry.get(k, v) if isinstance(entry, dict) else v for k, v in given.items()}
-    if task.labels:  # the new file may spell out what the last one numbered
-        values = part.table.with_nested([task.label]).read(task.label, "label", label_key)
-        if not set(values) & set(map(label_key, task.labels)):
-            del settings["labels"]
+    for role, source in (("train", task.train), ("eval", task.eval or task.train)):
+        if role in own and source:
+            keys = _CHOOSING if role == "train" or task.eval else {"where"}
+            chosen = source.model_dump(mode="json", exclude_unset=True, include=keys)
+            where = (chosen.get("where") or {}) | own[role].get("where", {})
+            settings[role] = own[role] | chosen | ({"where": where} if where else {})
+    if task.labels:  # a value that they do not name is a new class, and names itself
+        named = {"", *map(label_key, (*task.labels, *task.labels.values()))}
+        cells = parts[0].table.with_nested([task.label]).read(task.label, "label", cell_text)
+        new = {label_key(c): c.strip() for c in cells if label_key(c) not in {*named, "-1"}}
+        settings["labels"] = task.labels | {value: value for value in new.values()}
     return settings
 
 

@@ -145,7 +145,9 @@ def run_diff(
     for each in tuned:
         is_folder = with_steps and _is_name(each)
         given += with_checkpoints(fspath(each), progress.say) if is_folder else [each]
-    if all(map(_is_name, given)) and is_saved_classifier(given[-1]):
+    if all(map(_is_name, given)) and any(
+        is_saved_classifier(fspath(name)) for name in (given[-1], base) if _is_name(name)
+    ):
         return _compare_classifiers(given, base, wanted, folder, device, progress)
     for name in filter(_is_name, [*given, base]):
         require_language_model(fspath(name))
@@ -239,10 +241,10 @@ def _pair_logs(
 def _compare_classifiers(
     names: list[str], base: Any, wanted: Wanted, folder: RunFolder, device: str, progress: Progress
 ) -> Report:
-    if not (_is_name(base) and is_saved_classifier(fspath(base)) and wanted.tasks):
+    if not (_is_name(base) and wanted.tasks):
         raise InputError(
-            f"{names[-1]}: is a classifier. Give the classifier to compare it with as --base, and "
-            "labelled rows as --task."
+            f"{base if _is_name(base) else names[-1]}: is a classifier. To compare two, give the "
+            "earlier one as --base, and labelled rows as --task."
         )
     if any((wanted.prompts, wanted.texts, wanted.suites)):
         raise InputError("Classifiers write no text. Leave out --prompts, --text and --suite.")

@@ -65,7 +65,7 @@ def add(
     files: Annotated[list[Path], Argument(metavar="FILE...", help="The new rows.")],
     head: Annotated[
         str | None,
-        Option(metavar="NAME", help="By default the last task's, if the file has its columns."),
+        Option(metavar="NAME", help="By default that of the last task with its columns."),
     ] = None,
     out: options.Out = None,
     data_dir: options.DataDir = None,
@@ -77,6 +77,7 @@ def add(
 
     if experiment.is_dir():
         experiment, out = experiment / "experiment.yaml", out or experiment
+        terminal_progress().say(f"This adds to {experiment}. Any other copy of it falls behind.")
     if not experiment.is_file():
         raise InputError(
             f"{experiment}: there is no such file. Give an experiment or its run folder."

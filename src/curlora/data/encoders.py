@@ -8,6 +8,9 @@ from typing import Any
 from curlora.data.tables import format_names, label_key
 from curlora.errors import InputError
 
+AVERAGING_KEY = "last_layer_averages"
+"""Marks the config.json of an export whose last layer only does the mean pooling."""
+
 
 @dataclass(frozen=True)
 class Family:
@@ -76,15 +79,21 @@ def not_single_label(config: dict[str, Any]) -> str | None:
     return None
 
 
-def refuse_other_notation(task: str, labels: Sequence[str], classes: Sequence[str]) -> None:
-    """Raise if of a task's labels and a classifier's classes, only one side is numbers."""
+def is_other_notation(labels: Sequence[str], classes: Sequence[str]) -> bool:
+    """Whether a task's labels and a head's classes share nothing, and only one side is numbers."""
     are_numbers, has_numbers = (all(map(str.isdecimal, each)) for each in (labels, classes))
-    if are_numbers == has_numbers or set(labels) & set(classes):
+    return bool(labels and classes) and are_numbers != has_numbers and not {*labels} & {*classes}
+
+
+def refuse_other_notation(task: str, labels: Sequence[str], classes: Sequence[str]) -> None:
+    """Raise if a task's labels cannot be matched with a classifier's classes."""
+    if not is_other_notation(labels, classes):
         return
     cure = (
         "Put the names in its label column, or list them under the task's `labels`."
-        if are_numbers
-        else "Name the classes under `id2label` in the model's config.json."
+        if labels[0].isdecimal()
+        else "Name the classes under `id2label` in the model's config.json, or give each label "
+        "its number under the task's `labels`."
     )
     raise InputError(
         f"{task}: its labels are {format_names([*labels])}, and the classifier's are "

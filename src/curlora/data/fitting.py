@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from curlora.config import Experiment, Method
 from curlora.config.strategies import AnchorSettings
-from curlora.data.encoders import not_single_label
+from curlora.data.encoders import AVERAGING_KEY, not_single_label
 from curlora.data.model_files import ModelFiles
 from curlora.data.tables import format_names
 from curlora.errors import InputError
@@ -33,10 +33,15 @@ def fit_to_model(experiment: Experiment, files: ModelFiles | None) -> Fitted:
     if not (files and files.encoder):
         return Fitted(experiment, [], [])
     name = files.settings.name
-    for problem in _problems(experiment, files):
+    if problem := next(_problems(experiment, files), None):
         raise InputError(problem)
     known = [] if files.settings.new_head else files.classes
-    notices = list(_about_classifier(experiment, name, known)) if known else []
+    notices = []
+    if known and (first := next((task for task in experiment.tasks if not task.watch), None)):
+        notices.append(
+            f"{first.name}: goes on from the head of {name}, with its classes "
+            f"({format_names(known)}). For a head without them, set `model.new_head: true`."
+        )
     if unused := [module for module in files.sentence_modules if module not in _READ_MODULES]:
         notices.append(f"{name}: heads read its pooled states, without its {format_names(unused)}.")
     if experiment.texts and not files.predicts_tokens:
@@ -51,7 +56,8 @@ def _problems(experiment: Experiment, files: ModelFiles) -> Iterator[str]:
     for task in experiment.tasks:
         if not task.spec.has_head:
             cure = "Set `format: head`" if task.has_classes else "Use a causal language model"
-            cure += " and name a trained task's `head`" * (task.has_classes and task.watch)
+            if task.has_classes and task.watch:
+                cure += " and name a trained task's `head`"
             yield f"{task.name}: needs a model that writes text, and {name} is an encoder. {cure}."
     for method in experiment.methods:
         if any(each.readout == "last_position" for each in method.training.values()):
@@ -61,6 +67,8 @@ def _problems(experiment: Experiment, files: ModelFiles) -> Iterator[str]:
                 yield f"{method.name}: `anchor` needs a masked-token head, which {name} lacks."
             if anchor.chat or anchor.fresh:
                 yield f"{method.name}: an encoder writes no passages. Remove `chat` and `fresh`."
+    if files.config.get(AVERAGING_KEY) and settings.pooling != "mean":
+        yield f"model {name}: has mean pooling built in. Remove `model.pooling`."
     if settings.new_head and not files.classes:
         yield f"model {name}: is no classifier, so `new_head` has no effect. Remove it."
     if files.classes and not settings.new_head:
@@ -69,16 +77,6 @@ def _problems(experiment: Experiment, files: ModelFiles) -> Iterator[str]:
             reason = f"it was trained with {files.own_pooling} pooling"
         if reason:
             yield f"model {name}: its head is of no use, as {reason}. Set `model.new_head: true`."
-
-
-def _about_classifier(experiment: Experiment, name: str, classes: list[str]) -> Iterator[str]:
-    for task in [task for task in experiment.tasks if not task.watch][:1]:
-        yield (
-            f"{task.name}: goes on from the head of {name}, with its classes "
-            f"({format_names(classes)}). For a head without them, set `model.new_head: true`."
-        )
-    for method in (method for method in experiment.methods if not method.spec.takes_steps):
-        yield f"{method.name}: replaces that head, so it answers only classes that it has rows of."
 
 
 def _with_pairs(method: Method, experiment: Experiment) -> Method:

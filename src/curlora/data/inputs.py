@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import call
 from pathlib import Path
@@ -11,8 +11,9 @@ from curlora.config import Experiment, TaskConfig
 from curlora.config.strategies import StrategySettings
 from curlora.config.tasks import ClassStep
 from curlora.data.class_steps import load_step
-from curlora.data.encoders import refuse_other_notation
+from curlora.data.encoders import is_other_notation, refuse_other_notation
 from curlora.data.examples import TaskData
+from curlora.data.tables import format_names
 from curlora.data.tasks import load_task
 from curlora.data.texts import TextData, load_anchor_texts, load_text, window_size
 from curlora.errors import InputError, suggest
@@ -101,6 +102,12 @@ def load_inputs(
         loaded[task.name] = data = load_with(load, task)
         if task.head_name == continued and not task.watch:
             refuse_other_notation(task.name, [*data.train.counts], known_classes)
+        elif is_other_notation(own := [*data.train.counts], inherited):
+            notice = (
+                f"{task.name}: its labels ({format_names(own)}) are new classes beside the head's "
+                f"{format_names(inherited)}. If they are other names for those, set its `labels`."
+            )
+            loaded[task.name] = replace(data, notices=(*data.notices, notice))
         if has_head:
             heads[task.head_name] = list(dict.fromkeys([*inherited, *data.classes]))
     texts = {text.title: load_text(text, data_dir) for text in experiment.texts}

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from curlora.config import ModelSettings
 from curlora.data.encoders import (
+    AVERAGING_KEY,
     FAMILIES,
     Family,
     class_names,
@@ -74,7 +75,8 @@ class ModelFiles:
         if "Pooling" in self.sentence_modules and not self.classes:
             settings = self.read_json(f"{self.sentence_modules['Pooling']}/config.json")
             return " and ".join(pooling_modes(settings)) or "unknown"
-        return str(self.config.get("classifier_pooling", "cls"))
+        default = "mean" if self.config.get(AVERAGING_KEY) else "cls"
+        return str(self.config.get("classifier_pooling", default))
 
     @property
     def predicts_tokens(self) -> bool:

@@ -58,15 +58,18 @@ def _loading_code(
         yield "from sentence_transformers import SentenceTransformer\n"
         yield "model = SentenceTransformer(folder)"
         yield 'classes = json.loads(Path(folder, "labels.json").read_text())'
-        yield 'logits = model.encode(["a text"])'
+        yield 'logits = model.encode(["a text"])  # or, for pairs, [["a text", "another"]]'
         yield "answers = [classes[index] for index in logits.argmax(1)]"
         return
     writer = "AutoModel" if base.encoder else auto_class(base).__name__
     loader = "AutoModelForSequenceClassification" if classes else writer
     if form == "merged":
-        yield f"from transformers import {loader}, AutoTokenizer\n"
+        also = ", pipeline" if classes and base.encoder else ""
+        yield f"from transformers import {loader}, AutoTokenizer{also}\n"
         yield "tokenizer = AutoTokenizer.from_pretrained(folder)"
         yield f"model = {loader}.from_pretrained(folder)"
+        if classes and base.encoder:
+            yield 'classify = pipeline("text-classification", folder, truncation=True)'
         return
     if form == "peft" and peft_type == "CURLORA":
         yield "import curlora.adapter  # registers CURLoRA with PEFT"

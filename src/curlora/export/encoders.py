@@ -1,7 +1,5 @@
 """Write an encoder with its head, as Transformers' own classifier."""
 
-import re
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +8,12 @@ from torch import nn
 
 from curlora.errors import InputError
 from curlora.export.weights import AdapterHead, merged, write_adapter
+from curlora.model.averaging import add_averaging_layer
 from curlora.model.encoder import Encoder, put_module
 from curlora.model.head import Head
 from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors
 from curlora.store.types import ModelInfo
-
-# The averaging layer adds 100,000 times the mean to each state, in factors that float16 can hold.
-_SHRINK, _VALUE, _OUTPUT = 1e-3, 1e3, 1e2
 
 
 def write_encoder(
@@ -43,8 +39,7 @@ def write_encoder(
     config.label2id = {name: index for index, name in enumerate(head.classes)}
     config.problem_type = "single_label_classification"
     if model.normalises_mean:
-        _add_averaging_layer(network.base_model.get_submodule(model.family.layers))
-        config.num_hidden_layers += 1
+        add_averaging_layer(network, model.family)
     elif hasattr(config, "classifier_pooling"):
         config.classifier_pooling = model.pooling
     network.save_pretrained(folder)
@@ -70,22 +65,3 @@ def _head_weights(model: Encoder, head: Head) -> Tensors:
     """Return the weights of the neck and the head, by their names in the classifier."""
     modules = model.taken_out | {model.family.output: _output_layer(head)}
     return {f"{path}.{k}": v for path, m in modules.items() for k, v in m.state_dict().items()}
-
-
-@torch.no_grad()
-def _add_averaging_layer(layers: Any) -> None:
-    """Append a layer after which every state is the normalised mean of the states before it.
-
-    These classifiers read only the first token. With zero queries and keys, attention averages.
-    """
-    layer = deepcopy(layers[-1])
-    for name, weight in layer.named_parameters():
-        weight.fill_(bool(re.search(r"(?i)norm\.weight", name)))
-        if re.search(r"(value|v_lin|value_proj)\.weight", name):
-            weight.fill_diagonal_(_VALUE)
-        if re.search(r"(attention\.output\.dense|out_lin)\.weight", name):
-            weight.fill_diagonal_(_OUTPUT)
-    last_norm = [module for module in layers[-1].modules() if isinstance(module, nn.LayerNorm)][-1]
-    for weight in last_norm.parameters():
-        weight.mul_(_SHRINK)
-    layers.append(layer)

@@ -12,6 +12,7 @@ from transformers.activations import ACT2FN
 from curlora.data.encoders import Family
 from curlora.data.model_files import ModelFiles
 from curlora.hashing import stream_seed
+from curlora.model.averaging import remove_averaging_layer
 from curlora.model.backbone import Backbone
 
 # What one more pass through the network costs, in tokens. A GPU takes a long time to start one.
@@ -36,6 +37,7 @@ class Encoder(Backbone):
     ) -> None:
         assert files.encoder
         config, self.family = classifier.config, files.encoder
+        remove_averaging_layer(classifier, self.family)
         self.vocabulary, self.width = config.vocab_size, config.hidden_size
         self.pooling = files.settings.pooling
         self.neck = _neck(classifier, self.family, is_trained=bool(files.classes))

@@ -15,7 +15,7 @@ from torch.nn.functional import linear, pad
 from curlora.model.head import NEVER, Head
 from curlora.model.tensors import Tensors, require_finite
 
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _BUCKETS = 2048, 1 << 16
 _PENALTIES = torch.logspace(-7, 2, 37, dtype=torch.float64)  # times the mean eigenvalue
 # Plain cross-validation of this kind overfits few rows. Kim and Gu (2004) recommend this factor.
 _COST_OF_FREEDOM = 1.4
@@ -23,17 +23,26 @@ _COST_OF_FREEDOM = 1.4
 
 @dataclass(frozen=True)
 class Sums:
-    """All that is kept of the rows, in float64 on the CPU.
+    """All that is kept of the rows, on the CPU. The sums are in float64.
 
     Args:
         gram: The sum of each row's outer product with itself, of shape (features, features).
         by_class: The sum of each class's rows, of shape (classes, features).
         counts: Each class's rows.
+        buckets: Which of 65,536 buckets any row's hash fell into. That counts the distinct rows.
     """
 
     gram: Tensor
     by_class: Tensor
     counts: Tensor
+    buckets: Tensor
+
+    @property
+    def distinct_rows(self) -> Tensor:
+        """An estimate by linear counting (Whang et al., 1990)."""
+        return (
+            (-_BUCKETS * (~self.buckets).double().mean().log()).round().minimum(self.counts.sum())
+        )
 
 
 class RidgeHead(Head):
@@ -67,7 +76,8 @@ class RidgeHead(Head):
         projection = torch.randn(features, width, generator=random) / math.sqrt(width)
         size = features or width
         shapes = ((size, size), (0, size), (0,))
-        sums = Sums(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
+        gram, by_class, counts = (torch.zeros(shape, dtype=torch.float64) for shape in shapes)
+        sums = Sums(gram, by_class, counts, torch.zeros(_BUCKETS, dtype=torch.bool))
         return cls([], torch.zeros(0, size), torch.zeros(0), projection if features else None, sums)
 
     @classmethod
@@ -75,7 +85,7 @@ class RidgeHead(Head):
         size = state["weight"].shape[1]
         upper = torch.zeros(size, size, dtype=torch.float64)
         upper.masked_scatter_(_upper_triangle(size), state["gram"])
-        sums = Sums(upper + upper.triu(1).T, state["by_class"], state["counts"])
+        sums = Sums(upper + upper.triu(1).T, state["by_class"], state["counts"], state["buckets"])
         return cls(classes, state["weight"], state["bias"], state.get("projection"), sums)
 
     def state(self) -> Tensors:
@@ -85,13 +95,16 @@ class RidgeHead(Head):
     def extended(self, other: Head) -> "RidgeHead":
         return self._with_classes(other.classes)
 
-    def add(self, hidden: Tensor, labels: Sequence[str], classes: Sequence[str]) -> "RidgeHead":
+    def add(
+        self, hidden: Tensor, labels: Sequence[str], classes: Sequence[str], hashes: Sequence[int]
+    ) -> "RidgeHead":
         """Return this head with more rows in its sums. `solve` then gives it new weights.
 
         Args:
             hidden: The rows' states, of shape (rows, width).
             labels: Each row's class.
             classes: Classes to have outputs for, in order. They include all `labels`.
+            hashes: A hash of each row's text.
         """
         head = self._with_classes(classes).cpu()
         index = {name: number for number, name in enumerate(head.classes)}
@@ -102,6 +115,7 @@ class RidgeHead(Head):
             sums.gram.addmm_(features.T, features)
             sums.by_class.index_add_(0, own, features)
         sums.counts.add_(targets.bincount(minlength=len(index)))
+        sums.buckets[[value % _BUCKETS for value in hashes]] = True
         # Exactly symmetric, so that a head that is saved and read again goes on just the same.
         sums.gram.copy_(sums.gram.triu() + sums.gram.triu(1).T)
         return head
@@ -121,7 +135,9 @@ class RidgeHead(Head):
         penalties = _PENALTIES[:, None] * values.mean().clamp(min=1e-12)
         explained = targets.square().sum(0) * (values + 2 * penalties) / (values + penalties) ** 2
         errors = (counts * (1 - shares)).sum() - explained.sum(1)
-        freedom = rows - 1 - _COST_OF_FREEDOM * (values / (values + penalties)).sum(1)
+        # A repeated row is no new evidence. Counted as such, it would call for no penalty at all.
+        used = 1 + _COST_OF_FREEDOM * (values / (values + penalties)).sum(1)
+        freedom = self.sums.distinct_rows - used
         scores = torch.where(freedom > 0, errors / freedom**2, torch.inf)
         best = int(scores.argmin()) if scores.isfinite().any() else -1
 
@@ -149,12 +165,13 @@ class RidgeHead(Head):
         assert self.bias is not None
         names, sums = [*dict.fromkeys([*self.classes, *classes])], self.sums
         more = (0, len(names) - len(self.classes))
+        by_class, counts = pad(sums.by_class, (0, 0, *more)), pad(sums.counts, more)
         return RidgeHead(
             names,
             pad(self.weight.data, (0, 0, *more)),
             pad(self.bias.data, more, value=NEVER),
             self.projection,
-            Sums(sums.gram.clone(), pad(sums.by_class, (0, 0, *more)), pad(sums.counts, more)),
+            Sums(sums.gram.clone(), by_class, counts, sums.buckets.clone()),
         )
 
 

@@ -10,6 +10,7 @@ from curlora.analysis.diff import (
     RULE,
     SLIGHT_DRIFT,
     CheckResult,
+    ClassResult,
     Diff,
     DriftResult,
     ModelDiff,
@@ -35,7 +36,10 @@ def describe_model(diff: Diff, model: ModelDiff) -> str:
         return f"{model.name} is not measured yet. Run the same command again."
     codes = {finding.code for finding in diff.findings if finding.model == model.name}
     drift = max(model.drift, key=lambda each: each.kl.value, default=None)
-    fallen = [check.name for check in model.damaged]
+    fallen = [
+        f'the class "{check.name}"' if isinstance(check, ClassResult) else check.name
+        for check in model.damaged
+    ]
     harms = ["its outputs are not finite"] * ("diverged" in codes)
     if "answers-collapsed" in codes:
         harms.append(f"{model.drift[0].collapsed:.0%} of its answers have collapsed into one form")

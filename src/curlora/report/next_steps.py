@@ -28,7 +28,9 @@ def next_steps(report: Report) -> list[Step]:
     folder, study = report.folders[0], report.study
     if diff := report.results.diff:
         return [*_to_mend(diff, report.manifest.diff), _after_diff(diff, folder)]
-    methods = [m for m in study.main_methods if m.done and (not m.is_control or _is_ridge(m))]
+    unfit = {f.method for f in report.results.findings if f.code == "old-classes-dropped"}
+    finished = (m for m in study.main_methods if m.done and m.name not in unfit)
+    methods = [method for method in finished if not method.is_control or _is_ridge(method)]
     best = max(methods, key=lambda method: _average(report, method), default=None)
     is_ours = all(map(study.is_trained_here, study.methods))
     steps = list(_more_training(report, folder, best)) if is_ours else []
@@ -89,7 +91,9 @@ def _more_training(report: Report, folder: Path, best: MethodRuns | None) -> Ite
     is_plain = best.name == f"{adapter}{rank}" and not best.done[0].has_start
     if remedies and is_plain and not best.is_control and name not in families:
         yield again(f"To try a remedy for what {best.name} lost:", [*families, name], seeds)
-    if report.growing_heads and not any(map(_is_ridge, study.methods)):
+    had_classes = any(task.train is None and task.head for task in study.tasks.values())
+    had_classes |= any(found.code == "old-classes-unwatched" for found in report.results.findings)
+    if report.growing_heads and not (had_classes or any(map(_is_ridge, study.methods))):
         yield again(
             "To try a head that gains classes without old rows:", [*families, "ridge"], seeds
         )

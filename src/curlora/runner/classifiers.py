@@ -47,7 +47,10 @@ class _Classifier:
     @classmethod
     def find(cls, name: str) -> "_Classifier":
         if not is_saved_classifier(name):
-            raise InputError(f"{name}: is no classifier, so it cannot be compared with one.")
+            raise InputError(
+                f"{name}: is not one of Transformers' classifiers, so it cannot be compared with "
+                "one. Give the predictions of both to `curlora score`."
+            )
         if not ((folder := local_folder(name)) / ADAPTER_CONFIG).is_file():
             files = base_files(name)
             if reason := not_single_label(files.config):
@@ -112,7 +115,7 @@ def classifier_records(
             refuse_other_notation(data.name, data.classes, model.classes)
             known = set(map(label_key, model.classes))
             if new := [name for name in data.classes if label_key(name) not in known]:
-                progress.say(f"{title}: lacks {data.name}'s classes {format_names(new)}.")
+                progress.say(f"{title}: lacks these classes of {data.name}: {format_names(new)}.")
     found = []
     with quiet_libraries():
         for model, title in zip(models, titles, strict=True):

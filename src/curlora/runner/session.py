@@ -193,10 +193,18 @@ class Session:
         if not absent:
             return
         stored = self.folder.run_infos(self.folder.require_manifest())
-        stages = (stage for info in stored for stage in self.folder.stages(info))
+        stages = [stage for info in stored for stage in self.folder.stages(info)]
+        refitted = {i.key for s in stages for i in s.plan.items if i.kind == "refit" and s.holds(i)}
+        heads = {tasks[name].task.head_name: name for name in absent}
         trained = {s.plan.key for s in stages if s.info() and s.steps_file.exists()}
         for info in plans:
             for stage in info.stages:
+                for task, key in stage.refit.items():
+                    if key not in refitted and (gone := heads.get(tasks[task].task.head_name)):
+                        raise InputError(
+                            f"{gone}: its training file is gone, and `refit_heads` needs it. Put "
+                            "the file back, or remove that key."
+                        )
                 for name in absent.intersection(stage.tasks):
                     if stage.key not in trained:
                         raise InputError(

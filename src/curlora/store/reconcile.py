@@ -200,7 +200,7 @@ class ConflictFinder:
         rows = {task.name: task.train and task.train.digest for task in self.now.tasks}
         for task in stage.plan.tasks:
             if task not in rows:
-                return f"the task {task} is gone"
+                return f"the task {task} is gone (it is in {self.folder.path / 'experiment.yaml'})"
             if stage.plan.identity.get(f"{task}.training rows", rows[task]) != rows[task]:
                 return f"the training rows of {task} changed"
         return None

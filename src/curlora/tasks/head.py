@@ -83,7 +83,8 @@ class HeadTask(Task):
     def add_rows(self, head: RidgeHead, learner: Learner, advance: Advance = ignore) -> RidgeHead:
         """Return `head` with the training rows added to its sums."""
         labels = [self.classes[row.label] for row in self.rows]
-        return head.add(self.features(learner, self.rows, advance), labels, self.classes)
+        hashes = [stream_seed(0, *row.tokens) for row in self.rows]
+        return head.add(self.features(learner, self.rows, advance), labels, self.classes, hashes)
 
     def features(self, learner: Learner, rows: list[Row], advance: Advance = ignore) -> Tensor:
         """Return the rows' (rows, width) hidden states on the CPU. The base model's are cached."""
