@@ -52,7 +52,7 @@ for name, marker in (("plain", "o"), ("protected", "s")):
 
     logs = [entry for entry in trainer.state.log_history if "forgetting/kl" in entry]
     steps, drift = ([entry[key] for entry in logs] for key in ("step", "forgetting/kl"))
-    axes.plot(steps, drift, marker=marker, label=name)
+    axes.plot(steps, drift, marker=marker, label=name, clip_on=False)
 
 axes.axhline(0.1, color="grey", linestyle=":", label="limit")
 axes.set_yscale("symlog", linthresh=0.01)

@@ -269,7 +269,7 @@ def test_the_mildest_repair_that_works_is_the_one_that_is_made(base, ruined, tas
 def test_a_try_that_loses_the_task_is_thrown_away(monkeypatch, cli, base, ruined, task, tmp_path):
     """The first try has so large a rate that nothing could be built on it."""
     monkeypatch.setattr("curlora.api.repair_attempts.GENTLE", FIRM)
-    monkeypatch.setattr("curlora.api.repair_attempts.FIRM", Pace(100, 1))
+    monkeypatch.setattr("curlora.api.repair_attempts.FIRM", Pace(3, 1))
     outcome = cli("repair", ruined, "--task", task, "--out", "out")
     assert outcome.code == 0 and "Starting again" in outcome.err
     assert_is_mended(load(base, tmp_path / "out"), base)

@@ -119,7 +119,7 @@ def test_check_refuses_what_run_would(init, cli, tmp_path):
 
 def test_chats_get_a_chat_model_and_classes_do_not(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("curlora.api.init._tokenizer", lambda model: None)
+    monkeypatch.setattr("curlora.api.init._find", lambda model: None)
     monkeypatch.setattr("curlora.api.check.check_experiment", lambda *_, **__: exit(0))
     classes = rows_of(lambda n: {"text": asked(n), "label": mood(n)})
     for rows, model in ((rows_of(REPLIES["alpaca"]), "135M-Instruct"), (classes, "distilgpt2")):

@@ -36,6 +36,7 @@ def methods(**strategies):
 
 @pytest.mark.parametrize("first", ["label_words", "head"])
 def test_distill_keeps_an_earlier_task_while_words_are_trained(in_words, first, tmp_path):
+    in_words["training"] |= {"epochs": 10, "learning_rate": 0.01}  # at 0.02, rounding decides
     if first == "head":
         in_words["tasks"][0] = {k: in_words["tasks"][0][k] for k in ("name", "train", "eval")}
         in_words["training"]["head_learning_rate"] = 0.02

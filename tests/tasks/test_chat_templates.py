@@ -108,7 +108,7 @@ class Parrot:
         task = kind(data, TrainingConfig(max_length=9000), self.tokenizer)
         monkeypatch.setattr(generation, "generate", self.generate)
         task.log_likelihoods = self.log_likelihoods
-        learner = SimpleNamespace(model=SimpleNamespace(device=torch.device("cpu")))
+        learner = SimpleNamespace(language_model=SimpleNamespace(device=torch.device("cpu")))
         return task.predict(learner, data.eval)
 
     def trained_on(self, messages, **row):

@@ -178,13 +178,14 @@ def test_decoding_mistakes(loaded, settings, message):
 def test_formats_mix_under_every_strategy(mixed, tmp_path):
     anchor = {"name": "anchor", "passages": 2, "length": 4}
     strategies = ["joint", "isolated", "orthogonal", ["replay", {"name": "ewc", "rows": 4}, anchor]]
+    strategies.insert(0, "distill")
     mixed["methods"] = [
         "frozen",
         "probe",
         *({"adapter": "lora", "strategy": s} for s in strategies),
     ]
     frozen, *others = run(mixed, tmp_path / "out").runs
-    assert [(r.status, r.problem) for r in others] == [("done", None)] * 5
+    assert [(r.status, r.problem) for r in others] == [("done", None)] * 6
     assert frozen.tasks == ["mood", "thing", "size", "seen"]
     assert frozen.initial_scores[0] is None
     assert frozen.initial_scores[1:] == frozen.scores[0][1:] == frozen.scores[2][1:]
@@ -194,8 +195,6 @@ def test_formats_mix_under_every_strategy(mixed, tmp_path):
     before, after = (e.predictions["size"] for e in (trained.initial, trained.stages[-1]))
     assert after.measures["log_likelihood"].mean() > before.measures["log_likelihood"].mean()
     assert after.scores.tolist() == [len(text) for text in after.predictions]
-    with pytest.raises(InputError, match="`distill` keeps the outputs of heads"):
-        run(mixed | {"methods": [{"adapter": "lora", "strategy": "distill"}]}, tmp_path / "no")
 
 
 @pytest.mark.real_data
