@@ -36,10 +36,7 @@ def describe_model(diff: Diff, model: ModelDiff) -> str:
         return f"{model.name} is not measured yet. Run the same command again."
     codes = {finding.code for finding in diff.findings if finding.model == model.name}
     drift = max(model.drift, key=lambda each: each.kl.value, default=None)
-    fallen = [
-        f'the class "{check.name}"' if isinstance(check, ClassResult) else check.name
-        for check in model.damaged
-    ]
+    fallen = list(map(_subject, model.damaged))
     harms = ["its outputs are not finite"] * ("diverged" in codes)
     if "answers-collapsed" in codes:
         harms.append(f"{model.drift[0].collapsed:.0%} of its answers have collapsed into one form")
@@ -107,6 +104,12 @@ def describe_drift(found: DriftResult) -> str:
         f"{format_nats(found.first_token_kl.value)} on the first; the top token is the same "
         f"{found.same_top_token.value:.0%} of the time.{most}"
     )
+
+
+def _subject(check: CheckResult) -> str:
+    if isinstance(check, ClassResult):
+        return f'the class "{check.name}"'
+    return f"the task {check.name}" if check.kind == "task" else check.name
 
 
 def _job_sentence(job: CheckResult) -> str:

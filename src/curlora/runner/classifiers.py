@@ -141,9 +141,9 @@ def _load_tasks(files: Sequence[Path], limit: int | None, progress: Progress) ->
         if not data.task.has_classes or data.task.text[2:]:
             raise InputError(f"--task {part}: needs a column of classes, and one or two of text.")
         rows = list(spread(data.eval.examples, limit or len(data.eval)))
-        columns = f'{format_names(data.task.text)} as the text and "{data.task.label}" as the class'
+        columns = f"text: {format_names(data.task.text)}; label: {data.task.label}"
         for notice in (
-            f"{name}: is scored on {len(rows):,} rows of {part}, with {columns}.",
+            f"{name}: is scored on {len(rows):,} rows of {part} ({columns}).",
             *data.notices,
         ):
             progress.say(notice)
