@@ -115,6 +115,9 @@ def test_diff_compares_two_classifiers_by_the_names_of_their_classes(cli, tmp_pa
     printed = cli("report", tmp_path / "out").out
     assert 'tuned is broken: it fell on the class "animal".' in printed and "tool (20)" in printed
     assert cli("gate", tmp_path / "out", "--max-class-drop", 0.1).code == 3
+    tools = write_rows(tmp_path / "tools.jsonl", task_rows("thing", 60)[2::3])
+    [job] = curlora.diff(tuned, base, tools, out=tmp_path / "out", progress=False).models[0].jobs
+    assert (job.base, job.tuned, job.rows) == (0, 1, 20)
     assert "--base" in cli("diff", tuned, "--task", rows, "--out", tmp_path / "other").err
 
 

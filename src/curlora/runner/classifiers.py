@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 from peft import PeftModel, load_peft_weights
 from transformers import AutoModelForSequenceClassification, pipeline
 
+from curlora.config import TaskConfig
+from curlora.config.document import Document
 from curlora.data.checkpoints import (
     ADAPTER_CONFIG,
     base_files,
@@ -24,6 +27,7 @@ from curlora.data.guessing.tasks import guess_task
 from curlora.data.model_files import ModelFiles
 from curlora.data.sources import require_path
 from curlora.data.tables import format_names, label_key
+from curlora.data.tasks import load_task
 from curlora.errors import InputError
 from curlora.model.loading import choose_device, load_tokenizer, loading, quiet_libraries
 from curlora.progress import Advance, Progress
@@ -109,7 +113,7 @@ def classifier_records(
         progress: Shows progress and notices.
     """
     models, titles = [*map(_Classifier.find, names)], distinct_titles(names)
-    tasks = {data.name: data for data in _load_tasks(files, limit, progress)}
+    tasks = {data.name: data for data in _load_tasks(files, limit, models[-1].classes, progress)}
     for model, title in zip(models, titles, strict=True):
         for data in tasks.values():
             refuse_other_notation(data.name, data.classes, model.classes)
@@ -130,12 +134,18 @@ def classifier_records(
     return Records.of_checkpoints(manifest, found[0], zip(titles[1:], found[1:], strict=True))
 
 
-def _load_tasks(files: Sequence[Path], limit: int | None, progress: Progress) -> Iterator[TaskData]:
+def _load_tasks(
+    files: Sequence[Path], limit: int | None, known: list[str], progress: Progress
+) -> Iterator[TaskData]:
     names: list[str] = []
     for stem, parts in group_into_tasks([*map(require_path, files)]):
         names.append(name := unused_name(stem, names))
         part = scored_part(name, parts)
         guess = guess_task(name, [replace(part, role="test")], has_template=False)
+        if not guess.data and "label" in guess.settings:  # its rows may all be of one class
+            task = Document({}, origin=name).validate(TaskConfig, guess.settings)
+            with suppress(InputError):
+                guess.data = load_task(task, 0, None, inherited=known)
         if not (data := guess.data):
             raise InputError(f"--task {guess.notices[-1]}")
         if not data.task.has_classes or data.task.text[2:]:
