@@ -86,8 +86,12 @@ class CheckResult(BaseModel):
     base_can: bool
 
     @property
+    def has_fallen(self) -> bool:
+        return self.verdict == "lower" and self.change.value < -SMALL
+
+    @property
     def is_damaged(self) -> bool:
-        return self.kind != "task" and self.verdict == "lower" and self.change.value < -SMALL
+        return self.kind != "task" and self.has_fallen
 
 
 class ClassResult(CheckResult):
@@ -100,10 +104,6 @@ class ClassResult(CheckResult):
 
     task: str
     went_to: dict[str, int]
-
-    @property
-    def is_damaged(self) -> bool:
-        return self.verdict == "lower" and self.change.value < -SMALL
 
 
 class Answers(BaseModel):
@@ -149,9 +149,10 @@ class ModelDiff(BaseModel):
     @property
     def damaged(self) -> list[CheckResult]:
         """What detectably fell, worst first. A classifier has only its tasks to lose."""
-        fell = (j for j in self.jobs if j.verdict == "lower" and j.change.value < -SMALL)
-        found = [c for c in (*self.checks, *self.classes) if c.is_damaged]
-        return sorted(found + [*fell] * bool(self.classes), key=lambda each: each.change.value)
+        found = [check for check in self.checks if check.is_damaged]
+        if self.classes:
+            found += [each for each in (*self.classes, *self.jobs) if each.has_fallen]
+        return sorted(found, key=lambda each: each.change.value)
 
     @property
     def jobs(self) -> list[CheckResult]:

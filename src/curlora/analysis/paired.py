@@ -222,6 +222,16 @@ def trajectories(records: Records) -> list[Trajectory]:
     return [Trajectory(records.manifest, run) for run in records.runs]
 
 
+def runs_by_stage(runs: Runs) -> list[tuple[tuple[int, int, str], list[Trajectory]]]:
+    """Group runs by task order, stage number and stage name, in that order, from stage 0."""
+    # The name is in the key so that seeds are averaged only over stages that trained the same.
+    groups = defaultdict(list)
+    for run in runs:
+        for stage in range(run.last + 1):
+            groups[run.info.order, stage, run.stage_name(stage)].append(run)
+    return sorted(groups.items())
+
+
 def mean_of(statistics: Sequence[PairedStatistic]) -> PairedStatistic:
     """Average statistics of one kind: of several tasks, or of one task in several runs."""
     total, count, errors = reduce(add, statistics), len(statistics), {}

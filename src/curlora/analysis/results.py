@@ -20,7 +20,7 @@ from curlora.analysis.intervals import (
     estimate_sum,
 )
 from curlora.analysis.metrics import RATIOS
-from curlora.analysis.paired import PairedStatistic, Runs, Trajectory
+from curlora.analysis.paired import PairedStatistic, Runs, Trajectory, runs_by_stage
 from curlora.analysis.refit import LossParts, advice, loss_parts
 from curlora.analysis.shared_heads import ClassesSeen, classes_seen
 from curlora.analysis.study import PROPORTIONS, MethodRuns, Pick, Study
@@ -257,13 +257,8 @@ def _exp(statistic: PairedStatistic | None) -> float | None:
 
 
 def _method_result(study: Study, method: MethodRuns) -> MethodResult:
-    # The name is in the key so that seeds are averaged only over stages that trained the same.
-    by_stage = defaultdict(list)
-    for run in method.shown:
-        for stage in range(run.last + 1):
-            by_stage[run.info.order, stage, run.stage_name(stage)].append(run)
     scores, perplexities = [], []
-    for (order, stage, after), runs in sorted(by_stage.items()):
+    for (order, stage, after), runs in runs_by_stage(method.shown):
         place = {"order": order, "stage": stage, "after": after}
         for task in study.tasks.values():
             if measures := _estimate_measures(runs, task, stage):

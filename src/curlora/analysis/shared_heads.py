@@ -7,7 +7,7 @@ from operator import add
 from pydantic import BaseModel
 
 from curlora.analysis.intervals import Estimate, estimate
-from curlora.analysis.paired import PairedStatistic, Runs, Trajectory
+from curlora.analysis.paired import PairedStatistic, Runs, Trajectory, runs_by_stage
 from curlora.store.types import TaskInfo
 
 
@@ -33,19 +33,16 @@ class ClassesSeen(BaseModel):
 
 def classes_seen(runs: Runs, tasks: list[TaskInfo]) -> list[ClassesSeen]:
     """Return each shared head's accuracy after each stage. One that gains no class is left out."""
-    by_head, by_stage = defaultdict(list), defaultdict(list)
+    by_head = defaultdict(list)
     for task in (task for task in tasks if task.head):
         by_head[task.head].append(task)
-    for run in runs:
-        for stage in range(1, run.last + 1):
-            by_stage[run.info.order, stage, run.stage_name(stage)].append(run)
     found = []
     for head, own in by_head.items():
         if len({frozenset(task.eval.classes) for task in own}) < 2:
             continue
-        for (order, stage, after), alike in sorted(by_stage.items()):
+        for (order, stage, after), alike in runs_by_stage(runs):
             seen = [task for task in own if _is_seen(alike[0], task, stage)]
-            if accuracy := estimate(alike, partial(_pooled, seen, stage)):
+            if stage and (accuracy := estimate(alike, partial(_pooled, seen, stage))):
                 found.append(
                     ClassesSeen(
                         head=str(head),

@@ -137,9 +137,9 @@ def _handed_on(
             where = (chosen.get("where") or {}) | own[role].get("where", {})
             settings[role] = own[role] | chosen | ({"where": where} if where else {})
     if task.labels:  # a value that they do not name is a new class, and names itself
-        named = {"", *map(label_key, (*task.labels, *task.labels.values()))}
+        named = {"", "-1", *map(label_key, (*task.labels, *task.labels.values()))}
         cells = parts[0].table.with_nested([task.label]).read(task.label, "label", cell_text)
-        new = {label_key(c): c.strip() for c in cells if label_key(c) not in {*named, "-1"}}
+        new = {label_key(c): c.strip() for c in cells if label_key(c) not in named}
         settings["labels"] = task.labels | {value: value for value in new.values()}
     return settings
 

@@ -60,8 +60,7 @@ def load_task(
         training, held = _hold_out(task, rows, training, dev, "dev", data_seed)
         development = rows.split(held)
     train = rows.split(training)
-    if len(inherited) < 2:
-        _require_two_classes(task, rows, train, classes)
+    _require_two_classes(task, rows, train, classes, is_shared=bool(task.head or inherited[1:]))
     notices = tuple(dict.fromkeys([*rows.notices, *eval_notices]))
     return TaskData(task, classes, train, evaluation, notices, development)
 
@@ -163,10 +162,10 @@ def _require_known_classes(task: TaskConfig, rows: ParsedColumns, classes: list[
 
 
 def _require_two_classes(
-    task: TaskConfig, rows: ParsedColumns, train: Split, classes: list[str]
+    task: TaskConfig, rows: ParsedColumns, train: Split, classes: list[str], is_shared: bool
 ) -> None:
     """Raise if all training rows have one class, unless a shared head has others."""
-    if len(train.counts) != 1 or (task.head and len(classes) > 1):
+    if len(train.counts) != 1 or (is_shared and len(classes) > 1):
         return
     if len({rows.labels[row] for row in rows.usable}) > 1:
         remedy = "Raise `limit`, or use `sample: stratified`."

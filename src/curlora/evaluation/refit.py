@@ -29,7 +29,7 @@ class Refitter:
     def predict(self, learner: Learner, item: EvalItem) -> Predictions:
         """Score the item's task. Its key starts with that of the head, which tasks may share."""
         task, key = self._tasks[item.name], item.key.partition(":")[0]  # see `Keys.refit`
-        if not key or key not in self._latest:
+        if key not in self._latest:
             self._latest = {key: self._fit(learner, task.head_name)}
         title = f"{learner.title}: score {task.name} with a new head"
         with self._progress.activity(title, len(task.data.eval)) as advance:

@@ -29,7 +29,9 @@ def loss_parts_table(report: Report, is_brief: bool) -> Table:
     rows = []
     for method in report.study.main_methods:
         parts = report.result(method).loss_parts
-        for each in parts[:1] if len(parts) == 2 else parts[-1:] if is_brief else parts:
+        if len(parts) == 2:  # one task, and a mean that only repeats it
+            parts = parts[:1]
+        for each in parts[-1:] if is_brief else parts:
             rest = each.lost.value - each.head.value - each.model.value
             rows.append(
                 [

@@ -72,8 +72,9 @@ class Report:
         self, method: MethodRuns, sequence: StageSequence, stage: int, head: str
     ) -> ClassesSeen | None:
         """Return a shared head's accuracy over all its classes so far."""
-        is_end = method.is_joint and stage == sequence.reference.last
-        place = (0, 1) if is_end else None if method.is_joint else (sequence.order, stage)
+        if method.is_joint and stage != sequence.reference.last:
+            return None
+        place = (0, 1) if method.is_joint else (sequence.order, stage)
         found = self.result(method).classes_seen
         return next((e for e in found if (e.order, e.stage) == place and e.head == head), None)
 

@@ -43,7 +43,6 @@ _BATCH = 32
 class _Classifier:
     """A whole model, or an adapter with the `files` of its base."""
 
-    name: str
     files: ModelFiles
     classes: list[str]
     adapter: Path | None = None
@@ -59,19 +58,17 @@ class _Classifier:
             files = base_files(name)
             if reason := not_single_label(files.config):
                 raise InputError(f"{name}: cannot be compared by class, as {reason}.")
-            return cls(name, files, class_names(files.config))
+            return cls(files, class_names(files.config))
         files = recorded_base(name)
         with loading(files, f"adapter {name}"):
             # PEFT saves no class names. `curlora export` does, and a base classifier has its own.
             if (labels := folder / "labels.json").is_file():
-                return cls(name, files, list(map(str, json.loads(labels.read_bytes()))), folder)
+                return cls(files, list(map(str, json.loads(labels.read_bytes()))), folder)
             weights = load_peft_weights(str(folder), "cpu")
         heads = (w for key, w in weights.items() if {"classifier", "score"} & {*key.split(".")})
         count = min(map(len, heads), default=0)
         own = class_names(files.config)
-        return cls(
-            name, files, own if count in (0, len(own)) else [*map(str, range(count))], folder
-        )
+        return cls(files, own if count in (0, len(own)) else [*map(str, range(count))], folder)
 
     def serve(self, tokenizer: Any, device: torch.device) -> Any:
         with loading(self.files, "weights"):

@@ -114,9 +114,7 @@ def write_records(folder: RunFolder, records: Records) -> None:
         writer = RunWriter(folder, info)
         for stage, (each, plan) in enumerate(zip(evaluations, [initial, *stages], strict=True)):
             for item in plan.items:
-                writer.write(
-                    stage, item, (each.predictions if item.task else each.windows)[item.name]
-                )
+                writer.write(stage, item, each.of_kind(item)[item.name])
         folder.write_run_info(info)
     ids = list(map(str, range(len(records.runs))))
     files.write_json(folder.manifest_file, records.manifest.model_copy(update={"runs": ids}))
