@@ -18,8 +18,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from curlora.config import TaskConfig, TrainingConfig
 from curlora.data.examples import Example, Split, TaskData
 from curlora.data.model_tokenizer import ModelTokenizer
-from curlora.model import packing
-from curlora.model.loading import choose_device, choose_dtype, fuse_activations, prepare_model
+from curlora.model import attention
+from curlora.model.gelu import fuse_activations
+from curlora.model.hardware import choose_device, choose_dtype
+from curlora.model.loading import prepare_model
 from curlora.tasks.head import HeadTask
 
 SMALL = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 1001}
@@ -132,7 +134,9 @@ def main():
     dtype = getattr(torch, choose_dtype("auto", device))
     if device.type == "cuda":
         print(torch.cuda.get_device_name(device))
-        print("variable-length attention:", packing.varlen_matches_sdpa(device, dtype, 32, 128, 8))
+        print(
+            "variable-length attention:", attention.varlen_matches_sdpa(device, dtype, 32, 128, 8)
+        )
     for family in [arguments.only] if arguments.only else SHAPES:
         tiny = SMALL if family == "gpt2" else SMALL_MISTRAL
         for precision in dict.fromkeys((torch.float32, dtype)):

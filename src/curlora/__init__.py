@@ -1,5 +1,6 @@
 """Measure what a language model learns and forgets as it is fine-tuned task after task."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
     from curlora.api.watch import watch as watch
     from curlora.errors import InputError as InputError
     from curlora.methods.strategies.base import Strategy as Strategy
+
+# While torch's threads wait for each other, they spin for milliseconds. On a shared machine that
+# takes the core from the very thread they wait for. OpenMP reads this once, as torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 # Names load on first use: importing torch takes seconds, and most commands never need it.
 _MODULES = {

@@ -16,6 +16,10 @@ class StorageError(OSError):
     """A result could not be written. What was stored before is intact."""
 
 
+class LostProcessError(Exception):
+    """Another of torchrun's processes has ended. What was stored before is intact."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that offers the nearest of `choices`, or lists them if none is near."""
     options = list(choices)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from curlora.model import packing
+from curlora.model import attention
+from curlora.model.attention import PACKED_FAMILIES
 from curlora.model.loading import prepare_model
-from curlora.model.packing import PACKED_FAMILIES
 from tests.support import SHAPES, tiny_network, tiny_tokenizer
 
 # Some are longer than the sliding window of 5.
@@ -34,8 +34,8 @@ def each_alone(family, device, dtype):
 def test_logits_and_gradients_equal_each_example_alone(family, dtype, monkeypatch):
     model = prepare_model(tiny_network(family).to("cuda", dtype), tiny_tokenizer())
     model.network.requires_grad_()
-    calls, attend = [], packing.varlen_attention
-    monkeypatch.setattr(packing, "varlen_attention", lambda *a: calls.append(a[3]) or attend(*a))
+    calls, attend = [], attention.varlen_attention
+    monkeypatch.setattr(attention, "varlen_attention", lambda *a: calls.append(a[3]) or attend(*a))
     with model.training(dropout=False):
         actual = with_gradients(model.network, model.logits(model.hidden(SEQUENCES, LAST)))
 

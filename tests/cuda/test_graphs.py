@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from curlora.methods.adapters.low_rank import CURLoRA, LoRA
+from curlora.model.attention import PACKED_FAMILIES
 from curlora.model.loading import prepare_model
-from curlora.model.packing import PACKED_FAMILIES
 from curlora.training.cuda_graphs import CudaGraphs
 from tests.support import records, run, tiny_network, tiny_tokenizer
 

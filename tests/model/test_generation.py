@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 
+from curlora.model.attention import PACKED_FAMILIES
 from curlora.model.generation import generate
 from curlora.model.loading import prepare_model
-from curlora.model.packing import PACKED_FAMILIES
 from tests.support import tiny_network, tiny_tokenizer
 
 ENDS = list(range(0, 512, 25))  # so that rows end at different times

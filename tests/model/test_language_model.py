@@ -5,11 +5,13 @@ from itertools import pairwise
 import pytest
 import torch
 from accelerate.utils import send_to_device
+from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from curlora.model import packing
+from curlora.model import attention
+from curlora.model.attention import PACKED_FAMILIES
 from curlora.model.loading import prepare_model
-from curlora.model.packing import PACKED_FAMILIES, pack
+from curlora.model.packing import pack
 from curlora.training.cuda_graphs import GraphBatch, model_arguments
 from tests.support import SHAPES, tiny_network, tiny_tokenizer
 
@@ -37,7 +39,7 @@ def test_logits_and_gradients_equal_each_example_alone(
     family, last, device, tokenizer, monkeypatch
 ):
     if device == "as on a GPU":
-        monkeypatch.setattr("curlora.model.packing._PER_SEQUENCE_DEVICES", ())
+        monkeypatch.setattr("curlora.model.packing.GROUPING_DEVICES", ())
     reference = tiny_network(family, attention="eager")
     model = prepare_model(tiny_network(family), tokenizer)
     model.network.requires_grad_()
@@ -80,20 +82,20 @@ def rows_in_turn(q, k, v, bounds, *_, scale, window_size, enable_gqa):
         reach = end if window_size[0] < 0 else window_size[0]
         mask = torch.ones(end - start, end - start).tril(window_size[1]).triu(-reach).bool()
         row = (states[start:end].transpose(0, 1) for states in (q, k, v))
-        attention = torch.nn.functional.scaled_dot_product_attention
-        outputs.append(attention(*row, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
+        attend = torch.nn.functional.scaled_dot_product_attention
+        outputs.append(attend(*row, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
     return torch.cat(outputs)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
 def test_the_layout_for_variable_length_attention(family, tokenizer, monkeypatch):
-    check = packing.varlen_matches_sdpa.__wrapped__
+    check = attention.varlen_matches_sdpa.__wrapped__
     assert not check(torch.device("cpu"), torch.float32, 4, 8, 2)  # there is no such kernel here
-    monkeypatch.setattr(packing, "varlen_attn", rows_in_turn)
+    monkeypatch.setattr(attention, "varlen_attn", rows_in_turn)
     assert check(torch.device("cpu"), torch.float32, 4, 8, 2)
-    monkeypatch.setattr("curlora.model.packing._PER_SEQUENCE_DEVICES", ())
-    monkeypatch.setattr(packing, "can_use_varlen", lambda *_: True)
-    monkeypatch.setattr("curlora.model.packing.scaled_dot_product_attention", None)
+    monkeypatch.setattr("curlora.model.packing.GROUPING_DEVICES", ())
+    monkeypatch.setattr(attention, "can_use_varlen", lambda *_: True)
+    monkeypatch.setattr("curlora.model.attention.scaled_dot_product_attention", None)
     model, reference = prepare_model(tiny_network(family), tokenizer), tiny_network(family)
     expected = torch.stack([alone(reference, tokens)[-1] for tokens in SEQUENCES])
     torch.testing.assert_close(
@@ -103,7 +105,7 @@ def test_the_layout_for_variable_length_attention(family, tokenizer, monkeypatch
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
 def test_the_filler_of_a_cuda_graph_changes_no_row(family, tokenizer, monkeypatch):
-    monkeypatch.setattr(packing, "varlen_attn", rows_in_turn)
+    monkeypatch.setattr(attention, "varlen_attn", rows_in_turn)
     model, reference = prepare_model(tiny_network(family), tokenizer), tiny_network(family)
     last = [3, 1, 12, 2, 9]
     batch = GraphBatch.of(SEQUENCES, last)
@@ -176,7 +178,8 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("family", ["gpt2", "phi", "gemma2"], ids=["plain", "bias", "capped"])
 @pytest.mark.parametrize("training", [False, True])
 def test_logits_are_never_formed_for_a_whole_window(tokenizer, monkeypatch, family, training):
-    monkeypatch.setattr("curlora.model.language_model._LOGITS_AT_ONCE", 40 * 512)
+    for module in ("language_model", "log_probs"):
+        monkeypatch.setattr(f"curlora.model.{module}.LOGITS_AT_ONCE", 40 * 512)
     network, tokens = tiny_network(family), list(range(511, 111, -2))
     if family == "phi":
         network.lm_head.bias.data = torch.linspace(-1, 1, 512)
@@ -193,3 +196,70 @@ def test_logits_are_never_formed_for_a_whole_window(tokenizer, monkeypatch, fami
     if training:
         actual.sum().backward()
         torch.testing.assert_close(embeddings.grad, gradient, atol=1e-3, rtol=1e-3)
+
+
+def tokens_computed(model):
+    counts = []
+    embeddings = model.network.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
+    return counts
+
+
+@pytest.mark.parametrize("group", [1, 8, 48])
+@pytest.mark.parametrize("family", sorted(PACKED_FAMILIES))
+def test_training_computes_a_shared_start_once_with_the_same_gradients(
+    family, group, tokenizer, monkeypatch
+):
+    monkeypatch.setattr("curlora.model.packing._GROUP_TOKENS", group)
+    start = list(range(20, 29))
+    rows = [[*start, 4, 5], [9, 8], start, [*start, 6], start[:3], [*start, 4, 7, 7], start]
+    model, reference = prepare_model(tiny_network(family), tokenizer), tiny_network(family)
+    model.network.requires_grad_()
+    counts = tokens_computed(model)
+    with model.training(dropout=False):
+        actual = model.logits(model.hidden(rows, [2] * 7))
+    assert counts == [9 + 2 + 2 + 1 + 2]
+    expected = torch.cat([alone(reference, tokens)[-2:] for tokens in rows])
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    for logits in (actual, expected):
+        logits.log_softmax(-1)[:, 11].mean().backward()
+    for ours, theirs in zip(model.network.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("whose", ["the model's", "an adapter's"])
+def test_rows_that_start_alike_each_get_their_own_dropout(whose, tokenizer):
+    model = prepare_model(tiny_network("gpt2"), tokenizer)
+    if whose == "an adapter's":
+        get_peft_model(model.network, LoraConfig(lora_dropout=0.5, init_lora_weights=False))
+    with model.training(dropout=whose == "the model's"):
+        assert not torch.allclose(*model.hidden([[5, 6, 7]] * 2))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_one_token_stands_for_a_rows_padding(family, tokenizer):
+    rows = [*SEQUENCES, [7, 8, 9, 0], [7, 8, 9], list(range(20, 32))]
+    model, reference = prepare_model(tiny_network(family), tokenizer), tiny_network(family)
+    model.network.requires_grad_()
+    counts = tokens_computed(model)
+    with model.training(dropout=False):
+        actual = model.logits(model.hidden_at_padded_end(rows, 13, "right"))
+    assert counts == [3 + 1 + 13 + 4 + 9 + 1 + 7]  # the distinct tokens, and seven of padding
+    expected = reference(**model.padded(rows, 13, "right")).logits[:, -1]
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    for logits in (actual, expected):
+        logits.log_softmax(-1)[:, 11].mean().backward()
+    for ours, theirs in zip(model.network.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
+
+
+def test_a_frozen_output_layer_gives_the_gradient_of_each_tokens_own_loss(tokenizer):
+    model, tokens = prepare_model(tiny_network("phi"), tokenizer), [3, 9, 200, 9, 41]
+    model.network.lm_head.bias.data = torch.linspace(-1, 1, 512)
+    hidden, weights = torch.randn(5, 32, requires_grad=True), torch.tensor([1, -2, 0, 0.5, 3])
+    actual = model.log_probs_from(hidden, [tokens], [5])
+    expected = model.network.lm_head(hidden).log_softmax(1)[range(5), tokens]
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y @ weights, hidden) for y in (actual, expected))
+    )

@@ -14,7 +14,9 @@ from curlora.config import ModelSettings
 from curlora.data.model_files import find_model
 from curlora.errors import InputError
 from curlora.model import loading
-from curlora.model.loading import choose_device, choose_dtype, fuse_activations, load_model
+from curlora.model.gelu import fuse_activations
+from curlora.model.hardware import choose_device, choose_dtype
+from curlora.model.loading import load_model
 from tests.support import save_tiny_model, tiny_network, tiny_tokenizer
 
 CPU = torch.device("cpu")

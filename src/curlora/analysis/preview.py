@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from tokenizers import Tokenizer
 
 from curlora.config import Experiment, Method, Run
+from curlora.config.schema import MIXED
 from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
@@ -15,7 +16,14 @@ from curlora.store.types import Finding, SplitInfo
 _SAMPLED_ROWS = 256
 _LONG_BATCH = 1.2  # the longest batch's tokens over the mean batch's
 _RUNTIME_BYTES = 0.8e9  # memory in use before any weights are loaded
-_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "8bit": 1, "4bit": 0.55}  # per weight
+_BYTES = {
+    "float32": 4,
+    MIXED: 4,
+    "bfloat16": 2,
+    "float16": 2,
+    "8bit": 1,
+    "4bit": 0.55,
+}  # per weight
 
 
 class Forecast(BaseModel):

@@ -60,11 +60,13 @@ class Cost(BaseModel):
         train_tokens: The tokens trained on, without padding.
         adapter_parameters: How many numbers the adapter stores at the end; None if no stage was
             trained here.
+        processes: The most processes that shared its training.
     """
 
     train_seconds: float
     train_tokens: int
     adapter_parameters: int | None
+    processes: int = 1
 
 
 class RunResult(BaseModel):
@@ -244,6 +246,7 @@ def run_result(run: Trajectory, metrics: Mapping[str, PairedStatistic | None]) -
             train_seconds=sum(stage.train_seconds for stage in trained),
             train_tokens=sum(stage.train_tokens for stage in trained),
             adapter_parameters=trained[-1].adapter_parameters if trained else None,
+            processes=max((stage.processes for stage in trained), default=1),
         ),
     )
 

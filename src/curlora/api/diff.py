@@ -10,7 +10,7 @@ from typing import Any
 from curlora.analysis.diff import Diff
 from curlora.analysis.harness_logs import log_files, records_from_logs
 from curlora.api.prepare import output_folder
-from curlora.api.report import save
+from curlora.api.report import write_report
 from curlora.config import Experiment, Method, file_name
 from curlora.config.document import Document
 from curlora.config.schema import ExperimentFile
@@ -32,6 +32,7 @@ from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.report.console import terminal_progress
 from curlora.report.report import Report
+from curlora.runtime import in_first_process
 from curlora.store.files import locked, storing
 from curlora.store.folder import RunFolder
 from curlora.store.types import DiffInfo, Records
@@ -191,8 +192,7 @@ def run_diff(
     with session.compare(
         [each if _is_name(each) else InMemory(each, own) for each in given], device
     ):
-        save(report := Report(folder.read(), [folder.path]), folder.path)
-    return report
+        return write_report(folder)
 
 
 def as_asked(base: ModelFiles, tokenizer: Any, tuned: str | None) -> tuple[ModelFiles, Any]:
@@ -218,6 +218,7 @@ def as_experiment(name: str, files: ModelFiles, chosen: Selection) -> Experiment
     return Experiment(Document({}, name=name), file, [method], orders=[])
 
 
+@in_first_process
 def _pair_logs(
     names: list[str], base: Any, wanted: Wanted, folder: RunFolder, progress: Progress
 ) -> Report:
@@ -238,6 +239,7 @@ def _pair_logs(
     return _write(records, folder)
 
 
+@in_first_process
 def _compare_classifiers(
     names: list[str], base: Any, wanted: Wanted, folder: RunFolder, device: str, progress: Progress
 ) -> Report:
@@ -265,8 +267,7 @@ def _write(records: Records, folder: RunFolder) -> Report:
     with locked(folder.path), storing(folder.path):
         shutil.rmtree(folder.run_path("0"), ignore_errors=True)
         write_records(folder, records)
-        save(report := Report(folder.read(), [folder.path]), folder.path)
-    return report
+        return write_report(folder)
 
 
 def _is_name(model: Any) -> bool:

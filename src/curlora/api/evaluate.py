@@ -95,7 +95,7 @@ def evaluate_series(
         )
         session = replace(session, inputs=_all_watched(session.inputs))
     with session.evaluate(checkpoints, device, overwrite):
-        return write_report(folder)
+        return write_report(folder).results
 
 
 def _all_watched(inputs: Inputs) -> Inputs:

@@ -13,6 +13,7 @@ from curlora.analysis.study import Study
 from curlora.errors import InputError
 from curlora.report.html import as_html
 from curlora.report.report import Report
+from curlora.runtime import in_first_process
 from curlora.store.files import storing, write_atomically, write_json
 from curlora.store.folder import RunFolder
 from curlora.store.types import RunInfo
@@ -29,11 +30,12 @@ def load_results(folder: str | PathLike[str]) -> Results:
     return summarise(Study(RunFolder.open(folder).read()))
 
 
-def write_report(folder: RunFolder) -> Results:
+@in_first_process
+def write_report(folder: RunFolder) -> Report:
     """Bring the folder's results.json and report.html up to date."""
     report = Report(folder.read(), [folder.path])
     save(report, folder.path)
-    return report.results
+    return report
 
 
 def compare(*folders: str | PathLike[str], out: str | PathLike[str] | None = None) -> Results:
@@ -98,6 +100,7 @@ class LiveResults:
         self._folder = folder
         self._runs: dict[str, RunResult] = {}
 
+    @in_first_process
     def update(self, changed: RunInfo | None) -> None:
         folder, manifest = self._folder, self._folder.require_manifest()
         for info in [changed] if changed else filter(None, map(folder.run_info, manifest.runs)):

@@ -14,6 +14,7 @@ from curlora.data.inputs import DataDir
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.report.console import terminal_progress
+from curlora.runtime import runtime
 from curlora.store.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -84,6 +85,8 @@ class Execution:
     def __post_init__(self) -> None:
         if not self.ray and (self.cpus_per_run, self.gpus_per_run) != (None, None):
             raise InputError("--cpus-per-run and --gpus-per-run have no effect without --ray.")
+        if self.ray and runtime().world_size > 1:
+            raise InputError("--ray starts processes of its own. Run it without torchrun.")
         if self.ray and self.track:
             raise InputError("--track does not reach Ray's workers. Leave out one of the two.")
 
@@ -110,7 +113,7 @@ def run_experiment(
 ) -> Results:
     """Read the data, carry out the runs, and write the report."""
     session = prepare(experiment, folder, data_dir, progress)
-    if how.track:
+    if how.track and not runtime().rank:
         from curlora.runner.tracking import Tracked
 
         tracked = Tracked(progress, how.track, experiment.name, folder.path)
@@ -120,4 +123,4 @@ def run_experiment(
         results.update(None)
         for ended in runs:
             results.update(ended)
-        return write_report(folder)
+        return write_report(folder).results

@@ -11,9 +11,9 @@ from curlora.data.model_files import ModelFiles
 from curlora.model.tensors import DivergedError
 from curlora.progress import Progress
 from curlora.runner.external import External
+from curlora.runner.manifest import build_manifest, write_inputs
 from curlora.runner.protocol import plan_evaluations
 from curlora.runner.resources import RunResources
-from curlora.runner.session import build_manifest, write_inputs
 from curlora.store.files import locked, storing, write_json
 from curlora.store.folder import RunFolder
 from curlora.store.types import PlannedStage

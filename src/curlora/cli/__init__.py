@@ -3,9 +3,11 @@
 Commands import what they need when they run, so that `--help` answers at once.
 """
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, NoReturn
 
 from typer import Exit, Option, Typer
@@ -13,7 +15,7 @@ from typer import Exit, Option, Typer
 from curlora.cli.experiments import add, check, evaluate, init, run, schema
 from curlora.cli.fine_tunes import diff, repair
 from curlora.cli.results import export, gate, predict, report, score
-from curlora.errors import InputError, StorageError
+from curlora.errors import InputError, LostProcessError, StorageError
 from curlora.report.escaping import spelled_out
 
 app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -61,18 +63,47 @@ def _stop(number: int, _: object) -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    rank = _rank()
     previous = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        app(arguments, prog_name="curlora")
-    except InputError as error:
-        _leave(f"error: {error}", 2)
-    except StorageError as error:
+        with _with_other_processes(rank, sys.argv[1:] if arguments is None else arguments):
+            app(arguments, prog_name="curlora")
+    except LostProcessError as error:
         _leave(f"error: {error}", 1)
+    except (InputError, StorageError) as error:
+        if rank:  # the first process has it too, and torchrun must not stop that one early
+            raise SystemExit from None
+        _leave(f"error: {error}", 2 if isinstance(error, InputError) else 1)
     except _Stopped as stopped:
+        if rank:
+            raise SystemExit(128 + stopped.args[0]) from None
         _leave("Stopped. Run the same command to go on from here.", 128 + stopped.args[0])
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _rank() -> int | None:
+    """Return this process's rank, if torchrun started it as one of several."""
+    mark = "TORCHELASTIC_RUN_ID"
+    if mark not in os.environ or os.environ["WORLD_SIZE"] == "1":
+        return None
+    import psutil
+
+    # A command that one process of a training script starts inherits the mark, but is alone.
+    return None if mark in psutil.Process(os.getppid()).environ() else int(os.environ["RANK"])
+
+
+def _with_other_processes(
+    rank: int | None, arguments: Sequence[str]
+) -> AbstractContextManager[None]:
+    if rank is not None and {"run", "diff", "evaluate"}.intersection(arguments[:1]):
+        from curlora.runner.distributed import joined
+
+        return joined()
+    if rank:  # the first process carries out any other command alone
+        raise SystemExit
+    return nullcontext()
 
 
 def _leave(message: str, code: int) -> NoReturn:

@@ -9,6 +9,7 @@ from typer import Argument, Context, Exit, Option
 from curlora.cli import options
 from curlora.errors import InputError
 from curlora.progress import Progress
+from curlora.runtime import runtime
 
 if TYPE_CHECKING:
     from curlora.config import Experiment
@@ -199,6 +200,8 @@ def _finish(folder: "RunFolder", all_done: bool, progress: Progress) -> None:
     from curlora.report.report import Report
     from curlora.report.terminal import show
 
+    if runtime().rank:
+        return
     show(stdout(), Report(folder.read(), [folder.path]))
     progress.say(f"The records, results.json and report.html are in {folder.path}")
     if not all_done:

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from curlora.cli import options
+from curlora.runtime import runtime
 
 Base = Annotated[
     str | None,
@@ -64,6 +65,8 @@ def diff(
         terminal_progress(),
     )
     report = run_diff(tuned, base, wanted, out, device, progress)
+    if runtime().rank:
+        return
     if as_json and report.results.diff:
         print(json.dumps(report.results.diff.model_dump(mode="json"), indent=1))
     else:

@@ -16,6 +16,8 @@ from curlora.config.training import TrainingConfig
 
 DEFAULT_METHODS = ("frozen", "probe", "lora", "curlora")
 
+MIXED = "bfloat16-mixed"
+
 
 def _template_arguments(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
     for key in (
@@ -37,8 +39,9 @@ class ModelSettings(Settings):
     """A Hub id, or a folder."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "bfloat16-mixed"] = "auto"
+    """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere. `bfloat16-mixed` is for CPUs
+    with AVX512-BF16 or AMX: only the products with frozen weights are in bfloat16."""
     quantize: Literal["4bit", "8bit"] | None = None
     """Hold the frozen weights as bitsandbytes does, for QLoRA and QCURLoRA."""
     device_map: Literal["auto", "balanced", "sequential"] | None = None
@@ -53,6 +56,12 @@ class ModelSettings(Settings):
     """What an encoder's head reads: the first token, or the mean. By default as its makers do."""
     new_head: bool = False
     """Leave out a fine-tuned classifier's head and classes. By default the first task goes on."""
+
+    @model_validator(mode="after")
+    def _one_form_of_weights(self) -> Self:
+        if self.dtype == MIXED and self.quantize:
+            raise config_error(f"`dtype: {MIXED}` does not work with `quantize`. Remove one.")
+        return self
 
 
 def _texts(value: Any) -> Any:

@@ -1,8 +1,9 @@
 """Drift: how far a model's next-token distribution has moved from its base's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
 from curlora.model.tensors import require_finite, retry_on_oom
 from curlora.progress import Advance, ignore
+from curlora.runtime import runtime
 from curlora.store.types import Drift
 
-_LOGITS_AT_ONCE, _TOKENS_AT_ONCE = 1 << 23, 4096
+_LOGITS_AT_ONCE, _TOKENS_AT_ONCE = 1 << 23, 2048
 
 
 def drift(
@@ -83,7 +85,11 @@ class Reference:
         layer: Any = base.network.get_output_embeddings()
         bias = None if layer.bias is None else layer.bias.detach()
         if hidden is None:
-            hidden = torch.cat([each.cpu() for each in _states(base, sequences, last, advance)])
+
+            def read(rows: range) -> Tensor:
+                return _states(base, sequences, last, rows).cpu()
+
+            hidden = torch.cat(runtime().share(read, _batches(sequences), advance))
         return cls(sequences, last, hidden, (layer.weight.detach(), bias))
 
     def as_logits(self, base: LanguageModel) -> "Reference":
@@ -97,21 +103,26 @@ class Reference:
 
     def measure(self, model: LanguageModel, advance: Advance = ignore) -> Drift:
         """Return a model's drift on each sequence. Logits are held for a few tokens at a time."""
-        own = torch.cat([*_states(model, self.sequences, self.last, advance)])
-        parts, size = [], max(1, _LOGITS_AT_ONCE // model.vocabulary)
-        with model.eval_mode():
-            for theirs, ours in zip(self.hidden.split(size), own.split(size), strict=True):
-                logits = model.logits(ours)
-                layer = self.output_layer
-                target = (model.logits_through(*layer, theirs) if layer else theirs).to(logits)
-                is_same = target.argmax(1) == logits.argmax(1)
-                parts.append(
-                    torch.stack([kl_divergence(target, logits).clamp(min=0), is_same]).cpu()
-                )
+        starts = np.cumsum([0, *self.last])
+
+        def compare(rows: range) -> Tensor:
+            own = _states(model, self.sequences, self.last, rows)
+            size = max(1, _LOGITS_AT_ONCE // model.vocabulary)
+            theirs = self.hidden[starts[rows.start] : starts[rows.stop]].split(size)
+            with model.eval_mode():
+                return torch.cat([*map(partial(self._compare, model), theirs, own.split(size))], 1)
+
+        parts = runtime().share(compare, _batches(self.sequences), advance)
         kl, same = require_finite(torch.cat(parts, 1), "the divergences").double().numpy()
-        starts = np.cumsum([0, *self.last[:-1]])
-        sums, agreeing = np.add.reduceat(kl, starts), np.add.reduceat(same, starts)
-        return Drift(sums, np.array(self.last), kl[starts], agreeing)
+        sums, agreeing = np.add.reduceat(kl, starts[:-1]), np.add.reduceat(same, starts[:-1])
+        return Drift(sums, np.array(self.last), kl[starts[:-1]], agreeing)
+
+    def _compare(self, model: LanguageModel, theirs: Tensor, ours: Tensor) -> Tensor:
+        """Return each token's divergence, and whether the likeliest token agrees: (2, tokens)."""
+        logits, layer = model.logits(ours), self.output_layer
+        target = (model.logits_through(*layer, theirs) if layer else theirs).to(logits)
+        is_same = target.argmax(1) == logits.argmax(1)
+        return torch.stack([kl_divergence(target, logits).clamp(min=0), is_same]).cpu()
 
     def unchanged(self) -> Drift:
         """Return the base model's own drift, which is none."""
@@ -119,15 +130,16 @@ class Reference:
         return Drift(none, tokens, none, tokens.astype(float))
 
 
-def _states(
-    model: LanguageModel, sequences: list[list[int]], last: list[int], advance: Advance
-) -> Iterator[Tensor]:
-    def read(rows: Sequence[int]) -> Tensor:
-        with model.eval_mode():
-            return model.hidden([sequences[row] for row in rows], [last[row] for row in rows])
+def _batches(sequences: list[list[int]]) -> list[range]:
+    rows, size = range(len(sequences)), max(1, _TOKENS_AT_ONCE // max(map(len, sequences)))
+    return [rows[start : start + size] for start in rows[::size]]
 
-    size = max(1, _TOKENS_AT_ONCE // max(map(len, sequences)))
-    for start in range(0, len(sequences), size):
-        rows = range(len(sequences))[start : start + size]
-        yield from retry_on_oom(read, rows)
-        advance(len(rows))
+
+def _states(
+    model: LanguageModel, sequences: list[list[int]], last: list[int], rows: range
+) -> Tensor:
+    def read(some: Sequence[int]) -> Tensor:
+        return model.hidden([sequences[row] for row in some], [last[row] for row in some])
+
+    with model.eval_mode():
+        return torch.cat(retry_on_oom(read, rows))

@@ -4,17 +4,19 @@ import math
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from curlora.data.model_tokenizer import ModelTokenizer
-from curlora.data.texts import MaskedText, TextData, WindowedText
+from curlora.data.texts import MaskedText, TextData, Window, WindowedText
 from curlora.evaluation.drift import Reference
 from curlora.evaluation.refit import Refitter
 from curlora.model.backbone import Backbone
 from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError
 from curlora.progress import Advance, Progress, ignore
+from curlora.runtime import runtime
 from curlora.store.types import POSITION_ENDS, Drift, EvalItem, Predictions, Windows
 from curlora.suite.checks import Reply
 from curlora.tasks.base import Task
@@ -118,17 +120,18 @@ class Evaluator:
 
 def score_windows(model: Backbone, text: WindowedText, advance: Advance = ignore) -> Windows:
     """Return each window's log-likelihood, whole and by position, from which perplexity follows."""
-    totals, sums, counts = [], [], []
+
+    def score(window: Window) -> tuple[float, np.ndarray, np.ndarray]:
+        log_probs = model.log_probs([window.tokens], [window.scored]).cpu().double()
+        if not -(total := log_probs.sum().item()) / window.scored < _LARGEST_LOSS:
+            raise DivergedError("the perplexity is not finite")
+        spans = np.digitize(np.arange(len(window.tokens))[-window.scored :], POSITION_ENDS)
+        count = partial(np.bincount, spans, minlength=len(POSITION_ENDS) + 1)
+        return total, count(log_probs.numpy()), count()
+
     with model.eval_mode():
-        for window in text:
-            log_probs = model.log_probs([window.tokens], [window.scored]).cpu().double()
-            totals.append(log_probs.sum().item())
-            if not -totals[-1] / window.scored < _LARGEST_LOSS:
-                raise DivergedError("the perplexity is not finite")
-            spans = np.digitize(np.arange(len(window.tokens))[-window.scored :], POSITION_ENDS)
-            sums.append(np.bincount(spans, log_probs.numpy(), len(POSITION_ENDS) + 1))
-            counts.append(np.bincount(spans, minlength=len(POSITION_ENDS) + 1))
-            advance(window.scored)
+        found = runtime().share(score, text, advance, size=lambda window: window.scored)
+    totals, sums, counts = zip(*found, strict=True)
     if isinstance(text, MaskedText):  # each token has the whole window as its context
         return Windows(np.array(totals), np.sum(counts, 1))
     return Windows(np.array(totals), np.sum(counts, 1), np.array(sums), np.array(counts))

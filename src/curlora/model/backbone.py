@@ -144,6 +144,10 @@ class Dropout:
             and (_PROBABILITY.search(name) or (name == "p" and isinstance(holder, nn.Dropout)))
         ]
 
+    def __bool__(self) -> bool:
+        """Whether the network had any dropout when this was made."""
+        return bool(self._places)
+
     @contextmanager
     def off(self) -> Iterator[None]:
         for holder, name, _ in self._places:

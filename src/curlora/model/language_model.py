@@ -9,10 +9,9 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from curlora.model.backbone import Backbone
-from curlora.model.packing import pack
-
-_LOGITS_AT_ONCE = 1 << 23
+from curlora.model.backbone import Backbone, Dropout
+from curlora.model.log_probs import LOGITS_AT_ONCE, FrozenLogProbs, log_probs_by_slices
+from curlora.model.packing import GROUPING_DEVICES, pack
 
 
 class LanguageModel(Backbone):
@@ -64,17 +63,29 @@ class LanguageModel(Backbone):
         if self._graph_forward and (states := self._graph_forward(sequences, last)) is not None:
             return states
         if self.packs:
-            shares = self._always_shares or not self._is_training
-            arguments, wanted = pack(sequences, last, self.device, shares)
-            states = self.states(arguments)[0]
-            return states[wanted.to(states.device)]
+            return self._packed(sequences, last)
         states = self.states(self.padded(sequences, max(map(len, sequences)), "right"))
         ends = zip(states, map(len, sequences), last, strict=True)
         return torch.cat([row[end - count : end] for row, end, count in ends])
 
     def hidden_at_padded_end(self, sequences: Sequence[list[int]], width: int, side: str) -> Tensor:
         """Pad to `width`, and return the (rows, width) states at the last position, pad or not."""
+        if self.packs and side == "right" and self.device.type in GROUPING_DEVICES:
+            return self._packed(sequences, [1] * len(sequences), (self.pad_token, width))
         return self.states(self.padded(sequences, width, side))[:, -1]
+
+    def _packed(
+        self,
+        sequences: Sequence[list[int]],
+        last: Sequence[int],
+        padding: tuple[int, int] | None = None,
+    ) -> Tensor:
+        shares = self._always_shares or not self._is_training
+        # On a GPU, sharing would cost training its variable-length attention.
+        shares = shares or (self.device.type in GROUPING_DEVICES and not Dropout(self.network))
+        arguments, wanted = pack(sequences, last, self.device, shares, padding)
+        states = self.states(arguments)[0]
+        return states.index_select(0, wanted.to(states.device))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return next-token logits, with any capping or scaling that the model applies.
@@ -117,10 +128,13 @@ class LanguageModel(Backbone):
         ends = [t for tokens, n in zip(sequences, last, strict=True) for t in tokens[-n:]]
         targets, layer = torch.tensor(ends, device=hidden.device), self._output_layer
         is_dense = type(layer) is nn.Linear and layer.weight.device == hidden.device
-        if is_dense and self._has_plain_logits and not torch.is_grad_enabled():
-            return _log_probs_by_slices(cast(nn.Linear, layer), hidden, targets)
-        size = max(32, _LOGITS_AT_ONCE // self.vocabulary)
+        is_plain = is_dense and self._has_plain_logits
+        if is_plain and not torch.is_grad_enabled():
+            return log_probs_by_slices(cast(nn.Linear, layer), hidden, targets)
+        size = max(32, LOGITS_AT_ONCE // self.vocabulary)
         chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
+        if is_plain and not any(weight.requires_grad for weight in layer.parameters()):
+            return torch.cat([FrozenLogProbs.apply(*chunk, layer) for chunk in chunks])  # type: ignore[no-untyped-call]
         if len(chunks) > 1 and torch.is_grad_enabled():
             return torch.cat([checkpoint(self._log_probs, *c, use_reentrant=False) for c in chunks])
         return torch.cat([self._log_probs(*chunk) for chunk in chunks])
@@ -171,18 +185,3 @@ class LanguageModel(Backbone):
         loud = loud.to(self.network.dtype)
         own, plain = self._own_logits(loud), self._output_layer(loud)
         return torch.equal(own.float().cpu(), plain.float().cpu())
-
-
-def _log_probs_by_slices(layer: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
-    """Compute log-probabilities a slice of the vocabulary at a time, reading the weight once."""
-    # Small enough to stay in the cache, and a power of two: a CPU multiplies aligned rows faster.
-    size = max(1, _LOGITS_AT_ONCE // 4 >> (len(hidden) - 1).bit_length())
-    totals, chosen = [], hidden.new_zeros(len(hidden), dtype=torch.float32)
-    for start in range(0, layer.out_features, size):
-        bias = None if layer.bias is None else layer.bias[start : start + size]
-        logits = linear(hidden, layer.weight[start : start + size], bias).float()
-        columns = (targets - start).clamp(0, logits.shape[1] - 1)
-        picked = logits.gather(1, columns[:, None])[:, 0]
-        chosen = torch.where(columns + start == targets, picked, chosen)
-        totals.append(logits.logsumexp(1))
-    return chosen - torch.stack(totals).logsumexp(0)

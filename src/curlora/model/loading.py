@@ -1,9 +1,6 @@
 """Make a `Backbone`: load one and speed it up, or borrow one that a user has in memory."""
 
-import ctypes
 import logging
-import math
-import platform
 import random
 import sys
 import warnings
@@ -17,8 +14,6 @@ import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
-from torch import Tensor, nn
-from torch.nn.functional import gelu
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -29,47 +24,23 @@ from transformers import (
     BitsAndBytesConfig,
     PreTrainedModel,
 )
-from transformers.activations import NewGELUActivation
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
 from curlora.adapter.sampling import prevent_repacking
+from curlora.config.schema import MIXED
 from curlora.data.model_files import ModelFiles, position_limit, unsupported_error
 from curlora.errors import InputError
+from curlora.model.attention import PACKED_FAMILIES, enable_packing, use_packed_attention
 from curlora.model.backbone import Backbone
 from curlora.model.encoder import Encoder, head_modules
+from curlora.model.gelu import fuse_activations
+from curlora.model.hardware import fit_threads_to_quota, keep_freed_memory
 from curlora.model.language_model import LanguageModel
-from curlora.model.packing import enable_packing, use_packed_attention
+from curlora.model.mixed_precision import use_bfloat16_products
 from curlora.model.tensors import seeded
-
-# GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (_LINEAR + _CUBIC x^2).
-_LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = 0.044715 * _LINEAR
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # `mallopt` parameters, from glibc's malloc.h
-
-
-def choose_device(name: str) -> torch.device:
-    """Turn `--device` into a device that works here. `auto` is CUDA if there is one."""
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.ones(1, device=name).add(1).to("cpu").to(name).device
-    except Exception as error:  # each backend has its own way to say that it is absent
-        reason = str(error).partition("\n")[0].partition(". ")[0]
-        raise InputError(f"--device {name}: cannot be used ({reason}). Try `auto`.") from None
-
-
-def choose_dtype(name: str, device: torch.device) -> str:
-    """Resolve `auto` to bfloat16 on a GPU that supports it, and to float32 elsewhere.
-
-    The checkpoint's own dtype is not used: bfloat16 can be a hundred times slower on a CPU.
-    """
-    if name != "auto":
-        return name
-    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bfloat16" if is_native else "float32"
 
 
 def load_model(
@@ -80,11 +51,20 @@ def load_model(
     Args:
         files: Where the model is, and its settings.
         device: Where to put it, unless the settings have a `device_map`.
-        dtype: The name of a torch dtype.
+        dtype: The name of a torch dtype, or `bfloat16-mixed`.
         tokenizer: A tokenizer to use in place of the model's own.
     """
+    is_mixed, dtype = dtype == MIXED, "float32" if dtype == MIXED else dtype
+    if is_mixed and not (files.encoder or files.config.get("model_type") in PACKED_FAMILIES):
+        raise InputError(
+            f"`model.dtype: {MIXED}` is not proven for {files.config.get('model_type')} models. "
+            "Use `float32`."
+        )
     network = load_network(files, device, dtype)
+    if is_mixed:
+        use_bfloat16_products(network)
     if device.type == "cpu":
+        fit_threads_to_quota()
         keep_freed_memory()
     prevent_repacking(network)
     fuse_activations(network)
@@ -342,55 +322,3 @@ def quiet_libraries() -> Iterator[None]:
         settings.set_tqdm_hook(hook)
         for logger, level in levels.items():
             logger.setLevel(level)
-
-
-def fuse_activations(network: nn.Module) -> None:
-    """Replace GPT-2's GELU, which takes eight operations, with an equivalent that takes fewer.
-
-    Args:
-        network: Changed in place. It may be on any device.
-    """
-    for parent in list(network.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, NewGELUActivation):
-                setattr(parent, name, _TanhGelu())
-
-
-def keep_freed_memory() -> None:
-    """Make glibc keep up to 1 GB of freed memory for reuse. This affects the whole process."""
-    # By default it returns large blocks to the kernel, which zeroes them again page by page.
-    # That costs about a tenth of a training step on a CPU.
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    # Older versions of glibc refuse a threshold above 32 MB.
-    if any(libc.mallopt(_M_MMAP_THRESHOLD, megabytes << 20) for megabytes in (128, 32)):
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-
-
-class _TanhGelu(nn.Module):
-    """The tanh approximation of GELU, computed in the fastest way for the device and dtype."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not (x.is_cpu and x.dtype == torch.float32):
-            return gelu(x, approximate="tanh")
-        output: Tensor = _SigmoidGelu.apply(x)  # type: ignore[no-untyped-call]
-        return output
-
-
-class _SigmoidGelu(torch.autograd.Function):
-    """GELU as x sigmoid(2u). It takes more passes, but on a CPU sigmoid is far faster than tanh."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor) -> Tensor:
-        linear = x.new_tensor(_LINEAR)
-        gate = torch.addcmul(linear, x, x, value=_CUBIC).mul_(x).sigmoid_()
-        if context.needs_input_grad[0]:
-            derivative = torch.addcmul(linear, x, x, value=3 * _CUBIC).mul_(x)
-            torch.ops.aten.sigmoid_backward.grad_input(derivative, gate, grad_input=derivative)
-            context.save_for_backward(derivative.add_(gate))
-        return gate.mul_(x)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Any:
-        return gradients[0] * context.saved_tensors[0]

@@ -68,3 +68,10 @@ def retry_on_oom(work: Callable[[Sequence[_Row]], _Result], rows: Sequence[_Row]
             raise
     middle = len(rows) // 2
     return retry_on_oom(work, rows[:middle]) + retry_on_oom(work, rows[middle:])
+
+
+def each_row(
+    work: Callable[[Sequence[_Row]], Sequence[_Result]], rows: Sequence[_Row]
+) -> list[_Result]:
+    """Like `retry_on_oom`, for work that gives one result for each row. They come as one list."""
+    return [result for part in retry_on_oom(work, rows) for result in part]

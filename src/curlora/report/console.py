@@ -16,6 +16,7 @@ from rich.text import Text
 
 from curlora.progress import Advance, Progress, duration
 from curlora.report.escaping import escape_formula, printable, spelled_out
+from curlora.runtime import runtime
 
 _PIPED_WIDTH = 120
 _SECONDS_BETWEEN_LINES = 20
@@ -28,6 +29,8 @@ def stdout() -> Console:
 
 def terminal_progress() -> Progress:
     """Return a progress display on stderr: bars in a terminal, and plain lines in a log."""
+    if runtime().rank:  # the first of several processes speaks for all
+        return Progress()
     console = _console_for(sys.stderr)
     return BarProgress(console) if console.is_interactive else LineProgress(console)
 

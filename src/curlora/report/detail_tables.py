@@ -83,10 +83,12 @@ def cost_table(report: Report) -> Table:
         if not runs:
             continue
         trainable = runs[0].trainable_parameters
+        processes = max(run.cost.processes for run in runs)
+        shared = f"on {processes} processes" if processes > 1 else ""
         cells = [
             MISSING if trainable is None else Cell(f"{trainable:,}"),
             Cell(f"{max(run.cost.adapter_parameters or 0 for run in runs):,}"),
-            Cell(duration(fmean(run.cost.train_seconds for run in runs))),
+            Cell(duration(fmean(run.cost.train_seconds for run in runs)), shared),
             Cell(f"{fmean(run.cost.train_tokens for run in runs):,.0f}"),
         ]
         rows.append([Cell(method.name, "" if method.done else "so far"), *cells])

@@ -9,6 +9,7 @@ from curlora.errors import InputError, StorageError
 from curlora.evaluation.drift import Reference
 from curlora.model.language_model import LanguageModel
 from curlora.runner.snapshots import Snapshot
+from curlora.runtime import in_first_process, runtime
 from curlora.store.files import read_table, write_atomically
 
 
@@ -34,12 +35,13 @@ class EvaluationCache(dict[str, Path]):
 
     def reference(self, key: str, base: LanguageModel) -> Reference | None:
         with suppress(InputError):
-            kept = Snapshot.read(self._folder / f"{key}.safetensors")
+            kept = runtime().once(lambda: Snapshot.read(self._folder / f"{key}.safetensors"))
             return Reference.of(
                 base, kept.notes["sequences"], kept.notes["last"], kept.tensors["hidden"]
             )
         return None
 
+    @in_first_process
     def keep(self, key: str, reference: Reference) -> None:
         notes = {"sequences": reference.sequences, "last": reference.last}
         with suppress(StorageError):

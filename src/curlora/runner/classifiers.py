@@ -29,7 +29,8 @@ from curlora.data.sources import require_path
 from curlora.data.tables import format_names, label_key
 from curlora.data.tasks import load_task
 from curlora.errors import InputError
-from curlora.model.loading import choose_device, load_tokenizer, loading, quiet_libraries
+from curlora.model.hardware import choose_device
+from curlora.model.loading import load_tokenizer, loading, quiet_libraries
 from curlora.progress import Advance, Progress
 from curlora.runner.external import distinct_titles
 from curlora.store.types import DiffInfo, Manifest, Predictions, Records, SplitInfo, TaskInfo

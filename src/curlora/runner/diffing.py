@@ -15,7 +15,8 @@ from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
 from curlora.evaluation.evaluator import Evaluator
 from curlora.hashing import digest
-from curlora.model.loading import choose_device, choose_dtype, quiet_libraries
+from curlora.model.hardware import choose_device, choose_dtype
+from curlora.model.loading import quiet_libraries
 from curlora.model.tensors import DivergedError, is_out_of_memory
 from curlora.runner.cache import EvaluationCache
 from curlora.runner.execution import Executor
@@ -24,6 +25,7 @@ from curlora.runner.in_memory import InMemory
 from curlora.runner.resources import RunResources
 from curlora.runner.session import Session
 from curlora.runner.snapshots import Snapshot
+from curlora.runtime import in_first_process
 from curlora.store.identity import ModelIdentity
 from curlora.store.types import DiffInfo, Manifest
 from curlora.store.writer import RunWriter
@@ -115,6 +117,7 @@ class DiffSession(Session):
             ]
             yield replace(found, findings=findings)
 
+    @in_first_process
     def _cache_stored_work(self, resources: RunResources) -> None:
         """Keep what the folder holds, since a checkpoint may now have another place."""
         if not (manifest := self.folder.manifest()):
@@ -155,9 +158,8 @@ class DiffSession(Session):
             item for item in first.plan.items if item.kind == "drift" and item.name in missing
         ):
             with weights.load(0, None) as base:
-                if first.holds(item) and (
-                    reference := cache.reference(item.key, base.language_model)
-                ):
+                is_stored = not writer.missing(0, [item])
+                if is_stored and (reference := cache.reference(item.key, base.language_model)):
                     evaluator.references[item.name] = reference
                 else:
                     writer.write(0, item, evaluator.run(base, item))

@@ -4,15 +4,18 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from curlora.config import Run
 from curlora.config.schema import ExperimentFile
-from curlora.errors import InputError, StorageError
+from curlora.errors import InputError, LostProcessError, StorageError
+from curlora.model.hardware import choose_device, refuse_slow_dtype
 from curlora.model.tensors import DivergedError, is_out_of_memory
 from curlora.progress import Progress, duration
 from curlora.runner.protocol import run_protocol
 from curlora.runner.resources import RunResources
 from curlora.runner.trained import Trained
+from curlora.runtime import runtime
 from curlora.store.files import write_atomically
 from curlora.store.folder import RunFolder
 from curlora.store.types import RunInfo
@@ -37,7 +40,8 @@ class Executor:
         self.device = device
 
     def dtype(self, wanted: str) -> str:
-        """Resolve the `dtype` setting, if the machines that train must decide it."""
+        """Check the `dtype` setting, and resolve it if the machines that train must decide it."""
+        refuse_slow_dtype(wanted, choose_device(self.device))
         return wanted
 
     def environment(self) -> dict[str, str]:
@@ -68,10 +72,13 @@ def advance_run(pending: PendingRuns, run: Run, info: RunInfo) -> Iterator[int]:
     """Run the protocol for one run, yielding after each stage, and record how it ended."""
     resources, folder, settings = pending.resources, pending.folder, pending.settings
     progress = pending.progress
-    error_file = folder.run_path(info.id) / "error.txt"
-    error_file.unlink(missing_ok=True)
+    error_file, once = folder.run_path(info.id) / "error.txt", runtime().once
+    once(partial(error_file.unlink, missing_ok=True))
     try:
-        with progress.run(info.id, {"seed": info.seed, **info.settings}):
+        with (
+            runtime().failing_together(),
+            progress.run(info.id, {"seed": info.seed, **info.settings}),
+        ):
             evaluator = resources.evaluator(run.method, progress)
             writer = RunWriter(
                 folder,
@@ -88,14 +95,14 @@ def advance_run(pending: PendingRuns, run: Run, info: RunInfo) -> Iterator[int]:
         info.status = "done"
     except DivergedError as error:
         info.status, info.problem = "diverged", str(error)
-    except StorageError:
+    except (StorageError, LostProcessError):
         raise
     except Exception as error:
         info.status, info.problem = "failed", _reason(error, settings.store_text)
         frames = traceback.format_tb(error.__traceback__)
         words = traceback.format_exception_only(error) if settings.store_text else []
-        write_atomically(error_file, "".join([*frames, *words]))
-    folder.write_run_info(info)
+        once(partial(write_atomically, error_file, "".join([*frames, *words])))
+    once(partial(folder.write_run_info, info))
 
 
 def status_line(info: RunInfo, number: int, runs: int, seconds: float) -> str:

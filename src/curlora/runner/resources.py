@@ -23,9 +23,10 @@ from curlora.methods.strategies import build_strategy
 from curlora.methods.strategies.base import Combined
 from curlora.model.backbone import Backbone
 from curlora.model.encoder import Encoder
+from curlora.model.hardware import choose_device, choose_dtype
 from curlora.model.head import Head
 from curlora.model.learner import Adapter, Learner
-from curlora.model.loading import choose_device, choose_dtype, load_model
+from curlora.model.loading import load_model
 from curlora.model.tensors import copied
 from curlora.progress import Progress
 from curlora.runner.keys import Keys

@@ -1,51 +1,40 @@
 """Take an experiment from its checked inputs to a folder with its manifest and its runs."""
 
-import os
-import platform
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
-from pathlib import Path
-
-import torch
 
 from curlora.analysis.wording import make_finding
 from curlora.config import Experiment, Run
-from curlora.config.saving import as_yaml, task_settings, training_rows_key
+from curlora.config.saving import as_yaml
+from curlora.config.schema import MIXED
 from curlora.data.checkpoints import falling_steps
-from curlora.data.examples import AbsentSplit, Example, Split, TaskData
+from curlora.data.examples import AbsentSplit
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
 from curlora.evaluation.evaluator import Evaluator
-from curlora.hashing import digest
+from curlora.model.hardware import has_fast_bfloat16
 from curlora.model.loading import quiet_libraries
 from curlora.model.tensors import DivergedError
 from curlora.progress import Progress
 from curlora.runner.execution import Executor, PendingRuns
 from curlora.runner.external import External, find_checkpoints
+from curlora.runner.manifest import build_manifest, environment, write_inputs
 from curlora.runner.old_scores import rescore_stored_answers
 from curlora.runner.protocol import plan_run, run_protocol
 from curlora.runner.resources import RunResources
-from curlora.store.files import locked, write_atomically, write_columns
+from curlora.runtime import in_first_process, runtime
+from curlora.store.files import locked, write_atomically
 from curlora.store.folder import RunFolder
 from curlora.store.reconcile import reconcile_folder
 from curlora.store.types import (
-    SCORING_VERSION,
     Finding,
     Manifest,
-    ModelInfo,
     RunInfo,
-    SplitInfo,
-    TaskInfo,
-    TextInfo,
 )
 from curlora.store.writer import RunWriter
-from curlora.tasks.metrics import metric_name
-
-_PACKAGES = ("curlora-continual-eval", "torch", "transformers", "peft", "tokenizers")
 
 
 @dataclass(frozen=True)
@@ -74,6 +63,7 @@ class Session:
             runs = [(run, plan_run(run, resources)) for run in self.experiment.runs]
             plans = [info for _, info in runs]
             self._refuse_absent_rows(plans)
+            self._suggest_mixed_precision(resources)
             starts = filter(None, map(resources.starting_point, self.experiment.methods))
             self._add_findings(finding for start in starts for finding in start.findings)
             with self._open_folder(resources, executor, plans, overwrite):
@@ -119,7 +109,7 @@ class Session:
                 plan.status = "done"
             except DivergedError as error:
                 plan.status, plan.problem = "diverged", str(error)
-            self.folder.write_run_info(plan)
+            runtime().once(partial(self.folder.write_run_info, plan))
             yield
 
     def _measure(self, weights: External, evaluator: Evaluator, writer: RunWriter) -> None:
@@ -141,8 +131,15 @@ class Session:
         files = replace(self.files, settings=settings)
         resources = RunResources(files, self.inputs, executor.device, template)
         precision = " and ".join(filter(None, [resources.dtype, settings.quantize]))
-        where = (_environment(resources) | executor.environment())["device"]
-        self.progress.say(f"Loading {settings.name} on {where}, in {precision}")
+        where = (environment(resources) | executor.environment())["device"]
+        count = runtime().world_size
+        copies = f", in each of {count} processes" if count > 1 else ""
+        self.progress.say(f"Loading {settings.name} on {where}, in {precision}{copies}")
+        if copies and any(t.dropout for m in self.experiment.methods for t in m.training.values()):
+            self.progress.say(
+                "Each process draws its own dropout, so the numbers will differ from one "
+                "process's as those of another seed would."
+            )
         for notice in resources.validate(self.experiment.methods):
             self.progress.say(notice)
         if not (resources.model.packs or files.encoder):
@@ -152,28 +149,59 @@ class Session:
             )
         return resources
 
+    def _suggest_mixed_precision(self, resources: RunResources) -> None:
+        settings, model = self.files.settings, resources.model
+        is_open = settings.dtype == "auto" and not settings.quantize
+        could = model.device.type == "cpu" and (model.packs or self.files.encoder)
+        if is_open and could and has_fast_bfloat16() and not self.folder.manifest_file.exists():
+            self.progress.say(
+                f"This CPU has bfloat16 instructions, so `--set model.dtype={MIXED}` should train "
+                "faster, with slightly more rounding."
+            )
+
     @contextmanager
     def _open_folder(
         self, resources: RunResources, executor: Executor, plans: list[RunInfo], overwrite: bool
     ) -> Iterator[None]:
         """Lock the folder, and fit the plans into it."""
+        keys = [[stage.model_dump() for stage in (plan.initial, *plan.stages)] for plan in plans]
+        if any(theirs != keys for theirs in runtime().gather(lambda: keys)):
+            raise InputError(
+                "The processes have different data, models or settings. Give every machine the "
+                "same files and the same command."
+            )
+        with ExitStack() as lock:
+            fitted = self._fit_plans(lock, resources, executor, plans, overwrite)
+            for plan, agreed in zip(plans, fitted, strict=True):
+                vars(plan).update(vars(agreed))  # the first process changed only its own
+            yield
+
+    @in_first_process
+    def _fit_plans(
+        self,
+        lock: ExitStack,
+        resources: RunResources,
+        executor: Executor,
+        plans: list[RunInfo],
+        overwrite: bool,
+    ) -> list[RunInfo]:
         folder, replan = self.folder, partial(self._replan, resources)
         rescore = partial(rescore_stored_answers, self.inputs)
         manifest = self._manifest(resources)
         manifest.environment |= executor.environment()
-        with locked(folder.path):
-            # What a diff replaces is in the cache, so nothing is lost that the user need hear of.
-            told = Progress() if manifest.diff else self.progress
-            reconcile_folder(folder, manifest, plans, replan, rescore, overwrite, told)
-            if not manifest.diff:
-                text = as_yaml(self.experiment, folder.path, resources.files.commit)
-                write_atomically(folder.path / "experiment.yaml", text)
-            write_inputs(self.experiment, resources, folder)
-            for info in folder.run_infos(manifest):
-                initial = folder.stages(info)[0]
-                for item in filter(initial.holds, info.initial.items):
-                    resources.evaluations[item.key] = initial.evaluation_file(item)
-            yield
+        lock.enter_context(locked(folder.path))
+        # What a diff replaces is in the cache, so nothing is lost that the user need hear of.
+        told = Progress() if manifest.diff else self.progress
+        reconcile_folder(folder, manifest, plans, replan, rescore, overwrite, told)
+        if not manifest.diff:
+            text = as_yaml(self.experiment, folder.path, resources.files.commit)
+            write_atomically(folder.path / "experiment.yaml", text)
+        write_inputs(self.experiment, resources, folder)
+        for info in folder.run_infos(manifest):
+            initial = folder.stages(info)[0]
+            for item in filter(initial.holds, info.initial.items):
+                resources.evaluations[item.key] = initial.evaluation_file(item)
+        return plans
 
     def _replan(self, resources: RunResources, stored: RunInfo) -> RunInfo | None:
         """Plan a stored run of a method, since its seeds are pooled and must share its settings."""
@@ -186,6 +214,7 @@ class Session:
                     return plan_run(run, resources)
         return None
 
+    @in_first_process
     def _refuse_absent_rows(self, plans: list[RunInfo]) -> None:
         """Raise if a stage has yet to train on a task whose training file is gone."""
         tasks = self.inputs.tasks
@@ -211,95 +240,3 @@ class Session:
                             f"{name}: its training file is gone, and {info.title} has yet to train "
                             "on it as asked. Put the file back, or leave that run out."
                         )
-
-
-def build_manifest(
-    experiment: Experiment, resources: RunResources, folder: RunFolder, findings: list[Finding]
-) -> Manifest:
-    texts = [
-        TextInfo(
-            name=name,
-            digest=text.digest,
-            window=cut.window,
-            stride=cut.stride,
-            scored_tokens=cut.scored_tokens,
-        )
-        for name, text in resources.inputs.texts.items()
-        for cut in [resources.tokenizer.windows(text)]
-    ]
-    return Manifest(
-        name=experiment.document.name,
-        note=experiment.file.note,
-        published=experiment.file.published,
-        select=experiment.file.select,
-        store_text=experiment.file.store_text,
-        shard=experiment.shard and "{}/{}".format(*experiment.shard),
-        model=_model_info(resources, folder.path),
-        tasks=[_task_info(data, experiment, resources) for data in resources.inputs.tasks.values()],
-        texts=texts,
-        findings=findings,
-        environment=_environment(resources),
-    )
-
-
-def write_inputs(experiment: Experiment, resources: RunResources, folder: RunFolder) -> None:
-    """Write the evaluation rows, unless `store_text` is false."""
-    kept = set()
-    for name, data in resources.inputs.tasks.items() if experiment.file.store_text else ():
-        for role, split in (("eval", data.eval), ("dev", data.dev)):
-            if split:
-                keys = [field.name for field in fields(Example) if field.name != "where"]
-                columns = {key: [getattr(row, key) for row in split.examples] for key in keys}
-                write_columns(folder.inputs_file(name, role), columns, split.digest)
-                kept.add(folder.inputs_file(name, role))
-    for role in ("eval", "dev"):
-        for file in set(folder.inputs_file("any", role).parent.glob("*.parquet")) - kept:
-            file.unlink()
-
-
-def _task_info(data: TaskData, experiment: Experiment, resources: RunResources) -> TaskInfo:
-    def split_info(split: Split) -> SplitInfo:
-        return SplitInfo(rows=len(split), classes=split.counts, digest=split.digest)
-
-    task = data.task
-    scoring = digest(
-        data.eval.digest, data.dev and data.dev.digest, resources.keys.scoring[task.name]
-    )
-    return TaskInfo(
-        name=data.name,
-        format=task.format,
-        metric=metric_name(task),
-        head=task.head_name if task.spec.has_head else None,
-        classes=data.classes,
-        train=None if task.watch else split_info(data.train),
-        dev=split_info(data.dev) if data.dev else None,
-        eval=split_info(data.eval),
-        settings=task_settings(task),
-        scoring_key=resources.keys.current(data.name, scoring),
-        scoring_version=SCORING_VERSION,
-        train_key=training_rows_key(task, experiment.file.data_seed, experiment.file.dev),
-    )
-
-
-def _model_info(resources: RunResources, folder: Path) -> ModelInfo:
-    files = resources.files
-    return ModelInfo(
-        name=files.settings.name,
-        revision=resources.identity.revision,
-        dtype=resources.dtype,
-        folder=files.folder and os.path.relpath(files.folder, folder),
-        settings=files.settings.model_dump(exclude_defaults=True, exclude={"name"}),
-    )
-
-
-def _environment(resources: RunResources) -> dict[str, str]:
-    is_cuda = resources.device.type == "cuda"
-    return {
-        **{package: version(package) for package in _PACKAGES},
-        "python": platform.python_version(),
-        "platform": f"{platform.system()} {platform.machine()}",
-        "device": torch.cuda.get_device_name(resources.device)
-        if is_cuda
-        else resources.device.type,
-        "threads": str(torch.get_num_threads()),
-    }

@@ -4,13 +4,13 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 
 from curlora.config import Run
-from curlora.errors import InputError
+from curlora.errors import InputError, LostProcessError
 from curlora.hashing import stream_seed
 from curlora.methods.strategies.base import Combined
 from curlora.model.learner import Learner
@@ -18,6 +18,7 @@ from curlora.model.tensors import DivergedError, add_prefix, copied, seeded, str
 from curlora.runner.protocol import WeightSource
 from curlora.runner.resources import RunResources
 from curlora.runner.snapshots import Snapshot
+from curlora.runtime import in_first_process, runtime
 from curlora.store import files
 from curlora.store.files import write_json
 from curlora.store.types import BARE, StageInfo
@@ -84,7 +85,7 @@ class Trained(WeightSource):
             learner.title, learner.may_store_text = info.title, writer.store_text
             weights = learner.adapter.parameters().values()
             info.trainable_parameters = sum(weight.numel() for weight in weights)
-            writer.folder.write_run_info(info)
+            runtime().once(partial(writer.folder.write_run_info, info))
             self._strategy.begin(learner)
             self._stage_in_model = 0
             yield learner
@@ -93,14 +94,18 @@ class Trained(WeightSource):
         """Return the learner as a stage left it, reading the weights if they are not in it."""
         learner = self._keep_open("trained", self._begin)
         if self._stage_in_model != stage:
-            if not (file := self._writer.stages[stage].weights_file).exists():
-                raise InputError(
-                    f"{file} is needed and was not kept. Delete {file.parent.parent} to train "
-                    "this run again."
-                )
-            Snapshot.read(file).restore(learner, self._strategy)
+            self._read_weights(stage).restore(learner, self._strategy)
             self._stage_in_model = stage
         return learner
+
+    @in_first_process
+    def _read_weights(self, stage: int) -> Snapshot:
+        if not (file := self._writer.stages[stage].weights_file).exists():
+            raise InputError(
+                f"{file} is needed and was not kept. Delete {file.parent.parent} to train this run "
+                "again."
+            )
+        return Snapshot.read(file)
 
 
 @dataclass
@@ -116,7 +121,7 @@ class StageTraining:
     def __post_init__(self) -> None:
         self.stage, self.progress = self.writer.stages[self.number], self.writer.progress
         self._earlier_steps = self.writer.steps_until(self.number - 1)
-        self._started = time.perf_counter()
+        self._started, self._processes = time.perf_counter(), runtime().world_size
 
     def run(self, trainer_class: type[Trainer], tasks: list[Task], earlier: list[Task]) -> None:
         learner, strategy, device = self.learner, self.strategy, self.learner.model.device
@@ -138,6 +143,7 @@ class StageTraining:
             trainer.load(strip_prefix("trainer", checkpoint.tensors))
             trainer.log, trainer.tokens = checkpoint.notes["log"], checkpoint.notes["tokens"]
             self._started -= checkpoint.notes["seconds"]
+            self._processes = max(self._processes, checkpoint.notes.get("processes", 1))
         try:
             self._take_steps(trainer)
         except DivergedError:
@@ -153,15 +159,29 @@ class StageTraining:
         saved, reported = time.monotonic(), len(trainer.log)
         with self.progress.activity(title, trainer.steps, len(trainer.log)) as advance:
             while len(trainer.log) < trainer.steps:
-                with deferred_interrupts() as interrupts:
+                with deferred_interrupts() as interrupts, self._saving_if_one_is_lost(trainer):
                     trainer.step()
                     advance(1)
-                    if interrupts or time.monotonic() - saved >= self.checkpoint_seconds:
-                        self._write_checkpoint(trainer)
+                    is_due = time.monotonic() - saved >= self.checkpoint_seconds
+                    if runtime().any(is_due or bool(interrupts)):
+                        trainer.check()
+                        runtime().once(partial(self._write_checkpoint, trainer))
                         saved = time.monotonic()
                     reported = self._report_losses(trainer, reported)
         trainer.check()
         self._report_losses(trainer, reported)
+
+    @contextmanager
+    def _saving_if_one_is_lost(self, trainer: Trainer) -> Iterator[None]:
+        """Every process has the last whole step, so any that is left can save it."""
+        try:
+            yield
+        except LostProcessError:
+            if self.stage.path.parent.is_dir():  # on another machine it may not be
+                with suppress(DivergedError):
+                    trainer.check()
+                    self._write_checkpoint(trainer)
+            raise
 
     def _report_losses(self, trainer: Trainer, reported: int) -> int:
         for step, entry in enumerate(trainer.log[reported : trainer.checked], start=reported + 1):
@@ -169,6 +189,7 @@ class StageTraining:
             self.progress.measured(self._earlier_steps + step, values)
         return trainer.checked
 
+    @in_first_process
     def _read_checkpoint(self) -> Snapshot | None:
         if not self.stage.checkpoint_file.exists():
             return None
@@ -183,19 +204,21 @@ class StageTraining:
         return checkpoint if checkpoint.notes["key"] == self.stage.plan.key else None
 
     def _write_checkpoint(self, trainer: Trainer) -> None:
-        trainer.check()
         weights = Snapshot.take(self.learner, self.strategy, self.stage.plan.key)
         Snapshot(
             weights.tensors | copied(add_prefix("trainer", trainer.state())),
             weights.notes
-            | {"log": trainer.log, "tokens": trainer.tokens, "seconds": self._seconds},
+            | {"log": trainer.log, "tokens": trainer.tokens}
+            | {"seconds": self._seconds, "processes": self._processes},
         ).write(self.stage.checkpoint_file)
 
+    @in_first_process
     def _write_steps(self, trainer: Trainer) -> None:
         names = dict.fromkeys(name for entry in trainer.log for name in entry)
         columns = {name: [entry.get(name) for entry in trainer.log] for name in names}
         files.write_columns(self.stage.steps_file, columns, self.stage.plan.key)
 
+    @in_first_process
     def _store(self, trainer: Trainer) -> None:
         info = StageInfo(
             key=self.stage.plan.key,
@@ -203,6 +226,7 @@ class StageTraining:
             train_tokens=trainer.tokens,
             adapter_parameters=self.strategy.stored_parameters(self.learner),
             update_size=self.learner.adapter.update_size(),
+            processes=self._processes,
         )
         self._write_steps(trainer)
         Snapshot.take(self.learner, self.strategy, info.key).write(self.stage.weights_file)

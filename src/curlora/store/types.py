@@ -157,6 +157,7 @@ class StageInfo(BaseModel):
     Args:
         adapter_parameters: How many numbers the adapter stores after this stage, trainable or not.
         update_size: |delta W| / |W| over the adapted layers, in Frobenius norms.
+        processes: The most processes that shared its training.
     """
 
     key: str
@@ -164,6 +165,7 @@ class StageInfo(BaseModel):
     train_tokens: int = 0
     adapter_parameters: int = 0
     update_size: float | None = None
+    processes: int = 1
 
 
 @dataclass

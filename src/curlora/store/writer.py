@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from curlora.progress import Progress
+from curlora.runtime import in_first_process
 from curlora.store import files
 from curlora.store.folder import RunFolder, StageFolder
 from curlora.store.types import (
@@ -43,9 +44,11 @@ class RunWriter:
     def __post_init__(self) -> None:
         self.stages = self.folder.stages(self.info)
 
+    @in_first_process
     def is_trained(self, stage: int) -> bool:
         return self.stages[stage].info() is not None
 
+    @in_first_process
     def missing(self, stage: int, items: Iterable[EvalItem]) -> list[EvalItem]:
         """Return the items that must be measured, after copying those that another run has.
 
@@ -64,6 +67,7 @@ class RunWriter:
                 missing.append(item)
         return missing
 
+    @in_first_process
     def write(self, stage: int, item: EvalItem, result: Predictions | Windows | Drift) -> None:
         """Store one result under the item's key.
 
@@ -82,12 +86,14 @@ class RunWriter:
             files.write_windows(path, result, item.key)
         self.shared[item.key] = path
 
+    @in_first_process
     def finish(self, stage: int) -> None:
         """Report a stage's scores to `progress`, and delete weights that are no longer kept."""
         self.progress.measured(self.steps_until(stage), self.stages[stage].evaluation().summary())
         if self.keep_weights == "last" and stage > 0:
             self.stages[stage - 1].weights_file.unlink(missing_ok=True)
 
+    @in_first_process
     def steps_until(self, stage: int) -> int:
         """Count the training steps up to the end of `stage`."""
         return sum(each.steps_taken() for each in self.stages[1 : stage + 1])

@@ -1,10 +1,11 @@
 """The interface that every task format implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -19,7 +20,11 @@ from curlora.model.backbone import Backbone
 from curlora.model.learner import Learner
 from curlora.model.tensors import require_finite
 from curlora.progress import Advance, ignore
+from curlora.runtime import runtime
 from curlora.store.types import Predictions
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(slots=True, eq=False)
@@ -142,6 +147,19 @@ class Task(ABC):
             split: The examples.
             advance: Called with the number of rows that each batch finished.
         """
+
+    def map_batches(
+        self,
+        work: Callable[[Sequence[_Item]], Iterable[_Result]],
+        items: Sequence[_Item],
+        advance: Advance = ignore,
+    ) -> list[_Result]:
+        """Call `work` on each evaluation batch, in one of the processes, and chain the results."""
+        size, processes = self.training.eval_batch_size, runtime()
+        if self.training.readout == "last_token":  # otherwise, a row's batch decides its padding
+            size = min(size, max(1, -(-len(items) // processes.world_size)))
+        batches = [items[start : start + size] for start in range(0, len(items), size)]
+        return [*chain(*processes.share(lambda batch: list(work(batch)), batches, advance))]
 
     def eval_batches(self, count: int) -> list[slice]:
         size = self.training.eval_batch_size

@@ -14,7 +14,7 @@ from curlora.data.prompts import Prompts
 from curlora.model.backbone import Backbone
 from curlora.model.generation import generate
 from curlora.model.learner import Adapter, Learner
-from curlora.model.tensors import retry_on_oom
+from curlora.model.tensors import each_row
 from curlora.progress import Advance, ignore
 from curlora.store.types import CUT_SHORT, Predictions
 from curlora.suite.checks import CHECKS, VERSION, Reply
@@ -84,10 +84,8 @@ class CheckTask(PromptedTask):
                 end_tokens=ends,
                 stop_strings=task.stops,
             )
-            prompts, written = [row.tokens for row in self.encoded(split)], list[list[int]]()
-            for batch in self.eval_batches(len(prompts)):
-                written += (row for part in retry_on_oom(write, prompts[batch]) for row in part)
-                advance(len(prompts[batch]))
+            prompts = [row.tokens for row in self.encoded(split)]
+            written = self.map_batches(partial(each_row, write), prompts, advance)
             known[key] = list(map(self._read, written))
         return known[key]
 

@@ -1,6 +1,7 @@
 """The `generation` format: the model writes an answer, which a metric compares with the row's."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from curlora.model.backbone import Backbone
 from curlora.model.generation import generate
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
-from curlora.model.tensors import retry_on_oom, seeded
+from curlora.model.tensors import each_row, seeded
 from curlora.progress import Advance, ignore
 from curlora.store.types import CUT_SHORT, Predictions
 from curlora.tasks.base import Row, score_answers
@@ -65,14 +66,16 @@ class GenerationTask(PromptedTask):
         return [Row(reply.tokens, answer=reply.answer) for reply in replies]
 
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
-        task, examples, replies, likelihoods = self.data.task, split.examples, [], []
+        task, examples = self.data.task, split.examples
         rows = self.encoded(split) if examples[0].answers else []
-        for batch in self.eval_batches(len(split)):
-            some = examples[batch]
-            silent = [("", False)] * len(some)
-            replies += self._generate(learner, some) if task.writes_answers else silent
-            likelihoods += self.log_likelihoods(learner, rows[batch]).tolist() if rows else []
-            advance(len(some))
+        replies = [("", False)] * len(examples)
+        if task.writes_answers:
+            replies = self.map_batches(partial(self._generate, learner), examples, advance)
+        likelihoods = self.map_batches(
+            lambda some: self.log_likelihoods(learner, some).tolist(),
+            rows,
+            ignore if task.writes_answers else advance,
+        )
         texts, cut_short = map(list, zip(*replies, strict=True))
         predictions = score_answers(examples, texts)
         if task.writes_answers:
@@ -99,7 +102,7 @@ class GenerationTask(PromptedTask):
 
         # Sampling and penalties would feel the padding and the other rows.
         batches = [[example] for example in examples] if task.decoding else [examples]
-        written = [row for batch in batches for part in retry_on_oom(write, batch) for row in part]
+        written = [row for batch in batches for row in each_row(write, batch)]
         return list(map(self._read_reply, written, examples))
 
     def _read_reply(self, tokens: list[int], example: Example) -> tuple[str, bool]:

@@ -12,7 +12,7 @@ from curlora.data.examples import Example, Split, TaskData
 from curlora.data.texts import start_tokens
 from curlora.model.generation import generate
 from curlora.model.learner import Learner
-from curlora.model.tensors import retry_on_oom
+from curlora.model.tensors import each_row
 from curlora.progress import Advance, ignore
 from curlora.store.types import CUT_SHORT, Predictions
 from curlora.tasks.base import Row, score_answers
@@ -46,22 +46,18 @@ class ChoiceTask(HarnessTask):
     """The likeliest option wins or, if the row has an ending, the one that makes that likeliest."""
 
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
+        def score(examples: Sequence[Example]) -> list[np.ndarray]:
+            rows = [row for example in examples for row in self._options(example)]
+            sums = self.log_likelihoods(learner, rows).split([len(e.choices) for e in examples])
+            return [own.numpy() for own in sums]
+
         answers, normalised, likelihoods = [], [], []
-        for batch in self.eval_batches(len(split)):
-            examples = split.examples[batch]
-            sums = self.log_likelihoods(
-                learner, [row for e in examples for row in self._options(e)]
-            )
-            for example, own in zip(
-                examples, sums.split([len(e.choices) for e in examples]), strict=True
-            ):
-                options, scores = example.choices, own.numpy()
-                answers.append(options[scores.argmax()])
-                normalised.append(
-                    options[(scores / list(map(len, options))).argmax()] == example.label
-                )
-                likelihoods.append(scores[options.index(example.label)])
-            advance(len(examples))
+        found = self.map_batches(score, split.examples, advance)
+        for example, scores in zip(split.examples, found, strict=True):
+            options, lengths = example.choices, list(map(len, example.choices))
+            answers.append(options[scores.argmax()])
+            normalised.append(options[(scores / lengths).argmax()] == example.label)
+            likelihoods.append(scores[options.index(example.label)])
         measures = {"log_likelihood": np.array(likelihoods, dtype=float)}
         if not split.examples[0].texts[-1]:
             measures["acc_norm"] = np.array(normalised, dtype=float)
@@ -80,14 +76,7 @@ class LastWordTask(HarnessTask):
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
         parts = [example.texts[0].rpartition(" ") for example in split.examples]
         rows = [self._row(context, f" {word}") for context, _, word in parts]
-        found: list[tuple[list[int], float]] = []
-        for batch in self.eval_batches(len(rows)):
-            found += (
-                each
-                for part in retry_on_oom(partial(self._top, learner), rows[batch])
-                for each in part
-            )
-            advance(len(rows[batch]))
+        found = self.map_batches(partial(each_row, partial(self._top, learner)), rows, advance)
         right = [
             top == row.tokens[-row.answer :] for (top, _), row in zip(found, rows, strict=True)
         ]
@@ -128,13 +117,8 @@ class GSM8KTask(HarnessTask):
             end_tokens=ends,
             stop_strings=_STOPS,
         )
-        written: list[list[int]] = []
-        for batch in self.eval_batches(len(split)):
-            prompts = [
-                self._tokens(e.texts[0])[new_tokens - limit :] for e in split.examples[batch]
-            ]
-            written += (row for part in retry_on_oom(write, prompts) for row in part)
-            advance(len(prompts))
+        prompts = [self._tokens(e.texts[0])[new_tokens - limit :] for e in split.examples]
+        written = self.map_batches(partial(each_row, write), prompts, advance)
         texts = [re.split("|".join(map(re.escape, _STOPS)), raw.decode(row))[0] for row in written]
         gold = [_plain(example.texts[-1].rpartition("#### ")[2]) for example in split.examples]
 

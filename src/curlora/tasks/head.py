@@ -91,15 +91,16 @@ class HeadTask(Task):
         is_fixed = self._features_are_fixed(learner)
         if is_fixed and rows[-1].base_features is not None:
             return torch.stack([row.base_features for row in rows])  # type: ignore[misc]
-        parts, order = [], list(range(len(rows)))
+        order = list(range(len(rows)))
         if not learner.model.packs and self.training.readout == "last_token":
             order.sort(key=lambda row: len(rows[row].tokens))  # so that little is padding
+
+        def read(some: Sequence[Row]) -> list[Tensor]:
+            last_states = partial(self._last_states, learner, width=widest(some))
+            return [part.cpu() for part in retry_on_oom(last_states, some)]
+
         with learner.model.eval_mode():
-            for batch in self.eval_batches(len(rows)):
-                some = [rows[row] for row in order[batch]]
-                last_states = partial(self._last_states, learner, width=widest(some))
-                parts += [part.cpu() for part in retry_on_oom(last_states, some)]
-                advance(len(some))
+            parts = self.map_batches(read, [rows[row] for row in order], advance)
         features = torch.cat(parts)[torch.tensor(order).argsort()]
         if is_fixed:
             for row, vector in zip(rows, features, strict=True):

@@ -1,6 +1,7 @@
 """The `label_words` format: the answer is the option whose words the model finds most likely."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,18 +36,8 @@ class LabelWordsTask(PromptedTask):
         return rows
 
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
-        scores, gold = [], []
-        for batch in self.eval_batches(len(split)):
-            examples = split.examples[batch]
-            options = map(self.prompts.with_options, examples)
-            rows = [[Row(each.tokens, answer=each.answer) for each in own] for own in options]
-            sums = self.log_likelihoods(learner, [row for own in rows for row in own])
-            by_example = sums.split([len(own) for own in rows])
-            for example, own, likelihoods in zip(examples, rows, by_example, strict=True):
-                scores.append(likelihoods / self._lengths(example, own))
-                names = self._options(example)
-                gold.append(likelihoods[names.index(example.label)] if example.label else np.nan)
-            advance(len(examples))
+        found = self.map_batches(partial(self._score_options, learner), split.examples, advance)
+        scores, gold = [torch.tensor(own) for own, _ in found], [each for _, each in found]
         if self.classes:
             predictions = score_logits(split.examples, torch.stack(scores), self.classes)
         else:
@@ -57,6 +48,19 @@ class LabelWordsTask(PromptedTask):
             predictions.measures["probability"] = np.array([s.softmax(0).max() for s in scores])
         predictions.measures["log_likelihood"] = np.array(gold, dtype=float)
         return predictions
+
+    def _score_options(
+        self, learner: Learner, examples: Sequence[Example]
+    ) -> Iterator[tuple[list[float], float]]:
+        """Yield each example's scores for its options, and the right one's log-likelihood."""
+        options = map(self.prompts.with_options, examples)
+        rows = [[Row(each.tokens, answer=each.answer) for each in own] for own in options]
+        sums = self.log_likelihoods(learner, [row for own in rows for row in own])
+        by_example = sums.split([len(own) for own in rows])
+        for example, own, likelihoods in zip(examples, rows, by_example, strict=True):
+            names = self._options(example)
+            gold = float(likelihoods[names.index(example.label)]) if example.label else np.nan
+            yield (likelihoods / self._lengths(example, own)).tolist(), gold
 
     def _options(self, example: Example) -> Sequence[str]:
         return example.choices or self.classes

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,16 +27,16 @@ class TextTask(TokenTask):
         return [window for example in examples for window in self._windows(example)]
 
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
-        scores = []
-        for batch in self.eval_batches(len(split)):
-            texts = list(map(self._windows, split.examples[batch]))
-            rows = [window for windows in texts for window in windows]
-            parts = (self.log_likelihoods(learner, rows[p]) for p in self.eval_batches(len(rows)))
-            sums = (value for part in parts for value in part.tolist())
-            for windows in texts:
-                scores.append(sum(next(sums) for _ in windows) / sum(w.answer for w in windows))
-            advance(len(texts))
+        scores = self.map_batches(partial(self._score, learner), split.examples, advance)
         return replace(score_answers(split.examples, [""] * len(split)), scores=np.array(scores))
+
+    def _score(self, learner: Learner, examples: Sequence[Example]) -> list[float]:
+        """Return each text's mean log-likelihood of a token."""
+        texts = list(map(self._windows, examples))
+        rows = [window for windows in texts for window in windows]
+        parts = (self.log_likelihoods(learner, rows[p]) for p in self.eval_batches(len(rows)))
+        sums = (value for part in parts for value in part.tolist())
+        return [sum(next(sums) for _ in own) / sum(w.answer for w in own) for own in texts]
 
     def _windows(self, example: Example) -> list[Row]:
         """Cut a text into rows that overlap by one token, so that each token is predicted once."""

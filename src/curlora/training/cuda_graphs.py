@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from curlora.model.attention import supports_varlen
 from curlora.model.language_model import LanguageModel
-from curlora.model.packing import VarlenLayout, supports_varlen
+from curlora.model.packing import VarlenLayout
 from curlora.model.tensors import Tensors
 
 # Above either limit, computation costs more than kernel launches, and filler would only add to it.

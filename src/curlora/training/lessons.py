@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from curlora.data.prompts import Prompts
 from curlora.errors import InputError
 from curlora.model.generation import generate
 from curlora.model.learner import Learner
-from curlora.model.tensors import Tensors, require_finite, retry_on_oom
+from curlora.model.tensors import Tensors, each_row, require_finite
 from curlora.progress import Advance, ignore
 from curlora.suite.choosing import fits
 from curlora.suite.holding_out import LONGEST_ANSWER
@@ -99,7 +98,7 @@ def teach(
             partial(_record, teacher, task, temperature),
         )
         for start in range(0, len(rows), size):
-            lessons += chain(*retry_on_oom(record, rows[start : start + size]))
+            lessons += each_row(record, rows[start : start + size])
         advance(len(some))
     return lessons
 
@@ -179,7 +178,7 @@ def _answered(
     write = partial(generate, model, max_new_tokens=limit, end_tokens=ends, is_sampled=is_sampled)
     prompts = list(map(task.question, examples))
     # Where an answer ended, the choice to end it counts too. A row's last token is never read.
-    answers = ([*row, model.pad_token][:limit] for row in chain(*retry_on_oom(write, prompts)))
+    answers = ([*row, model.pad_token][:limit] for row in each_row(write, prompts))
     return [Row(p + a, answer=len(a)) for p, a in zip(prompts, answers, strict=True)]
 
 

@@ -15,6 +15,7 @@ from curlora.hashing import stream_seed
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError, Tensors, is_out_of_memory, seeded
+from curlora.runtime import runtime
 from curlora.tasks.base import Row, Task, widest
 from curlora.training.cuda_graphs import CudaGraphs
 
@@ -26,7 +27,7 @@ Extra = TypeVar("Extra")
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's rows, or a part of them when they do not fit in memory at once.
+    """One step's rows, or a part of them: for one of several processes, or to fit in memory.
 
     Args:
         task: The task that the rows belong to.
@@ -57,8 +58,9 @@ class Batch:
         return widest(self.whole)
 
     def split(self, parts: int) -> list["Batch"]:
-        parts = min(parts, len(self.whole))
-        return [replace(self, part=part, parts=parts) for part in range(parts)]
+        """Split this part's rows further, into at most `parts` parts that each have some."""
+        total = self.parts * min(parts, len(self.rows))
+        return [replace(self, part=n, parts=total) for n in range(self.part, total, self.parts)]
 
     def mean_over(
         self, extras: Sequence[Extra], losses: Callable[[Sequence[Extra]], Tensor]
@@ -140,7 +142,7 @@ class GradientDescent(Trainer):
         for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
             group.update(lr=rate, eps=training.adam_epsilon, weight_decay=training.weight_decay)
 
-        losses = self._gradient(batch)
+        losses = self._shared_gradient(batch)
         if training.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(self._parameters, training.max_grad_norm)
         self._optimizer.step()
@@ -169,13 +171,31 @@ class GradientDescent(Trainer):
                 del self.log[step:]
                 raise DivergedError(f"the loss is not finite at step {step} of {entry['task']}")
 
+    def _shared_gradient(self, batch: Batch) -> dict[str, Any]:
+        """Have each process take a part of the batch, and sum their gradients and losses."""
+        processes = runtime()
+        if processes.world_size == 1:
+            return self._gradient(batch)  # whose losses stay on the device until they are checked
+        parts = batch.split(processes.world_size)
+
+        def own_losses() -> dict[str, float]:
+            losses = self._gradient(parts[processes.rank]) if processes.rank < len(parts) else {}
+            return {name: float(loss) for name, loss in losses.items()}
+
+        totals: dict[str, float] = defaultdict(float)
+        for losses in processes.gather(own_losses):
+            for name, loss in losses.items():
+                totals[name] += loss
+        processes.sum_gradients(self._parameters)
+        return totals
+
     def _gradient(self, batch: Batch) -> dict[str, Tensor]:
-        """Accumulate the whole batch's gradient, in as many parts as memory demands."""
+        """Accumulate the gradient of a batch's rows, in as many parts as memory demands."""
         while True:
             try:
                 return self._gradient_in_parts(batch)
             except (RuntimeError, MemoryError) as error:
-                can_shrink = self._graphs or self._parts < len(batch.whole)
+                can_shrink = self._graphs or self._parts < len(batch.rows)
                 if not (is_out_of_memory(error) and can_shrink):
                     raise
             self._optimizer.zero_grad()
@@ -187,7 +207,7 @@ class GradientDescent(Trainer):
 
     def _gradient_in_parts(self, batch: Batch) -> dict[str, Tensor]:
         learner, task = self.learner, batch.task
-        seed = stream_seed(learner.seed, task.name, "dropout", batch.step)
+        seed = stream_seed(learner.seed, task.name, "dropout", batch.step) + batch.part
         totals: dict[str, Any] = defaultdict(float)
         with (
             learner.model.training(dropout=task.training.dropout),

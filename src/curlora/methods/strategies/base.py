@@ -62,8 +62,8 @@ class Strategy:
 
         Args:
             learner: The model, in training mode.
-            batch: The step's `rows` and their `hidden` states. If memory runs out, this is called
-                for each part of the batch, and the terms are averaged.
+            batch: The step's `rows` and their `hidden` states. If memory runs out, or several
+                processes share the batch, this is called for each part, and the terms are averaged.
         Returns:
             Scalar tensors, by the names that they are logged under.
         """

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from curlora.config.schema import MIXED
 from curlora.config.strategies import PlugIn
 from curlora.errors import InputError
 from curlora.runner.cluster.worker import Shipment, Watcher, dtype_here, run_here
@@ -40,9 +41,12 @@ class RayExecutor(Executor):
             )
 
     def dtype(self, wanted: str) -> str:
-        if wanted != "auto" or self._worker_device == "cpu":
+        if wanted != MIXED and (wanted != "auto" or self._worker_device == "cpu"):
             return wanted
-        return str(ray.get(self._remote(dtype_here).remote(wanted, self._worker_device)))
+        try:
+            return str(ray.get(self._remote(dtype_here).remote(wanted, self._worker_device)))
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
 
     def environment(self) -> dict[str, str]:
         return {"device": f"{self._worker_device}, through Ray", "threads": str(self._cpus)}

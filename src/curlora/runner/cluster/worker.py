@@ -15,7 +15,8 @@ import torch
 from ray.cloudpickle import CloudPickler
 
 from curlora.data.checkpoints import ADAPTER_WEIGHTS
-from curlora.model.loading import choose_device, choose_dtype, quiet_libraries
+from curlora.model.hardware import choose_device, choose_dtype, refuse_slow_dtype
+from curlora.model.loading import quiet_libraries
 from curlora.progress import Progress
 from curlora.runner.execution import PendingRuns, advance_run
 from curlora.runner.resources import RunResources
@@ -107,7 +108,8 @@ _unpacked: dict[str, tuple[TemporaryDirectory[str], PendingRuns]] = {}
 
 
 def dtype_here(wanted: str, device: str) -> str:
-    return choose_dtype(wanted, choose_device(device))
+    refuse_slow_dtype(wanted, where := choose_device(device))
+    return choose_dtype(wanted, where)
 
 
 def run_here(

@@ -1,0 +1,53 @@
+"""A faster form of GPT-2's activation."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu
+from transformers.activations import NewGELUActivation
+
+# GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (_LINEAR + _CUBIC x^2).
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def fuse_activations(network: nn.Module) -> None:
+    """Replace GPT-2's GELU, which takes eight operations, with an equivalent that takes fewer.
+
+    Args:
+        network: Changed in place. It may be on any device.
+    """
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(parent, name, _TanhGelu())
+
+
+class _TanhGelu(nn.Module):
+    """The tanh approximation of GELU, computed in the fastest way for the device and dtype."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_cpu and x.dtype == torch.float32):
+            return gelu(x, approximate="tanh")
+        output: Tensor = _SigmoidGelu.apply(x)  # type: ignore[no-untyped-call]
+        return output
+
+
+class _SigmoidGelu(torch.autograd.Function):
+    """GELU as x sigmoid(2u). It takes more passes, but on a CPU sigmoid is far faster than tanh."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        linear = x.new_tensor(_LINEAR)
+        gate = torch.addcmul(linear, x, x, value=_CUBIC).mul_(x).sigmoid_()
+        if context.needs_input_grad[0]:
+            derivative = torch.addcmul(linear, x, x, value=3 * _CUBIC).mul_(x)
+            torch.ops.aten.sigmoid_backward.grad_input(derivative, gate, grad_input=derivative)
+            context.save_for_backward(derivative.add_(gate))
+        return gate.mul_(x)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        return gradients[0] * context.saved_tensors[0]

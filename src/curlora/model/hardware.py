@@ -1,0 +1,79 @@
+"""Choose the device and the precision, and set the process up for work on a CPU."""
+
+import ctypes
+import os
+import platform
+
+import joblib
+import torch
+
+from curlora.config.schema import MIXED
+from curlora.errors import InputError
+from curlora.runtime import runtime
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # `mallopt` parameters, from glibc's malloc.h
+
+
+def choose_device(name: str) -> torch.device:
+    """Turn `--device` into a device that works here. `auto` is CUDA if there is one.
+
+    Under torchrun, `auto` gives each of a machine's processes the next of its GPUs.
+    """
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" or runtime().world_size == 1:
+            return torch.device(name)
+        torch.cuda.set_device(runtime().local_rank % torch.cuda.device_count())
+    try:
+        return torch.ones(1, device=name).add(1).to("cpu").to(name).device
+    except Exception as error:  # each backend has its own way to say that it is absent
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise InputError(f"--device {name}: cannot be used ({reason}). Try `auto`.") from None
+
+
+def choose_dtype(name: str, device: torch.device) -> str:
+    """Resolve `auto` to bfloat16 on a GPU that supports it, and to float32 elsewhere.
+
+    The checkpoint's own dtype is not used: bfloat16 can be a hundred times slower on a CPU.
+    """
+    if name != "auto":
+        return name
+    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if is_native else "float32"
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this CPU multiplies bfloat16 matrices with instructions made for that."""
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def refuse_slow_dtype(dtype: str, device: torch.device) -> None:
+    """Raise `InputError` if mixed precision is asked for where it would gain nothing."""
+    if dtype != MIXED:
+        return
+    if device.type != "cpu":
+        raise InputError(f"`model.dtype: {MIXED}` is for CPUs. On a GPU, use `auto`.")
+    if not has_fast_bfloat16():
+        raise InputError(
+            f"`model.dtype: {MIXED}` would be many times slower than float32 on this CPU, which "
+            "has neither AVX512-BF16 nor AMX. Use `float32`, or a machine that has one of them."
+        )
+
+
+def fit_threads_to_quota() -> None:
+    """Use no more threads than a container's CPU quota allows, unless the user chose a number."""
+    if not os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
+        torch.set_num_threads(min(torch.get_num_threads(), joblib.cpu_count()))
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep up to 1 GB of freed memory for reuse. This affects the whole process."""
+    # By default it returns large blocks to the kernel, which zeroes them again page by page.
+    # That costs about a tenth of a training step on a CPU.
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    # Older versions of glibc refuse a threshold above 32 MB.
+    if any(libc.mallopt(_M_MMAP_THRESHOLD, megabytes << 20) for megabytes in (128, 32)):
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

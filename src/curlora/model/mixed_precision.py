@@ -1,0 +1,32 @@
+"""Multiply by a float32 network's frozen weights in bfloat16, and leave all else in float32."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+
+def use_bfloat16_products(network: PreTrainedModel) -> None:
+    """Store the blocks' linear weights in bfloat16. Their inputs and outputs stay float32.
+
+    The output layer is left out. GPT-2's logits lie near -100, where bfloat16 counts in steps of
+    0.5, and their rounding would hide a small drift.
+
+    Args:
+        network: Changed in place.
+    """
+    blocks = (each for each in network.base_model.modules() if isinstance(each, nn.ModuleList))
+    for layer in {layer for each in blocks for layer in each.modules()}:
+        if type(layer) in (nn.Linear, Conv1D):
+            layer.weight.data = layer.weight.data.bfloat16()
+            layer.forward = MethodType(_mixed_forward, layer)
+
+
+def _mixed_forward(layer: Any, x: Tensor) -> Tensor:
+    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+    product = linear(x.to(weight.dtype), weight)
+    return product.to(torch.float32) if layer.bias is None else product + layer.bias.float()

@@ -1,0 +1,126 @@
+"""The `Runtime` under torchrun: processes that talk through torch.distributed."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from curlora.errors import InputError, LostProcessError, StorageError
+from curlora.model.tensors import DivergedError
+from curlora.runtime import ALONE, Runtime
+
+_Result = TypeVar("_Result")
+_EXPECTED_ERRORS = (InputError, StorageError, DivergedError, MemoryError)
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Join torchrun's other processes, and share the work inside the context with them."""
+    if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]:
+        # They send each other pickles, so nothing beyond this machine should reach them.
+        loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform, "")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    # A process that dies is noticed at once. One that downloads a model may take hours.
+    distributed.init_process_group("gloo", timeout=timedelta(days=1))
+    try:
+        processes = Distributed()
+        with processes.as_current(), processes.failing_together():
+            yield
+    finally:
+        distributed.destroy_process_group()
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """An error in a form that can always be pickled."""
+
+    kind: type[Exception]
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception, rank: int) -> "_Failure":
+        if kind := next((kind for kind in _EXPECTED_ERRORS if isinstance(error, kind)), None):
+            return cls(kind, str(error))
+        summary, whole = traceback.format_exception_only(error), traceback.format_exception(error)
+        return cls(RuntimeError, "".join([f"in process {rank}, ", *summary, *whole]))
+
+
+class Distributed(Runtime):
+    """Everything that the processes do together starts with an exchange of outcomes.
+
+    So a process that meets an error can always report it, whatever the others are waiting for.
+    """
+
+    def __init__(self) -> None:
+        self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
+        self.local_rank = int(os.environ["LOCAL_RANK"])
+        self._shared_error: Exception | None = None
+
+    def gather(self, work: Callable[[], _Result]) -> list[_Result]:
+        with self._reporting_errors(), ALONE.as_current():
+            result = work()
+        return self._exchange(result)
+
+    def once(self, work: Callable[[], _Result]) -> _Result:
+        with self._reporting_errors(), ALONE.as_current():
+            result: list[Any] = [None if self.rank else work()]
+        self._exchange(None)
+        with _talking():
+            distributed.broadcast_object_list(result)
+        received: _Result = result[0]
+        return received
+
+    def sum_gradients(self, parameters: Sequence[Any]) -> None:
+        by_rank = self._exchange([weight.grad is not None for weight in parameters])
+        # AdamW skips a weight that has no gradient, so one that no process used must have none.
+        used = [weight for weight, *has in zip(parameters, *by_rank, strict=True) if any(has)]
+        for weight in used:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        with _talking():
+            for pending in [distributed.all_reduce(weight.grad, async_op=True) for weight in used]:
+                pending.wait()
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        with self._reporting_errors():
+            yield
+        self._exchange(None)
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if error is not self._shared_error:
+                with suppress(LostProcessError):
+                    self._exchange(_Failure.of(error, self.rank), own=error)
+            raise
+
+    def _exchange(self, outcome: Any, own: Exception | None = None) -> list[Any]:
+        """Return every process's outcome, or raise the first error among them."""
+        outcomes: list[Any] = [None] * self.world_size
+        with _talking():
+            distributed.all_gather_object(outcomes, outcome)
+        for rank, each in enumerate(outcomes):
+            if isinstance(each, _Failure):
+                self._shared_error = own if own and rank == self.rank else each.kind(each.message)
+                raise self._shared_error
+        return outcomes
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError:
+        raise LostProcessError(
+            "Another of the processes has ended. Run the same command to go on from here, with "
+            "any number of them."
+        ) from None
