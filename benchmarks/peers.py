@@ -2,7 +2,12 @@
 
 import tempfile
 import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import cache
+from multiprocessing import get_context
+from pathlib import Path
 
 import peft
 import torch
@@ -10,11 +15,14 @@ import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from curlora.adapter.config import default_targets
+from curlora.config import load_experiment
 from curlora.config.specs import ADAPTERS
 from curlora.data.examples import Split
+from curlora.data.inputs import load_inputs
+from curlora.data.model_files import find_model
 from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.model.learner import Learner
-from curlora.tasks.head import HeadTask
+from curlora.runner.resources import RunResources
 from curlora.training.trainer import GradientDescent
 
 OPTIONS = {
@@ -38,7 +46,8 @@ def train_ours(model, adapter, data, training, examples):
     """Seconds to train on `examples`, in order, once they are tokenized."""
     training = training.model_copy(update={"epochs": 1, "shuffle": False})
     learner = Learner(model, ADAPTERS[adapter].load()(model, OPTIONS, 0), 0)
-    task = HeadTask(replace(data, train=Split(examples)), training, ModelTokenizer(model.tokenizer))
+    tokenizer = ModelTokenizer(model.tokenizer)
+    task = data.task.spec.load()(replace(data, train=Split(examples)), training, tokenizer)
     task.begin_training(learner)
     trainer = GradientDescent(learner, [task], lambda *_: {})
     started = clock()
@@ -48,6 +57,38 @@ def train_ours(model, adapter, data, training, examples):
     seconds = clock() - started
     learner.adapter.remove()
     return seconds
+
+
+@cache
+def prepared(experiment, data_dir, model, dtype="float32"):
+    """An experiment's model and data on the CPU, and its tasks."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    overrides = {"perplexity": {"source": "wikitext2", "max_tokens": 2048, "window": 1024}}
+    overrides["model.dtype"] = dtype
+    loaded = load_experiment(experiment, model=model, methods=["curlora"], overrides=overrides)
+    resources = RunResources(find_model(loaded.model, Path()), load_inputs(loaded, data_dir), "cpu")
+    return resources, resources.tasks(loaded.methods[0])
+
+
+def time_ours(setting, adapter, name, picked):
+    """Seconds to train on some rows of a task, given the arguments of `prepared`."""
+    # torch was imported here before curlora, so the peers' threads keep OpenMP's own spinning,
+    # which is fastest on free cores. Ours must wait as they do for a user: in another process.
+    return _our_process().submit(_train_picked, setting, adapter, name, picked).result()
+
+
+@cache
+def _our_process():
+    return ProcessPoolExecutor(1, get_context("spawn"))
+
+
+def _train_picked(setting, adapter, name, picked):
+    resources, tasks = prepared(*setting)
+    task = tasks[name]
+    examples = [task.data.train.examples[index] for index in picked]
+    return train_ours(resources.model, adapter, task.data, task.training, examples)
 
 
 def lora_classifier(network, tokenizer):

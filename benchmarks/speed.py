@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import math
-import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -11,12 +10,9 @@ import peers
 import torch
 import transformers
 
-from curlora.config import load_experiment
 from curlora.data.examples import Split
-from curlora.data.inputs import load_inputs
-from curlora.data.model_files import find_model
 from curlora.evaluation.evaluator import score_windows
-from curlora.runner.resources import RunResources
+from curlora.runner.snapshots import Snapshot
 from curlora.tasks.head import HeadTask
 
 
@@ -50,7 +46,8 @@ def useful_flops(model, rows):
     return 2 * (tokens * (2 * (len(blocks) - 1) * block + qkv) + len(rows) * 2 * (block - qkv))
 
 
-def compare_training(resources, tasks, classifier, tokenizer, batches, rounds):
+def compare_training(setting, classifier, tokenizer, batches, rounds):
+    resources, tasks = peers.prepared(*setting)
     systems = ("curlora", "Trainer", "lora", "length-grouped Trainer")
     fastest, tokens = defaultdict(lambda: math.inf), {}
     for turn, task, batch in itertools.product(range(rounds), tasks.values(), range(batches)):
@@ -61,8 +58,7 @@ def compare_training(resources, tasks, classifier, tokenizer, batches, rounds):
             if "Trainer" in name:
                 taken = peers.train_with_trainer(classifier, tokenizer, rows, 32)
             else:
-                examples = [task.data.train.examples[index] for index in picked]
-                taken = peers.train_ours(resources.model, name, task.data, task.training, examples)
+                taken = peers.time_ours(setting, name, task.name, picked)
             # Other load only ever adds time, so the fastest round is the truest.
             fastest[key], tokens[key] = min(fastest[key], taken), count_tokens(rows)
 
@@ -80,11 +76,13 @@ def compare_training(resources, tasks, classifier, tokenizer, batches, rounds):
         print(f"  {ours} against the {peer}: {total[peer] / total[ours]:.2f}x")
     achieved, best = flops / total["curlora"], matrix_product_flops()
     print(f"  useful FLOP/s: {achieved / best:.0%} ({achieved / 1e9:.0f} of {best / 1e9:.0f} G)")
+    ceiling = total["length-grouped Trainer"] / (flops / best)
+    print(f"  if nothing but those products took time: {ceiling:.2f}x the length-grouped Trainer")
 
 
-def compare_scoring(resources, method, tasks, classifier, tokenizer, rounds):
+def compare_scoring(resources, tasks, classifier, tokenizer, rounds):
     seconds = defaultdict(float)
-    with resources.learner(method, 0) as learner:
+    with resources.restored(Snapshot.empty()) as learner:
         for _, task in itertools.product(range(rounds), tasks.values()):
             # An eighth of each evaluation set, so that the tasks weigh as they do in a run.
             split = Split(task.data.eval.examples[::8])
@@ -129,17 +127,8 @@ def main():
     parser.add_argument("--batches", type=int, default=3, help="of each task, in each round")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-
     name, rounds = arguments.model, arguments.rounds
-    overrides = {"perplexity.max_tokens": 2048}
-    experiment = load_experiment("standard", model=name, methods=["curlora"], overrides=overrides)
-    inputs = load_inputs(experiment, arguments.data_dir)
-    resources = RunResources(find_model(experiment.model, Path()), inputs, "cpu")
-    [method] = experiment.methods
-    tasks = resources.tasks(method)
+    resources, tasks = peers.prepared(*(setting := ("standard", arguments.data_dir, name)))
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
@@ -147,8 +136,8 @@ def main():
     network = kind.from_pretrained(name, num_labels=3, dtype=torch.float32)
     classifier = peers.lora_classifier(network, tokenizer)
     print(f"{name}, {torch.get_num_threads()} threads")
-    compare_scoring(resources, method, tasks, classifier, tokenizer, 1)  # first, as a warm-up too
-    compare_training(resources, tasks, classifier, tokenizer, arguments.batches, rounds)
+    compare_scoring(resources, tasks, classifier, tokenizer, 1)  # first, as a warm-up too
+    compare_training(setting, classifier, tokenizer, arguments.batches, rounds)
     network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     compare_perplexity(resources, network, rounds)
 

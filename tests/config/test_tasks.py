@@ -49,6 +49,11 @@ def test_a_tasks_mistake(settings, message):
         load_task({"name": "t", "train": "a.csv", **settings})
 
 
+def test_chats_need_no_format():
+    task = load_task({"name": "help", "train": "chats.jsonl", "messages": "messages"})
+    assert (task.format, task.chat) == ("generation", True)
+
+
 def test_built_in_prompts_are_for_label_words_and_give_way_to_the_users():
     assert (load_task("mrpc").prompt, load_task("mrpc").words) == (None, None)
     watched = load_task({"name": "mrpc", "watch": True})

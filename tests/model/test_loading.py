@@ -40,7 +40,8 @@ def test_the_fused_activation_changes_no_logit(tiny_model):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_the_fused_activation_has_the_same_values_and_slopes():
+def test_the_fused_activation_has_the_same_values_and_slopes(monkeypatch):
+    monkeypatch.setattr("curlora.model.gelu._NUMBERS_AT_ONCE", 300)
     fused = torch.nn.Sequential(NewGELUActivation())
     fuse_activations(fused)
     x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e4, 1e4])]).requires_grad_()

@@ -232,7 +232,7 @@ class TaskConfig(Settings):
     @classmethod
     def _fill_in_what_follows(cls, task: Any) -> Any:
         if isinstance(task, dict) and task.get("messages"):
-            return {"chat": True, **task}
+            return {"format": "generation", "chat": True, **task}
         if isinstance(task, dict) and isinstance(task.get("prompt"), str):
             return {"text": prompt_columns(task["prompt"]), **task}
         return task

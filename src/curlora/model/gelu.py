@@ -1,6 +1,7 @@
 """A faster form of GPT-2's activation."""
 
 import math
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers.activations import NewGELUActivation
 # GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (_LINEAR + _CUBIC x^2).
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
+_NUMBERS_AT_ONCE = 3 << 18  # so that the passes over them stay in the cache
 
 
 def fuse_activations(network: nn.Module) -> None:
@@ -40,13 +42,17 @@ class _SigmoidGelu(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:
-        linear = x.new_tensor(_LINEAR)
-        gate = torch.addcmul(linear, x, x, value=_CUBIC).mul_(x).sigmoid_()
-        if context.needs_input_grad[0]:
-            derivative = torch.addcmul(linear, x, x, value=3 * _CUBIC).mul_(x)
-            torch.ops.aten.sigmoid_backward.grad_input(derivative, gate, grad_input=derivative)
-            context.save_for_backward(derivative.add_(gate))
-        return gate.mul_(x)
+        linear, needs_slopes = x.new_tensor(_LINEAR), context.needs_input_grad[0]
+        output, slopes = x.new_empty(x.shape), x.new_empty(x.shape if needs_slopes else 0)
+        blocks = (each.reshape(-1).split(_NUMBERS_AT_ONCE) for each in (x, output, slopes))
+        for part, gate, slope in zip_longest(*blocks):
+            torch.addcmul(linear, part, part, value=_CUBIC, out=gate).mul_(part).sigmoid_()
+            if needs_slopes:
+                torch.addcmul(linear, part, part, value=3 * _CUBIC, out=slope).mul_(part)
+                torch.ops.aten.sigmoid_backward.grad_input(slope, gate, grad_input=slope).add_(gate)
+            gate.mul_(part)
+        context.save_for_backward(slopes)
+        return output
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:

@@ -1,0 +1,61 @@
+"""What the machine does to training's speed: a busy core, and bfloat16 where the CPU has it."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import peers
+import torch
+
+from curlora.config.schema import MIXED
+from curlora.evaluation.evaluator import score_windows
+from curlora.model.hardware import has_fast_bfloat16
+
+
+def seconds(setting, name):
+    _, tasks = peers.prepared(*setting)
+    picked = peers.typical_batches(tasks[name].rows, 32, 1, grouped=False)
+    return peers.time_ours(setting, "lora", name, picked)
+
+
+def compare_busy_core(setting):
+    for name in ("mrpc", "sst2"):
+        free = min(seconds(setting, name) for _ in range(3))
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+            try:
+                busy = sum(seconds(setting, name) for _ in range(3)) / 3
+            finally:
+                other.kill()
+        print(f"{name}, beside a busy process: {busy / free:.2f}x the time", flush=True)
+
+
+def compare_precision(setting):
+    values = []
+    for dtype in ("float32", MIXED):
+        resources, _ = peers.prepared(*setting, dtype)
+        text = resources.tokenizer.windows(resources.inputs.texts["wikitext2"])
+        values.append(score_windows(resources.model, text).perplexity)
+    print(f"perplexity in {MIXED}: {values[1]:.3f} against {values[0]:.3f} in float32")
+    if not has_fast_bfloat16():
+        print("Its speed is not measured: this CPU has no bfloat16 instructions.")
+        return
+    for name in ("mrpc", "sst2"):
+        turns = [[seconds((*setting, d), name) for d in ("float32", MIXED)] for _ in range(3)]
+        exact, mixed = map(min, zip(*turns, strict=True))
+        print(f"{name}, in {MIXED}: {exact / mixed:.2f}x the speed")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_dir", type=Path)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    arguments = parser.parse_args()
+    setting = ("standard", arguments.data_dir, arguments.model)
+    print(f"{arguments.model}, {torch.get_num_threads()} threads")
+    compare_busy_core(setting)
+    compare_precision(setting)
+
+
+if __name__ == "__main__":
+    main()
