@@ -10,6 +10,7 @@ import torch
 
 from curlora.config.schema import MIXED
 from curlora.evaluation.evaluator import score_windows
+from curlora.model import mixed_precision
 from curlora.model.hardware import has_fast_bfloat16
 
 
@@ -30,7 +31,14 @@ def compare_busy_core(setting):
         print(f"{name}, beside a busy process: {busy / free:.2f}x the time", flush=True)
 
 
+def as_the_instructions_would(x, weight):
+    """Sum in float32 and round the result, as they do. Without them, torch is far too slow."""
+    return torch.nn.functional.linear(x.float(), weight.float()).bfloat16()
+
+
 def compare_precision(setting):
+    if not has_fast_bfloat16():
+        mixed_precision.linear = as_the_instructions_would
     values = []
     for dtype in ("float32", MIXED):
         resources, _ = peers.prepared(*setting, dtype)

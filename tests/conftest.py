@@ -40,7 +40,13 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that the test processes finish together."""
-    slow = ("test_published_code", "test_cluster", "test_interruptions", "test_perplexity")
+    slow = (
+        "test_published_code",
+        "test_cluster",
+        "test_torchrun",
+        "test_interruptions",
+        "test_perplexity",
+    )
     items.sort(key=lambda item: item.path.stem not in slow)
 
 

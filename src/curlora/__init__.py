@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # While torch's threads wait for each other, they spin for milliseconds. On a shared machine that
 # takes the core from the very thread they wait for. OpenMP reads this once, as torch is imported.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "500")
 
 # Names load on first use: importing torch takes seconds, and most commands never need it.
 _MODULES = {

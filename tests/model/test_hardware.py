@@ -117,7 +117,7 @@ def test_threads_keep_to_a_containers_quota(quota, chosen, threads, monkeypatch,
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
-@pytest.mark.parametrize(("own", "spins"), [({}, 1000), ({"OMP_WAIT_POLICY": "passive"}, 0)])
+@pytest.mark.parametrize(("own", "spins"), [({}, 500), ({"OMP_WAIT_POLICY": "passive"}, 0)])
 def test_waiting_threads_soon_give_up_their_core(own, spins):
     environment = {k: v for k, v in os.environ.items() if k != "GOMP_SPINCOUNT"} | own
     shown = subprocess.run(
