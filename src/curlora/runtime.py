@@ -21,7 +21,8 @@ _Result = TypeVar("_Result")
 class Runtime:
     """One process alone. `Distributed` overrides it for several."""
 
-    rank, local_rank, world_size = 0, 0, 1
+    rank, world_size = 0, 1
+    local_rank, local_size = 0, 1  # the same, among the processes on this machine
 
     def gather(self, work: Callable[[], _Result]) -> list[_Result]:
         """Call `work` in every process, and give each the results of all, or the first error."""

@@ -44,14 +44,21 @@ class Spy(curlora.Strategy):
                     number = batch.task.rows.index(row)
                     print(rank, batch.task.name, batch.step, number, file=seen, flush=True)
         return {}
+
+    def after_stage(self, learner, tasks):
+        marker = pathlib.Path(__file__).parent / f"kill-{os.environ.get('RANK')}-after"
+        if marker.exists():
+            marker.unlink()
+            os.kill(os.getpid(), 9)
 """
 
 
-def torchrun(count, *arguments):
+def torchrun(count, *arguments, restarts=0):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     launch = [f"--nproc-per-node={count}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launch += [f"--max-restarts={restarts}"]
     command = [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "curlora", *arguments]
     return subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=900)
 
@@ -114,6 +121,7 @@ def test_two_processes_give_the_numbers_of_one(mixed, experiment_file, tmp_path,
     assert 0.4 < by_rank["1"] / len(alone) <= 0.5
     # One process's error ends that run in all, and they go on together.
     assert failed.status == "failed" and "in process 1, KeyError: 'only here'" in failed.problem
+    assert "spy.py" in (tmp_path / "two/runs" / failed.id / "error.txt").read_text()
     assert done.returncode != 0
     assert done.stderr.count("in each of 2 processes") == 1
     assert done.stderr.count("report.html are in") == 1
@@ -159,6 +167,27 @@ def test_a_killed_process_loses_no_step_and_any_number_go_on(
     assert curlora.load_results(tmp_path / "several").runs[0].cost.processes == max(2, then)
 
 
+def test_a_restart_after_a_stages_last_step_repeats_none(
+    experiment, experiment_file, tmp_path, spy
+):
+    experiment["methods"] = [{"adapter": "lora", "rank": 4, "strategy": spy}]
+    (marker := tmp_path / "kill-0-after").touch()
+    done = torchrun(2, "run", experiment_file(experiment), "--out", tmp_path / "out", restarts=1)
+    assert done.returncode == 0 and not marker.exists(), done.stderr
+    assert len(seen(tmp_path)) == 2 * 2 * 24  # tasks, epochs, rows
+
+
+def test_evaluate_is_shared_too(experiment, experiment_file, tmp_path, tiny_model):
+    for task in experiment["tasks"]:
+        task["format"] = "label_words"
+    tune(tiny_model, tmp_path / "adapter")
+    checkpoints = [tmp_path / "adapter", save_tiny_model(tmp_path / "whole", seed=1)]
+    curlora.evaluate(file := experiment_file(experiment), checkpoints, tmp_path / "one")
+    done = torchrun(2, "evaluate", file, *checkpoints, "--out", tmp_path / "two")
+    assert done.returncode == 0, done.stderr
+    assert_same_records(tmp_path / "two", tmp_path / "one")
+
+
 def test_diff_shares_its_rows(tmp_path, monkeypatch, experiment):
     base = save_tiny_model(tmp_path / "chat", "llama", max_position_embeddings=1024)
     (base / "chat_template.jinja").write_text(TEMPLATE)
@@ -201,7 +230,7 @@ def test_a_command_that_a_training_script_starts_is_alone(tmp_path):
         text=True,
         timeout=300,
     )
-    assert done.stderr.startswith('error: "x" is neither')
+    assert 'so it works alone.\nerror: "x" is neither' in done.stderr
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 8])

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Annotated, NoReturn
 
 from typer import Exit, Option, Typer
@@ -91,7 +91,11 @@ def _rank() -> int | None:
     import psutil
 
     # A command that one process of a training script starts inherits the mark, but is alone.
-    return None if mark in psutil.Process(os.getppid()).environ() else int(os.environ["RANK"])
+    with suppress(psutil.Error):
+        if mark not in psutil.Process(os.getppid()).environ():
+            return int(os.environ["RANK"])
+    print("torchrun did not start this command itself, so it works alone.", file=sys.stderr)
+    return None
 
 
 def _with_other_processes(

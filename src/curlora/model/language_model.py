@@ -72,7 +72,7 @@ class LanguageModel(Backbone):
         """Pad to `width`, and return the (rows, width) states at the last position, pad or not."""
         if self.packs and side == "right" and self.device.type in GROUPING_DEVICES:
             return self._packed(sequences, [1] * len(sequences), (self.pad_token, width))
-        return self.states(self.padded(sequences, width, side))[:, -1]
+        return self.states(self.padded(sequences, width, side))[:, -1].clone()  # frees the rest
 
     def _packed(
         self,
@@ -133,7 +133,8 @@ class LanguageModel(Backbone):
             return log_probs_by_slices(cast(nn.Linear, layer), hidden, targets)
         size = max(32, LOGITS_AT_ONCE // self.vocabulary)
         chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
-        if is_plain and not any(weight.requires_grad for weight in layer.parameters()):
+        is_frozen = not any(weight.requires_grad for weight in layer.parameters())
+        if is_plain and is_frozen and hidden.is_cpu:
             return torch.cat([FrozenLogProbs.apply(*chunk, layer) for chunk in chunks])  # type: ignore[no-untyped-call]
         if len(chunks) > 1 and torch.is_grad_enabled():
             return torch.cat([checkpoint(self._log_probs, *c, use_reentrant=False) for c in chunks])

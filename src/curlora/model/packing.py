@@ -170,8 +170,9 @@ def packed_arguments(tokens: Tensor, positions: Tensor) -> dict[str, Any]:
     return {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": mask}
 
 
-def _prefixes(sequences: Sequence[list[int]], may_sort: bool) -> tuple[list[int], list[int]]:
+def _prefixes(sequences: Sequence[list[int]], is_grouped: bool) -> tuple[list[int], list[int]]:
     """Order the sequences, and count how many tokens each is to share with the one before."""
-    order = sorted(range(len(sequences)), key=lambda row: sequences[row] if may_sort else row)
+    order = sorted(range(len(sequences)), key=lambda row: sequences[row] if is_grouped else row)
     counts = [0, *(common_prefix_length(sequences[a], sequences[b]) for a, b in pairwise(order))]
-    return (order, counts) if sum(counts) >= _LEAST_SHARED * sum(map(len, sequences)) else ([], [])
+    saves_little = is_grouped and sum(counts) < _LEAST_SHARED * sum(map(len, sequences))
+    return ([], []) if saves_little else (order, counts)

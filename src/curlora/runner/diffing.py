@@ -25,7 +25,7 @@ from curlora.runner.in_memory import InMemory
 from curlora.runner.resources import RunResources
 from curlora.runner.session import Session
 from curlora.runner.snapshots import Snapshot
-from curlora.runtime import in_first_process
+from curlora.runtime import in_first_process, runtime
 from curlora.store.identity import ModelIdentity
 from curlora.store.types import DiffInfo, Manifest
 from curlora.store.writer import RunWriter
@@ -73,7 +73,8 @@ class DiffSession(Session):
     def _loaded(self, device: str) -> RunResources:
         where = choose_device(device)
         size = 4 if choose_dtype(self.files.settings.dtype, where) == "float32" else 2
-        needed, free = size * parameter_count(self.files.config), psutil.virtual_memory().available
+        needed = size * parameter_count(self.files.config) * runtime().local_size
+        free = min(runtime().gather(lambda: psutil.virtual_memory().available))  # before any loads
         if where.type == "cpu" and needed > free and "quantization_config" not in self.files.config:
             raise InputError(
                 f"{self.info.base}: needs about {needed / 1e9:,.0f} GB of memory, and "

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import distributed
+from torch.distributed.rendezvous import rendezvous
 
 from curlora.errors import InputError, LostProcessError, StorageError
 from curlora.model.tensors import DivergedError
@@ -28,7 +29,12 @@ def joined() -> Iterator[None]:
         loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform, "")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     # A process that dies is noticed at once. One that downloads a model may take hours.
-    distributed.init_process_group("gloo", timeout=timedelta(days=1))
+    patience = timedelta(days=1)
+    store, rank, count = next(rendezvous("env://", timeout=patience))
+    # After a restart, torchrun's store still holds the addresses of the processes that died.
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    store = distributed.PrefixStore(f"attempt-{attempt}", store)  # type: ignore[attr-defined]
+    distributed.init_process_group("gloo", None, patience, count, rank, store)
     try:
         processes = Distributed()
         with processes.as_current(), processes.failing_together():
@@ -43,13 +49,20 @@ class _Failure:
 
     kind: type[Exception]
     message: str
+    frames: str = ""
 
     @classmethod
     def of(cls, error: Exception, rank: int) -> "_Failure":
         if kind := next((kind for kind in _EXPECTED_ERRORS if isinstance(error, kind)), None):
             return cls(kind, str(error))
-        summary, whole = traceback.format_exception_only(error), traceback.format_exception(error)
-        return cls(RuntimeError, "".join([f"in process {rank}, ", *summary, *whole]))
+        what = f"in process {rank}, {type(error).__name__}"
+        frames = "".join([f"{what} at:\n", *traceback.format_tb(error.__traceback__)])
+        return cls(RuntimeError, f"{what}: {error}", frames)
+
+    def rebuilt(self) -> Exception:
+        error = self.kind(self.message)
+        vars(error)["remote_frames"] = self.frames  # apart from the message, which may quote a row
+        return error
 
 
 class Distributed(Runtime):
@@ -61,7 +74,7 @@ class Distributed(Runtime):
     def __init__(self) -> None:
         self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
         self.local_rank = int(os.environ["LOCAL_RANK"])
-        self._shared_error: Exception | None = None
+        self.local_size = int(os.environ["LOCAL_WORLD_SIZE"])
 
     def gather(self, work: Callable[[], _Result]) -> list[_Result]:
         with self._reporting_errors(), ALONE.as_current():
@@ -98,7 +111,7 @@ class Distributed(Runtime):
         try:
             yield
         except Exception as error:
-            if error is not self._shared_error:
+            if not hasattr(error, "is_shared"):
                 with suppress(LostProcessError):
                     self._exchange(_Failure.of(error, self.rank), own=error)
             raise
@@ -110,8 +123,9 @@ class Distributed(Runtime):
             distributed.all_gather_object(outcomes, outcome)
         for rank, each in enumerate(outcomes):
             if isinstance(each, _Failure):
-                self._shared_error = own if own and rank == self.rank else each.kind(each.message)
-                raise self._shared_error
+                error = own if own and rank == self.rank else each.rebuilt()
+                vars(error)["is_shared"] = True
+                raise error
         return outcomes
 
 

@@ -99,7 +99,7 @@ def advance_run(pending: PendingRuns, run: Run, info: RunInfo) -> Iterator[int]:
         raise
     except Exception as error:
         info.status, info.problem = "failed", _reason(error, settings.store_text)
-        frames = traceback.format_tb(error.__traceback__)
+        frames = [*traceback.format_tb(error.__traceback__), getattr(error, "remote_frames", "")]
         words = traceback.format_exception_only(error) if settings.store_text else []
         once(partial(write_atomically, error_file, "".join([*frames, *words])))
     once(partial(folder.write_run_info, info))

@@ -163,6 +163,8 @@ class StageTraining:
                     trainer.step()
                     advance(1)
                     is_due = time.monotonic() - saved >= self.checkpoint_seconds
+                    # A process may be lost before the stage is stored, where none could save it.
+                    is_due |= runtime().world_size > 1 and len(trainer.log) == trainer.steps
                     if runtime().any(is_due or bool(interrupts)):
                         trainer.check()
                         runtime().once(partial(self._write_checkpoint, trainer))
