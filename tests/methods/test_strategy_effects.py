@@ -52,7 +52,7 @@ def folder(tmp_path_factory, tiny_model):
         "training": {
             "epochs": 6,
             "batch_size": 16,
-            "learning_rate": 0.02,
+            "learning_rate": 0.01,  # at twice this, rounding decides where EWC ends
             "head_learning_rate": 0.02,
         },
         "tasks": tasks,

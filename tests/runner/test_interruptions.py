@@ -158,7 +158,8 @@ def test_a_second_writer_is_refused(experiment, tmp_path):
 def test_running_out_of_memory_splits_the_batch(experiment, tmp_path, monkeypatch, readout):
     anchor = {"name": "anchor", "passages": 6, "length": 6, "batch_size": 3}
     experiment["methods"] = [{"adapter": "lora", "strategy": ["replay", "distill", anchor, "ewc"]}]
-    experiment["training"] |= {"readout": readout, "batch_size": 7}
+    # With its usual epsilon, Adam makes a whole step of a gradient that is only rounding.
+    experiment["training"] |= {"readout": readout, "batch_size": 7, "adam_epsilon": 1e-5}
     run(experiment, tmp_path / "roomy")
     for name in ("hidden", "hidden_at_padded_end"):
         roomy = getattr(LanguageModel, name)
@@ -173,7 +174,7 @@ def test_running_out_of_memory_splits_the_batch(experiment, tmp_path, monkeypatc
     [whole], [split] = (records(tmp_path / name).values() for name in ("roomy", "cramped"))
     for term in ("loss", "replay", "distill", "anchor", "ewc"):
         np.testing.assert_allclose(
-            split.stages[1].steps[term], whole.stages[1].steps[term], atol=1e-4
+            split.stages[1].steps[term], whole.stages[1].steps[term], atol=2e-5
         )
 
 
