@@ -16,14 +16,8 @@ from curlora.store.types import Finding, SplitInfo
 _SAMPLED_ROWS = 256
 _LONG_BATCH = 1.2  # the longest batch's tokens over the mean batch's
 _RUNTIME_BYTES = 0.8e9  # memory in use before any weights are loaded
-_BYTES = {
-    "float32": 4,
-    MIXED: 4,
-    "bfloat16": 2,
-    "float16": 2,
-    "8bit": 1,
-    "4bit": 0.55,
-}  # per weight
+# For each weight.
+_BYTES = {"float32": 4, MIXED: 4, "bfloat16": 2, "float16": 2, "8bit": 1, "4bit": 0.55}
 
 
 class Forecast(BaseModel):

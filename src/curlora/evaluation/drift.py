@@ -14,12 +14,13 @@ from torch.nn.functional import kl_div
 from curlora.model.backbone import Backbone
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
+from curlora.model.log_probs import LOGITS_AT_ONCE
 from curlora.model.tensors import require_finite, retry_on_oom
 from curlora.progress import Advance, ignore
 from curlora.runtime import runtime
 from curlora.store.types import Drift
 
-_LOGITS_AT_ONCE, _TOKENS_AT_ONCE = 1 << 23, 2048
+_TOKENS_AT_ONCE = 2048
 
 
 def drift(
@@ -95,7 +96,7 @@ class Reference:
     def as_logits(self, base: LanguageModel) -> "Reference":
         """Keep float16 log-probabilities instead, for a base whose output layer will change."""
         kept = torch.empty(len(self.hidden), base.vocabulary, dtype=torch.float16)
-        size = max(1, _LOGITS_AT_ONCE // base.vocabulary)
+        size = max(1, LOGITS_AT_ONCE // base.vocabulary)
         with base.eval_mode():
             for part, states in zip(kept.split(size), self.hidden.split(size), strict=True):
                 part.copy_(base.logits(states.to(base.device)).log_softmax(1))
@@ -107,7 +108,7 @@ class Reference:
 
         def compare(rows: range) -> Tensor:
             own = _states(model, self.sequences, self.last, rows)
-            size = max(1, _LOGITS_AT_ONCE // model.vocabulary)
+            size = max(1, LOGITS_AT_ONCE // model.vocabulary)
             theirs = self.hidden[starts[rows.start] : starts[rows.stop]].split(size)
             with model.eval_mode():
                 return torch.cat([*map(partial(self._compare, model), theirs, own.split(size))], 1)

@@ -151,9 +151,10 @@ class Session:
 
     def _suggest_mixed_precision(self, resources: RunResources) -> None:
         settings, model = self.files.settings, resources.model
-        is_open = settings.dtype == "auto" and not settings.quantize
-        could = model.device.type == "cpu" and (model.packs or self.files.encoder)
-        if is_open and could and has_fast_bfloat16() and not self.folder.manifest_file.exists():
+        is_default = settings.dtype == "auto" and not settings.quantize
+        is_supported = model.device.type == "cpu" and (model.packs or self.files.encoder)
+        is_new = not self.folder.manifest_file.exists()
+        if is_default and is_supported and is_new and has_fast_bfloat16():
             self.progress.say(
                 f"This CPU has bfloat16 instructions, so `--set model.dtype={MIXED}` should train "
                 "faster, with slightly more rounding."

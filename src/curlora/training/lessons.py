@@ -20,6 +20,7 @@ from curlora.data.prompts import Prompts
 from curlora.errors import InputError
 from curlora.model.generation import generate
 from curlora.model.learner import Learner
+from curlora.model.log_probs import LOGITS_AT_ONCE
 from curlora.model.tensors import Tensors, each_row, require_finite
 from curlora.progress import Advance, ignore
 from curlora.suite.choosing import fits
@@ -36,7 +37,7 @@ FIRST_TOKEN_SHARE = 0.3
 """An answer's first token decides its form, so it has this share of the loss besides its own."""
 ANSWER_TOKENS = 8
 """How many tokens the base samples for a general prompt."""
-_TOKENS_AT_ONCE, _LOGITS_AT_ONCE = 4096, 1 << 23
+_TOKENS_AT_ONCE = 4096
 _TINY = 1e-6  # 1 minus a sum of float32 probabilities is only this exact
 
 
@@ -184,7 +185,7 @@ def _answered(
 
 def _record(teacher: Learner, task: Task, temperature: float, rows: Sequence[Row]) -> list[Lesson]:
     with teacher.model.eval_mode():
-        parts = task.read(teacher, rows).split(max(1, _LOGITS_AT_ONCE // teacher.model.vocabulary))
+        parts = task.read(teacher, rows).split(max(1, LOGITS_AT_ONCE // teacher.model.vocabulary))
         whole = (
             (task.logits(teacher, part).float() / temperature).log_softmax(1) for part in parts
         )
