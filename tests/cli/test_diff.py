@@ -385,3 +385,17 @@ def test_a_model_with_little_room_is_measured_where_it_can_be(tmp_path):
     tune(small, "adapter")
     [model] = diff("adapter", texts=write_prose(tmp_path, 20)).models
     assert [each.source for each in model.drift] == ["prose"]
+
+
+def test_a_run_s_stage_is_compared_with_the_model_that_it_was_trained_on(experiment, tmp_path):
+    run(experiment | {"methods": [{"adapter": "lora", "name": "m"}]}, tmp_path / "run")
+    stage = tmp_path / "run/runs/m-seed0/stage-2"
+    merged = curlora.export_model(tmp_path / "run", format="merged", head=False)
+    [own], [exported] = diff(stage).models, diff(merged, experiment["model"]).models
+    assert own.drift[0].kl.value == pytest.approx(exported.drift[0].kl.value, rel=1e-3)
+    assert own.drift[0].kl.value > 1e-5
+
+    with pytest.raises(InputError, match=r"is a run folder\. Give one of its stages, such as .*-2"):
+        diff(tmp_path / "run")
+    with pytest.raises(InputError, match=r"is not in its run folder\. Name its model with --base"):
+        diff(shutil.copytree(stage, tmp_path / "moved"))

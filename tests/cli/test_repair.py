@@ -335,6 +335,15 @@ def test_a_stage_comes_out_a_stage_with_its_heads(experiment, adapter, tmp_path)
     ]
 
 
+def test_a_stage_is_checked_on_its_dev_rows_if_it_has_some(experiment, tmp_path):
+    run(experiment | {"methods": [{"adapter": "lora", "name": "m"}], "dev": 7}, tmp_path / "run")
+    found = repair("run/runs/m-seed0/stage-2", out="mended", scale=0.5)
+    held_out = records(tmp_path / "run")["m"].stages[-1].dev
+    assert {task.name: (task.rows, task.before) for task in found.tasks} == {
+        name: (7, rows.scores.mean()) for name, rows in held_out.items()
+    }
+
+
 def test_what_cannot_be_repaired_is_refused_before_anything_is_written(
     base, ruined, task, tmp_path
 ):

@@ -19,7 +19,8 @@ def experiment(experiment):
     return experiment | {"methods": [{"adapter": "lora", "rank": 4}]}
 
 
-def test_every_suggested_command_works_as_pasted(cli, experiment, tmp_path):
+def test_every_suggested_command_works_as_pasted(cli, experiment, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     mood = write_task(tmp_path, "mood", evaluate=60) | {"head": "one"}
     experiment["tasks"] = [
         mood,
@@ -28,8 +29,8 @@ def test_every_suggested_command_works_as_pasted(cli, experiment, tmp_path):
     run(experiment, out := tmp_path / "it's here")
     steps = next_steps(Report(RunFolder(out).read(), [out]))
     commands = [shlex.split(step.command)[1:] for step in steps]
-    assert [words[0] for words in commands] == ["run", "run", "gate", "export"]
-    assert [cli(*words).code for words in commands] == [0, 0, 3, 0]
+    assert [words[0] for words in commands] == ["run", "run", "gate", "export", "diff"]
+    assert [cli(*words).code for words in commands] == [0, 0, 3, 0, 0]
     assert len(curlora.load_results(out).runs) == 4
     next(out.glob("runs/lora-4+*/stage-2/predictions-mood.parquet")).unlink()
     assert (

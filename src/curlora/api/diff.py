@@ -16,6 +16,8 @@ from curlora.config.document import Document
 from curlora.config.schema import ExperimentFile
 from curlora.config.specs import EXTERNAL
 from curlora.data.checkpoints import (
+    ADAPTER_CONFIG,
+    STAGE_WEIGHTS,
     base_files,
     has_weights,
     is_saved_classifier,
@@ -64,7 +66,8 @@ def diff(
             is a folder, a Hub id, or a model in memory, which is left as it was. Folders of
             lm-evaluation-harness's `--log_samples` are paired with `base`'s. Saved classifiers
             are compared with the classifier in `base`, class by class on `tasks`.
-        base: The model that it was tuned from, given likewise. By default an adapter's own.
+        base: The model that it was tuned from, given likewise. By default an adapter's or a
+            stage's own.
         tasks: Files with the job that it was tuned for, in any layout that `init` reads.
         prompts: A file of prompts to measure drift on, in place of the built-in ones.
         texts: Files of fixed text to measure drift on too.
@@ -142,6 +145,8 @@ def run_diff(
         log_files(path := Path(name).expanduser()) and not has_weights(path) for name in names
     ):
         return _pair_logs(names, base, wanted, folder, progress)
+    for name in names:
+        require_weights_of_stage(name)
     given: list[Any] = []
     for each in tuned:
         is_folder = with_steps and _is_name(each)
@@ -154,7 +159,7 @@ def run_diff(
         require_language_model(fspath(name))
     files: ModelFiles | None
     if base is None and _is_name(given[0]):
-        files = recorded_base(given[0])
+        files = _own_base(given[0])
     elif isinstance(base, ModelFiles):
         files = base
     else:
@@ -193,6 +198,33 @@ def run_diff(
         [each if _is_name(each) else InMemory(each, own) for each in given], device
     ):
         return write_report(folder)
+
+
+def require_weights_of_stage(name: str) -> None:
+    """Refuse a whole run folder, and a stage whose weights were not kept."""
+    folder = Path(name).expanduser()
+    if RunFolder(folder).manifest_file.exists() and not has_weights(folder):
+        stages = sorted(folder.glob(f"runs/*/stage-*/{STAGE_WEIGHTS}"))
+        example = f", such as {stages[-1].parent}" if stages else ""
+        raise InputError(f"{name}: is a run folder. Give one of its stages{example}.")
+    if (folder / "stage.json").exists() and not has_weights(folder):
+        raise InputError(
+            f"{name}: its weights were not kept. Give the last stage, or see `keep_weights`."
+        )
+
+
+def _own_base(name: str) -> ModelFiles:
+    """Find the model that an adapter names, or that a stage's run was trained on."""
+    stage = Path(name).expanduser().resolve()
+    if not (stage / STAGE_WEIGHTS).is_file() or (stage / ADAPTER_CONFIG).is_file():
+        return recorded_base(name)
+    folder = RunFolder(stage.parent.parent.parent)
+    if not folder.manifest():
+        raise InputError(f"{name}: is not in its run folder. Name its model with --base.")
+    try:
+        return folder.find_model()
+    except InputError as error:
+        raise InputError(str(error).replace("--model", "--base")) from None
 
 
 def as_asked(base: ModelFiles, tokenizer: Any, tuned: str | None) -> tuple[ModelFiles, Any]:

@@ -6,7 +6,7 @@ from os import PathLike, fspath
 from pathlib import Path
 
 from curlora.analysis.repair import Repair
-from curlora.api.diff import File, as_paths
+from curlora.api.diff import File, as_paths, require_weights_of_stage
 from curlora.data.checkpoints import (
     STAGE_WEIGHTS,
     has_weights,
@@ -16,7 +16,6 @@ from curlora.data.checkpoints import (
 from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.report.console import terminal_progress
-from curlora.store.folder import RunFolder
 
 
 def repair(
@@ -93,14 +92,7 @@ def repair(
 def _last_saved(name: str, progress: Progress) -> str:
     """Stand for a Trainer's folder that has no final weights by its last checkpoint."""
     folder = Path(name).expanduser()
-    if RunFolder(folder).manifest_file.exists():
-        stages = sorted(folder.glob(f"runs/*/stage-*/{STAGE_WEIGHTS}"))
-        example = f", such as {stages[-1].parent}" if stages else ""
-        raise InputError(f"{name}: is a run folder. Give one of its stages{example}.")
-    if (folder / "stage.json").exists() and not has_weights(folder):
-        raise InputError(
-            f"{name}: its weights were not kept. Give the last stage, or see `keep_weights`."
-        )
+    require_weights_of_stage(name)
     if has_weights(folder) or not (steps := saved_steps(folder)):
         return name
     progress.say(f"{name}: has no final weights, so {steps[-1].name} is repaired.")

@@ -135,7 +135,8 @@ def from_stage(
                     f"needs them. Put them back where {folder.path / 'experiment.yaml'} says."
                 )
             train = Split(Random(0).sample(data.train.examples, len(data.train)))
-            held_out = Split(list(spread(data.eval.examples, _STAGE_ROWS)))
+            # The check chooses between attempts, so it spares the evaluation rows where it can.
+            held_out = Split(list(spread((data.dev or data.eval).examples, _STAGE_ROWS)))
             training = TrainingConfig.model_validate(run.settings["training"].get(name, {}))
             jobs.append(Job(replace(data, train=train, eval=held_out, dev=None), training, teacher))
     is_chat = bool(resources.tokenizer.pretrained.chat_template)

@@ -11,7 +11,7 @@ from curlora.runtime import runtime
 
 Base = Annotated[
     str | None,
-    Option(metavar="MODEL", help="What it was tuned from. By default an adapter's own base."),
+    Option(metavar="MODEL", help="What it was tuned from. By default the one that it records."),
 ]
 Tasks = Annotated[
     list[Path] | None,

@@ -11,6 +11,7 @@ from curlora.analysis.diff import SLIGHT_DRIFT, Diff
 from curlora.analysis.study import MethodRuns
 from curlora.report.diff import focus
 from curlora.report.report import Report
+from curlora.store.folder import RunFolder
 from curlora.store.types import DiffInfo
 
 
@@ -46,6 +47,11 @@ def next_steps(report: Report) -> list[Step]:
         form += ["--no-head"] * (_has_head_bias(best) and not is_encoder)
         reason = f"To write {best.name} for your own code to load:"
         steps.append(_step(reason, "export", folder, "--method", best.name, *form))
+        if not (is_encoder or best.is_control or best.done[0].info.traits.is_isolated):
+            stage = RunFolder(folder).stages(best.done[0].info)[-1].path
+            steps.append(
+                _step(f"To see what else {best.name} changed in the model:", "diff", stage)
+            )
     return steps
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from pathlib import Path
 
-from curlora.config import ModelSettings, TrainingConfig, file_name
+from curlora.config import TrainingConfig, file_name
 from curlora.config.saving import recorded_task
 from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import Inputs
-from curlora.data.model_files import ModelFiles, find_model
+from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError, suggest
 from curlora.model.learner import Learner
 from curlora.model.loading import quiet_libraries
@@ -125,18 +124,4 @@ class Stored(WeightSource):
 
     @cached_property
     def model_files(self) -> ModelFiles:
-        """The base model, from where the user says it is, or else from where it was."""
-        base, name, revision = self.base, self._model or self.base.name, None
-        if base.folder is None:
-            revision = None if self._model and Path(name).is_dir() else base.revision
-        elif not self._model:
-            places = (self.folder.path / base.folder, Path(name).expanduser())
-            if not (found := [place for place in places if place.is_dir()]):
-                raise InputError(f"model {name}: is no longer there. Give its folder with --model.")
-            name = str(found[0].absolute())
-        settings = base.settings | {"name": name, "revision": revision}
-        settings |= {"dtype": self._dtype} if self._dtype else {}
-        # A folder may come from anyone, so only a model that the user names runs its own code.
-        settings |= {} if self._model else {"trust_remote_code": False}
-        settings.pop("gradient_checkpointing", None)
-        return find_model(ModelSettings.model_validate(settings), Path(), refresh=False)
+        return self.folder.find_model(self._model, self._dtype)

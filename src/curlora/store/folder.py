@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from curlora.config import file_name
+from curlora.config import ModelSettings, file_name
 from curlora.config.naming import matching_methods
+from curlora.data.model_files import ModelFiles, find_model
 from curlora.data.tables import format_names
 from curlora.errors import InputError, suggest
 from curlora.store import files
@@ -179,6 +180,25 @@ class RunFolder:
             f"{self.path}: is not a run folder (it has no manifest.json). Give the folder that "
             "`curlora run` wrote."
         )
+
+    def find_model(self, given: str | None = None, dtype: str | None = None) -> ModelFiles:
+        """Find the runs' base model, where the user says that it is, or else where it was."""
+        base = self.require_manifest().model
+        assert base
+        name, revision = given or base.name, None
+        if base.folder is None:
+            revision = None if given and Path(name).is_dir() else base.revision
+        elif not given:
+            places = (self.path / base.folder, Path(name).expanduser())
+            if not (found := [place for place in places if place.is_dir()]):
+                raise InputError(f"model {name}: is no longer there. Give its folder with --model.")
+            name = str(found[0].absolute())
+        settings = base.settings | {"name": name, "revision": revision}
+        settings |= {"dtype": dtype} if dtype else {}
+        # A folder may come from anyone, so only a model that the user names runs its own code.
+        settings |= {} if given else {"trust_remote_code": False}
+        settings.pop("gradient_checkpointing", None)
+        return find_model(ModelSettings.model_validate(settings), Path(), refresh=False)
 
     def read(self) -> Records:
         """Read the manifest, every run and the evaluation rows' texts."""
