@@ -9,7 +9,7 @@ import torch
 from transformers import TrainerCallback
 
 from curlora.callbacks.live import LiveModel
-from curlora.data.examples import Example
+from curlora.data.examples import Example, batched
 from curlora.errors import InputError
 from curlora.hashing import stream_seed
 from curlora.model.language_model import LanguageModel
@@ -75,8 +75,8 @@ class Protector(TrainerCallback):
             torch.zeros((), device=args.device),
         )
         with self._live.borrowed() as learner, _checkpointing(learner.language_model):
-            for start in range(0, len(own), size):
-                loss += self._backward(learner, own[start : start + size]).to(loss)
+            for part in batched(own, size):
+                loss += self._backward(learner, part).to(loss)
         self._losses.append(loss)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:

@@ -135,3 +135,8 @@ def spread(rows: Sequence[Item], count: int) -> Sequence[Item]:
     if len(rows) <= count:
         return rows
     return [rows[index] for index in sorted(Random(0).sample(range(len(rows)), count))]
+
+
+def batched(rows: Sequence[Item], size: int) -> list[Sequence[Item]]:
+    """Cut rows into batches of `size`, of which the last may be smaller."""
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

@@ -9,7 +9,7 @@ from typing import TypeVar
 from tokenizers import Encoding, Tokenizer
 
 from curlora.config import TaskConfig, TrainingConfig
-from curlora.data.examples import Example
+from curlora.data.examples import Example, batched
 from curlora.errors import InputError
 
 Built = TypeVar("Built")
@@ -35,8 +35,7 @@ def encode_examples(
         examples: The rows to encode.
         training: Gives `max_length`, `pair_separator` and `strip_text`.
     """
-    for start in range(0, len(examples), _BATCH_ROWS):
-        rows = examples[start : start + _BATCH_ROWS]
+    for rows in batched(examples, _BATCH_ROWS):
         encodings = tokenizer.encode_batch([_tokenizer_input(row, training) for row in rows])
         for example, encoding in zip(rows, encodings, strict=True):
             if all(encoding.special_tokens_mask):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from curlora.config import TrainingConfig
 from curlora.config.training import INPUT_SETTINGS
-from curlora.data.examples import AbsentSplit, Example, Split, TaskData
+from curlora.data.examples import AbsentSplit, Example, Split, TaskData, batched
 from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.errors import InputError
 from curlora.hashing import digest
@@ -158,12 +158,8 @@ class Task(ABC):
         size, processes = self.training.eval_batch_size, runtime()
         if self.training.readout == "last_token":  # otherwise, a row's batch decides its padding
             size = min(size, max(1, -(-len(items) // processes.world_size)))
-        batches = [items[start : start + size] for start in range(0, len(items), size)]
+        batches = batched(items, size)
         return [*chain(*processes.share(lambda batch: list(work(batch)), batches, advance))]
-
-    def eval_batches(self, count: int) -> list[slice]:
-        size = self.training.eval_batch_size
-        return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def widest(rows: Sequence[Row]) -> int:

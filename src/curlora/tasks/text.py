@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from curlora.data.examples import Example, Split, TaskData
+from curlora.data.examples import Example, Split, TaskData, batched
 from curlora.data.texts import start_tokens
 from curlora.data.tokenization import prompt_text
 from curlora.errors import InputError
@@ -34,8 +34,8 @@ class TextTask(TokenTask):
         """Return each text's mean log-likelihood of a token."""
         texts = list(map(self._windows, examples))
         rows = [window for windows in texts for window in windows]
-        parts = (self.log_likelihoods(learner, rows[p]) for p in self.eval_batches(len(rows)))
-        sums = (value for part in parts for value in part.tolist())
+        parts = batched(rows, self.training.eval_batch_size)
+        sums = (value for part in parts for value in self.log_likelihoods(learner, part).tolist())
         return [sum(next(sums) for _ in own) / sum(w.answer for w in own) for own in texts]
 
     def _windows(self, example: Example) -> list[Row]:

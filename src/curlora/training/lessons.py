@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from curlora.config import TrainingConfig
-from curlora.data.examples import Example, Split, spread
+from curlora.data.examples import Example, Split, batched, spread
 from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.data.prompts import Prompts
 from curlora.errors import InputError
@@ -85,8 +85,7 @@ def teach(
         advance: Called with the number of examples that each batch finished.
     """
     lessons: list[Lesson] = []
-    for batch in task.eval_batches(len(examples)):
-        some = examples[batch]
+    for some in batched(examples, task.training.eval_batch_size):
         if isinstance(task, LabelWordsTask):
             chosen = zip(some, task.predict(teacher, Split([*some])).predictions, strict=True)
             rows = task.encode([replace(example, label=option) for example, option in chosen])
@@ -94,12 +93,8 @@ def teach(
             rows = _answered(teacher, task, some, is_sampled)
         else:
             rows = [*spread(task.encode(some), len(some))]  # a long text has many windows
-        size, record = (
-            max(1, _TOKENS_AT_ONCE // widest(rows)),
-            partial(_record, teacher, task, temperature),
-        )
-        for start in range(0, len(rows), size):
-            lessons += each_row(record, rows[start : start + size])
+        for part in batched(rows, max(1, _TOKENS_AT_ONCE // widest(rows))):
+            lessons += each_row(partial(_record, teacher, task, temperature), part)
         advance(len(some))
     return lessons
 

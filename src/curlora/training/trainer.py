@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from curlora.config import TrainingConfig
+from curlora.data.examples import batched
 from curlora.hashing import stream_seed
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
@@ -258,8 +259,7 @@ def _batches_of(learner: Learner, task: Task) -> Iterator[list[Row]]:
         if training.shuffle:
             order = torch.randperm(len(rows), generator=learner.random(task.name, "order", epoch))
             rows = [task.rows[index] for index in order.tolist()]
-        for start in range(0, len(rows), training.batch_size):
-            yield rows[start : start + training.batch_size]
+        yield from map(list, batched(rows, training.batch_size))
 
 
 def rate_factor(training: TrainingConfig, step: int, steps: int) -> float:
