@@ -1,3 +1,5 @@
+import pytest
+
 from tests.analysis.synthetic import make_run, results, two_tasks
 
 
@@ -71,3 +73,12 @@ def test_two_methods_can_differ_in_learning_and_end_level():
         "learning_score": ("quick", 0.1, "higher"),
         "backward_transfer": ("quick", -0.2, "lower"),
     }
+
+
+def test_a_joint_run_is_held_against_a_control_that_has_all_the_classes_too():
+    control = make_run("frozen", [{"a": 1.0}, {"a": 0.7, "b": 0.7}])
+    joint = make_run("lora-joint", [{"a": 0.8, "b": 0.8}], trains=[["a", "b"]])
+    gains = [c for c in results(control, joint).comparisons if c.question == "learning"]
+    assert {c.task: c.estimate.value for c in gains} == pytest.approx(
+        {None: 0.1, "a": 0.1, "b": 0.1}
+    )

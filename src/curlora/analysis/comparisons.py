@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from curlora.analysis import intervals, metrics
 from curlora.analysis.intervals import ALPHA, BySeed, Estimate, Samples, by_seed, estimate_sum
 from curlora.analysis.metrics import Measure
-from curlora.analysis.paired import PairedStatistic, Trajectory, mean_of, minus
+from curlora.analysis.paired import PairedStatistic, Trajectory, When, mean_of, minus
 from curlora.analysis.study import MethodRuns, Study
 from curlora.analysis.wording import describe_interval
 
@@ -191,14 +191,18 @@ def _test(study: Study, samples: Samples, method: MethodRuns, **about: Any) -> C
 def _learning(test: _Test, methods: list[MethodRuns], task: str | None) -> Iterator[Comparison]:
     """Compare each method with its model's controls, on a task's score just after training."""
 
-    def measure(run: Trajectory) -> PairedStatistic | None:
-        return run.score(task, "learned") if task else metrics.mean_score(run, "learned")
+    def measure(when: When, run: Trajectory) -> PairedStatistic | None:
+        return run.score(task, when) if task else metrics.mean_score(run, when)
 
     def over_untrained(run: Trajectory) -> PairedStatistic | None:
-        return minus(measure(run), run.score(task, 0) if task else metrics.mean_score(run, 0))
+        return minus(measure("learned", run), measure(0, run))
 
-    name, difference = "score" if task else "learning_score", _method_difference(measure)
+    name = "score" if task else "learning_score"
+    when_learned = _method_difference(partial(measure, "learned"))
+    at_the_end = _method_difference(partial(measure, "final"))
     for method in (method for method in methods if not method.is_control):
+        # A shared head has fewer classes to tell apart at first, while a joint run has them all.
+        difference = at_the_end if method.is_joint else when_learned
         controls = (m for m in methods if m.is_control and m.model == method.model)
         gains = {control.name: difference(method, control) for control in controls}
         # For tasks that need no head, the untrained model is a control that every run has.
