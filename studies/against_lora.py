@@ -31,8 +31,11 @@ def shares_of_lora(results: Results) -> dict[str, float]:
     """Return each method's gain over `frozen`, divided by the first plain LoRA's gain."""
     learning = _learning_scores(results)
     gains = {name: score - learning["frozen"] for name, score in learning.items()}
-    lora = next(name for name in learning if _PLAIN_LORA.match(name))
-    return {name: gain / gains[lora] for name, gain in gains.items()}
+    return {name: gain / gains[first_lora(results)] for name, gain in gains.items()}
+
+
+def first_lora(results: Results) -> str:
+    return next(name for name in _learning_scores(results) if _PLAIN_LORA.match(name))
 
 
 def _learning_scores(results: Results) -> dict[str, float]:

@@ -1,6 +1,6 @@
-"""Rewrite the tables and pictures of docs/results.md from the studies' results.json files.
+"""Rewrite the figures of the README and docs/results.md from the studies' results.json files.
 
-The page asks for each with `<!-- STUDY: VIEW -->`, and what follows up to `<!-- end -->` is
+A page asks for each with `<!-- STUDY: VIEW -->`, and what follows up to `<!-- end -->` is
 replaced. Run it from the repository's root: `python -m studies.summarise`.
 """
 
@@ -11,19 +11,26 @@ from pathlib import Path
 from curlora.analysis.results import Results
 from curlora.report.formats import markdown_table
 from curlora.report.tables import Table
-from studies import against_lora, tables
+from studies import against_lora, drift, tables
 from studies.picture import frontier_picture, trade_off_picture
 
 STUDIES = Path(__file__).parent
-PAGE = STUDIES.parent / "docs" / "results.md"
+DOCS = STUDIES.parent / "docs"
+PAGES = (STUDIES.parent / "README.md", DOCS / "results.md")
 _BLOCK = re.compile(r"(<!-- ([\w-]+): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_TABLES: dict[str, Callable[[Results], Table]] = {
+_VIEWS: dict[str, Callable[[Results], Table | str]] = {
+    "headline": tables.headline,
     "metrics": tables.metrics,
     "seeds": tables.seeds,
     "scores": tables.scores,
     "perplexity": tables.initial_perplexity,
     "findings": tables.findings,
+    "classes": tables.all_classes,
+    "parts": tables.head_or_model,
     "nearest": against_lora.nearest_lora,
+    "cures": drift.cures,
+    "drift": drift.by_seed,
+    "diff": drift.as_printed,
 }
 _PICTURES = {"picture": trade_off_picture, "frontiers": frontier_picture}
 
@@ -33,20 +40,22 @@ def results_of(study: str) -> Results:
 
 
 def generated_files() -> dict[Path, str]:
-    """Return the new contents of the page and its pictures, by path."""
+    """Return the new contents of the pages and their pictures, by path."""
     files = {}
 
     def filled(block: re.Match[str]) -> str:
         opening, study, view, closing = block.groups()
         if view in _PICTURES:
             name = f"images/{study}.svg"
-            files[PAGE.parent / name] = _PICTURES[view](results_of(study))
+            files[DOCS / name] = _PICTURES[view](results_of(study))
             content = f"![Learning against forgetting, and against perplexity]({name})"
         else:
-            content = markdown_table(_TABLES[view](results_of(study)))
+            shown = _VIEWS[view](results_of(study))
+            content = markdown_table(shown) if isinstance(shown, Table) else shown
         return f"{opening}\n{content}\n\n{closing}"
 
-    files[PAGE] = _BLOCK.sub(filled, PAGE.read_text(encoding="utf-8"))
+    for page in PAGES:
+        files[page] = _BLOCK.sub(filled, page.read_text(encoding="utf-8"))
     return files
 
 

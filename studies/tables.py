@@ -1,4 +1,4 @@
-"""Build a study's tables for docs/results.md from its results.json."""
+"""Build a study's tables for the manual from its results.json."""
 
 from collections import defaultdict
 
@@ -14,6 +14,16 @@ from curlora.report.tables import (
     score_cell,
 )
 from studies.against_lora import shares_of_lora
+
+
+def headline(results: Results) -> Table:
+    """Tabulate each method's learning, forgetting and perplexity."""
+    names = ("learning_score", "forgetting", "perplexity_ratio")
+    rows = [
+        [Cell(each.method), *(metric_cell(name, each.metrics[name]) for name in names)]
+        for each in results.methods
+    ]
+    return Table("", ["", *map(display_name, names)], rows)
 
 
 def metrics(results: Results) -> Table:
@@ -67,6 +77,28 @@ def scores(results: Results) -> Table:
     names = [method.method for method in results.methods]
     rows = [[Cell(label), *(row.get(n, MISSING) for n in names)] for label, row in cells.items()]
     return Table("", ["", *names], rows)
+
+
+def all_classes(results: Results) -> Table:
+    """Tabulate a growing head's last accuracy, over all its classes."""
+    last = [each.classes_seen[-1] for each in results.methods]
+    rows = [
+        [Cell(each.method), score_cell(seen.accuracy), score_cell(each.metrics["forgetting"])]
+        for each, seen in zip(results.methods, last, strict=True)
+    ]
+    return Table("", ["", f"accuracy over all {last[0].classes} classes", "forgetting"], rows)
+
+
+def head_or_model(results: Results) -> Table:
+    """Tabulate what `refit_heads` measured, over the earlier tasks."""
+    means = {each.method: each.loss_parts[-1] for each in results.methods if each.loss_parts}
+    rows = [
+        [Cell(method), *map(score_cell, (mean.lost, mean.head, mean.model, mean.with_new_head))]
+        for method, mean in means.items()
+    ]
+    return Table(
+        "", ["", "lost", "a new head wins back", "the model lost", "with a new head"], rows
+    )
 
 
 def initial_perplexity(results: Results) -> Table:

@@ -98,7 +98,7 @@ def test_results_equal_the_local_ones_through_a_lost_worker_and_a_restarted_driv
 def test_the_manual_s_commands_start_a_head_with_ray_s_own_authentication(
     experiment, experiment_file, tmp_path, monkeypatch
 ):
-    manual = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/performance.md").read_text()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     lines = re.findall(r"(?m)^    (ray [^#]*)", manual.replace("6379", port))

@@ -1,14 +1,15 @@
-"""The committed studies, their experiment files and the page made from them stay in step."""
+"""The committed studies, their experiment files and the pages made from them stay in step."""
 
 import pytest
 
 from curlora.config import load_experiment
+from studies.collect import REPAIRED
 from studies.summarise import STUDIES, generated_files, results_of
 
 NAMES = sorted(file.parent.name for file in STUDIES.glob("*/results.json"))
 
 
-def test_the_page_and_its_pictures_are_up_to_date():
+def test_the_pages_and_their_pictures_are_up_to_date():
     for path, text in generated_files().items():
         assert path.read_text(encoding="utf-8") == text, "Run `python -m studies.summarise`."
 
@@ -16,7 +17,7 @@ def test_the_page_and_its_pictures_are_up_to_date():
 @pytest.mark.parametrize("name", NAMES)
 def test_the_results_are_those_of_the_experiment_file(name):
     planned = load_experiment(STUDIES / name / "experiment.yaml").runs
-    found = {run.id: run for run in results_of(name).runs}
+    found = {run.id: run for run in results_of(name).runs if not run.id.endswith(REPAIRED)}
     assert found.keys() == {run.id for run in planned}
     for run in planned:
         assert found[run.id].status in ("done", "diverged")

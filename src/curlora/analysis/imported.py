@@ -37,7 +37,7 @@ def records_from_table(table: Table) -> Records:
     """Validate a table of predictions and build its records.
 
     Args:
-        table: One row for each prediction or log-probability, with the columns of docs/score.md.
+        table: One row for each prediction or log-probability, with the columns of docs/diff.md.
     Returns:
         The records, with findings about the evaluation rows. A faulty table raises `InputError`.
     """

@@ -1,0 +1,73 @@
+"""Show what `diff` found in each run's last weights, in a study that was collected with it."""
+
+import textwrap
+from collections import Counter
+from statistics import fmean
+
+from curlora.analysis.diff import ModelDiff
+from curlora.analysis.results import Results
+from curlora.report.diff import describe_model, format_nats
+from curlora.report.tables import Cell, Table, metric_cell
+from studies.against_lora import first_lora, shares_of_lora
+
+_WIDTH = 100
+
+
+def cures(results: Results) -> Table:
+    """Tabulate each method's learning, forgetting and drift, beside plain LoRA's."""
+    models, shares = _by_method(results), shares_of_lora(results)
+    drifts = {name: fmean(m.drift[0].kl.value for m in own) for name, own in models.items()}
+    rows = [
+        [
+            Cell(each.method),
+            Cell(f"{shares[each.method]:.0%}"),
+            metric_cell("forgetting", each.metrics["forgetting"]),
+            Cell(format_nats(drifts[each.method])),
+            Cell(f"{drifts[each.method] / drifts[first_lora(results)]:.1%}"),
+            Cell(_statuses(models[each.method])),
+        ]
+        for each in results.methods
+        if each.method in models
+    ]
+    return Table(
+        "", ["", "of LoRA's learning", "forgetting", "drift", "of LoRA's", "diff says"], rows
+    )
+
+
+def by_seed(results: Results) -> Table:
+    """Tabulate each run's own scores, drift and collapsed answers."""
+    names, rows = ("learning_score", "average_score", "forgetting"), []
+    for method, models in _by_method(results).items():
+        runs = [run for run in results.runs if run.method == method]
+        columns = [[f"{run.metrics[name]:z.3f}" for run in runs] for name in names]
+        columns.append([format_nats(model.drift[0].kl.value) for model in models])
+        columns.append([f"{model.drift[0].collapsed:.0%}" for model in models])
+        rows.append([Cell(method), *(Cell(", ".join(column)) for column in columns)])
+    header = ["by seed", "learning score", "final score", "forgetting", "drift", "collapsed"]
+    return Table("", header, rows)
+
+
+def as_printed(results: Results) -> str:
+    """Give `diff`'s verdict on the first run, and an answer that it quotes."""
+    diff = results.diff
+    model = diff.models[0]
+    answers = next(
+        a for found in diff.findings if found.model == model.name for a in found.examples
+    )
+    lines = [*textwrap.wrap(describe_model(diff, model), _WIDTH), ""]
+    lines += [f"{who:>6}  {textwrap.shorten(text, _WIDTH - 8)}" for who, text in answers]
+    return "\n".join(["```", *lines, "```"])
+
+
+def _by_method(results: Results) -> dict[str, list[ModelDiff]]:
+    methods, found = {run.id: run.method for run in results.runs}, {}
+    for model in results.diff.models:
+        found.setdefault(methods[model.name], []).append(model)
+    return found
+
+
+def _statuses(models: list[ModelDiff]) -> str:
+    counts = Counter(model.status for model in models)
+    if len(counts) == 1:
+        return models[0].status
+    return ", ".join(f"{count} {status}" for status, count in counts.items())

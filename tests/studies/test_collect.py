@@ -1,0 +1,31 @@
+"""A repaired run differs from its original in the last stage alone."""
+
+import json
+
+import pytest
+
+from curlora.analysis.results import Results
+from curlora.store.folder import RunFolder
+from studies.collect import collect
+from tests.support import run
+
+
+def test_a_repaired_run_ends_with_the_scores_that_repair_measured(experiment, tmp_path):
+    method = {"adapter": "lora", "name": "m", "learning_rate": 0.03, "head_learning_rate": 0.03}
+    experiment["training"]["epochs"] = 6
+    original = run(experiment | {"methods": ["frozen", method]}, tmp_path / "run").runs[1]
+    collect(RunFolder(tmp_path / "run"), tmp_path, ["m"], with_diff=True)
+
+    stored = Results.model_validate_json((tmp_path / "results.json").read_text())
+    _, plain, mended = stored.runs
+    checked = json.loads((tmp_path / "run-after/m-seed0/repair.json").read_text())
+    assert plain == original
+    assert mended.scores == [original.scores[0], [task["after"] for task in checked["tasks"]]]
+    assert mended.perplexity.after_task[-1] != original.perplexity.after_task[-1]
+
+    assert {model.name: model.drift[0].kl.value for model in stored.diff.models} == pytest.approx(
+        {
+            plain.id: checked["before"]["drift"][0]["kl"]["value"],
+            mended.id: checked["after"]["drift"][0]["kl"]["value"],
+        }
+    )
