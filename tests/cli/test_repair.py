@@ -335,6 +335,28 @@ def test_a_stage_comes_out_a_stage_with_its_heads(experiment, adapter, tmp_path)
     ]
 
 
+def test_a_forgotten_task_is_checked_by_its_labels_and_comes_back(cli, base, tmp_path):
+    def job(name, request, form):
+        rows = [{"p": f"{number} {request * 3}", "a": form} for number in range(120)]
+        file = write_rows(tmp_path / f"{name}.jsonl", rows)
+        return {"name": name, "train": file, "messages": ["p", "a"], "metric": "exact_match"}
+
+    experiment = {
+        "model": str(base),
+        "methods": [{"adapter": "lora", "name": "m", "target_modules": "all-linear", "alpha": 2}],
+        "training": {"epochs": 4, "batch_size": 8, "learning_rate": 0.01},
+        "tasks": [job("first", "1111", "xyz"), job("second", "????", "qq")],
+        "perplexity": None,
+    }
+    assert run(experiment, tmp_path / "run").runs[0].scores == [[1, 0], [0, 1]]
+    done = cli("repair", "run/runs/m-seed0/stage-2", "--out", "mended")
+    first, _ = json.loads((tmp_path / "mended/repair.json").read_text())["tasks"]
+    assert (first["base"], first["before"]) == (0, 0)
+    assert first["after"] > 0.5
+    assert "On first it rose from 0.00 to " in done.out
+    assert "own answers count as right" not in done.err
+
+
 def test_a_stage_is_checked_on_its_dev_rows_if_it_has_some(experiment, tmp_path):
     run(experiment | {"methods": [{"adapter": "lora", "name": "m"}], "dev": 7}, tmp_path / "run")
     found = repair("run/runs/m-seed0/stage-2", out="mended", scale=0.5)

@@ -33,6 +33,11 @@ def what_was_done(repair: Repair) -> str:
 
 
 def describe_task(task: TaskResult) -> str:
+    if task.after - task.before > 2 * task.standard_error + 1e-6:
+        return (
+            f"On {task.name} it rose from {task.before:.2f} to {task.after:.2f}, over "
+            f"{task.rows:,} held-out rows."
+        )
     if (kept := task.gain_kept) is None:
         return f"On {task.name} the fine-tune was no better than the base. Is that the right task?"
     doubt = f", which so few cannot tell from {KEPT:.0%}" if task.is_kept and kept < KEPT else ""

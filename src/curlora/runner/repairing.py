@@ -158,13 +158,15 @@ class Repairer:
 
     @cached_property
     def _references(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The base's and the fine-tune's scores, by its own answers where labels show no gain."""
+        """The base's and the fine-tune's scores, by a teacher's answers if labels show no gain."""
         self._take_answers([n for n, task in enumerate(self.tasks) if lacks_answers(task.data)])
         before, base = self._scores_of(self.tuned), list(map(self._base_score, self.tasks))
         flat = [
             number
             for number, task in enumerate(self.tasks)
-            if task.data.task.writes_answers and before[number].mean() <= base[number].mean()
+            if task.data.task.writes_answers
+            and before[number].mean() <= base[number].mean()
+            and not self._was_forgotten(number, base[number])
         ]
         if not flat:
             return base, before
@@ -176,10 +178,17 @@ class Repairer:
         self._take_answers(flat)
         return list(map(self._base_score, self.tasks)), self._scores_of(self.tuned)
 
+    def _was_forgotten(self, number: int, base: np.ndarray) -> bool:
+        """Whether the earlier stage that teaches a task had a gain on it."""
+        if (teacher := self.jobs[number].teacher).digest == self.tuned.digest:
+            return False
+        [taught] = self._predictions(teacher, [self.tasks[number]])
+        return bool(taught.scores.mean() > base.mean())
+
     def _take_answers(self, numbers: list[int]) -> None:
         for number in numbers:
-            task = self.tasks[number]
-            [answers] = (each.predictions for each in self._predictions(self.tuned, [task]))
+            task, teacher = self.tasks[number], self.jobs[number].teacher
+            [answers] = (each.predictions for each in self._predictions(teacher, [task]))
             self.tasks[number] = self._task(with_answers(task.data, answers), task.training)
 
     def _base_score(self, task: Task) -> np.ndarray:
