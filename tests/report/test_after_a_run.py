@@ -30,7 +30,9 @@ def test_every_suggested_command_works_as_pasted(cli, experiment, tmp_path, monk
     steps = next_steps(Report(RunFolder(out).read(), [out]))
     commands = [shlex.split(step.command)[1:] for step in steps]
     assert [words[0] for words in commands] == ["run", "run", "gate", "export", "diff"]
-    assert [cli(*words).code for words in commands] == [0, 0, 3, 0, 0]
+    done = [cli(*words) for words in commands]
+    assert [each.code for each in done] == [0, 0, 3, 0, 0]
+    assert "stage-2' --out repaired" in done[-1].out
     assert len(curlora.load_results(out).runs) == 4
     next(out.glob("runs/lora-4+*/stage-2/predictions-mood.parquet")).unlink()
     assert (

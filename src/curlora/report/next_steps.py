@@ -59,7 +59,9 @@ def _to_mend(diff: Diff, info: DiffInfo | None) -> Iterator[Step]:
     model = focus(diff)
     is_harmed = model.status in ("broken", "moved") and model.drift
     if info and is_harmed and (location := info.locations.get(model.name)):
-        tasks = chain(*product(["--task"], info.task_files or ["ITS-TRAINING-FILE"]))
+        is_stage = Path(location, "stage.json").is_file()  # which brings its run's own tasks
+        files = [] if is_stage else info.task_files or ["ITS-TRAINING-FILE"]
+        tasks = chain(*product(["--task"], files))
         base = ["--base", info.base] * (model.name not in info.adapters)
         yield _step("To mend it:", "repair", location, *base, *tasks, "--out", "repaired")
 
