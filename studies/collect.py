@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import curlora
-from curlora.analysis.diff import Diff
+from curlora.analysis.diff_results import Diff
 from curlora.analysis.results import summarise
 from curlora.analysis.study import Study
 from curlora.api.prepare import prepare
@@ -34,6 +34,8 @@ def collect(folder: RunFolder, study: Path, repaired: list[str], with_diff: bool
         with_diff: Compare each run's last weights with the base model.
     """
     records, work = folder.read(), folder.path.with_name(f"{folder.path.name}-after")
+    if left := [run.info.id for run in records.runs if run.info.status not in ("done", "diverged")]:
+        raise SystemExit(f"{folder.path}: finish these runs first: {', '.join(left)}.")
     adapted = [run for run in records.runs if not run.info.traits.is_control]
     weights = {run.info.id: folder.stages(run.info)[-1].path for run in adapted}
     for run in (run for run in adapted if run.info.method in repaired):

@@ -4,7 +4,7 @@ import textwrap
 from collections import Counter
 from statistics import fmean
 
-from curlora.analysis.diff import ModelDiff
+from curlora.analysis.diff_results import ModelDiff
 from curlora.analysis.results import Results
 from curlora.report.diff import describe_model, format_nats
 from curlora.report.tables import Cell, Table, metric_cell

@@ -399,3 +399,15 @@ def test_a_run_s_stage_is_compared_with_the_model_that_it_was_trained_on(experim
         diff(tmp_path / "run")
     with pytest.raises(InputError, match=r"is not in its run folder\. Name its model with --base"):
         diff(shutil.copytree(stage, tmp_path / "moved"))
+
+
+def test_a_stage_s_repair_is_suggested_only_where_it_can_run(cli, experiment, tmp_path):
+    method = {"adapter": "lora", "name": "m", "learning_rate": 0.1, "target_modules": "all-linear"}
+    run(experiment | {"methods": [method]}, tmp_path / "run")
+    stage = "run/runs/m-seed0/stage-2"
+    assert f"curlora repair {stage} --out repaired\n" in cli("diff", stage, "--limit", "6").out
+
+    shutil.copytree(stage, "moved")
+    moved = cli("diff", "moved", "--base", experiment["model"], "--limit", "6")
+    assert "curlora gate" in moved.out
+    assert "curlora repair" not in moved.out

@@ -1,4 +1,4 @@
-"""A repaired run differs from its original in the last stage alone."""
+"""Only finished runs are collected, and a repaired one differs in its last stage alone."""
 
 import json
 
@@ -29,3 +29,11 @@ def test_a_repaired_run_ends_with_the_scores_that_repair_measured(experiment, tm
             mended.id: checked["after"]["drift"][0]["kl"]["value"],
         }
     )
+
+
+def test_an_unfinished_run_is_not_collected(experiment, tmp_path):
+    run(experiment | {"methods": ["frozen"]}, tmp_path / "run")
+    (tmp_path / "run/runs/frozen-seed0/stage-2/predictions-mood.parquet").unlink()
+    with pytest.raises(SystemExit, match="finish these runs first: frozen-seed0"):
+        collect(RunFolder(tmp_path / "run"), tmp_path, [], with_diff=False)
+    assert not (tmp_path / "results.json").exists()

@@ -10,7 +10,8 @@ from functools import partial
 
 from curlora.analysis.changes import describe_since_bare
 from curlora.analysis.classes import was_overanswered
-from curlora.analysis.diff import FAR_DRIFT, compute_diff, mean_drift
+from curlora.analysis.diff import compute_diff, mean_drift
+from curlora.analysis.diff_results import FAR_DRIFT
 from curlora.analysis.intervals import (
     Estimate,
     by_seed,

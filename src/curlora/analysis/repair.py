@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from pydantic import BaseModel, computed_field
 
-from curlora.analysis.diff import FAR_DRIFT, SLIGHT_DRIFT, DiffFinding, ModelDiff
+from curlora.analysis.diff_results import FAR_DRIFT, SLIGHT_DRIFT, DiffFinding, ModelDiff
 from curlora.analysis.wording import join_words, make_finding
 from curlora.data.examples import Example
 from curlora.suite import drift_prompts

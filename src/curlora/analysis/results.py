@@ -10,7 +10,8 @@ from pydantic import BaseModel, PrivateAttr
 from curlora.analysis.classes import ClassChange, class_changes
 from curlora.analysis.comparisons import Comparison, compare
 from curlora.analysis.diagnosis import diagnose
-from curlora.analysis.diff import Diff, compute_diff
+from curlora.analysis.diff import compute_diff
+from curlora.analysis.diff_results import Diff
 from curlora.analysis.intervals import (
     Estimate,
     bounded_exp,

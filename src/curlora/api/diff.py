@@ -7,22 +7,20 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from curlora.analysis.diff import Diff
+from curlora.analysis.diff_results import Diff
 from curlora.analysis.harness_logs import log_files, records_from_logs
 from curlora.api.prepare import output_folder
 from curlora.api.report import write_report
+from curlora.api.stages import own_base, refuse_run_without_weights
 from curlora.config import Experiment, Method, file_name
 from curlora.config.document import Document
 from curlora.config.schema import ExperimentFile
 from curlora.config.specs import EXTERNAL
 from curlora.data.checkpoints import (
-    ADAPTER_CONFIG,
-    STAGE_WEIGHTS,
     base_files,
     has_weights,
     is_saved_classifier,
     own_template,
-    recorded_base,
     require_decoder,
     require_language_model,
     with_checkpoints,
@@ -146,7 +144,7 @@ def run_diff(
     ):
         return _pair_logs(names, base, wanted, folder, progress)
     for name in names:
-        require_weights_of_stage(name)
+        refuse_run_without_weights(name)
     given: list[Any] = []
     for each in tuned:
         is_folder = with_steps and _is_name(each)
@@ -159,7 +157,7 @@ def run_diff(
         require_language_model(fspath(name))
     files: ModelFiles | None
     if base is None and _is_name(given[0]):
-        files = _own_base(given[0])
+        files = own_base(given[0])
     elif isinstance(base, ModelFiles):
         files = base
     else:
@@ -198,33 +196,6 @@ def run_diff(
         [each if _is_name(each) else InMemory(each, own) for each in given], device
     ):
         return write_report(folder)
-
-
-def require_weights_of_stage(name: str) -> None:
-    """Refuse a whole run folder, and a stage whose weights were not kept."""
-    folder = Path(name).expanduser()
-    if RunFolder(folder).manifest_file.exists() and not has_weights(folder):
-        stages = sorted(folder.glob(f"runs/*/stage-*/{STAGE_WEIGHTS}"))
-        example = f", such as {stages[-1].parent}" if stages else ""
-        raise InputError(f"{name}: is a run folder. Give one of its stages{example}.")
-    if (folder / "stage.json").exists() and not has_weights(folder):
-        raise InputError(
-            f"{name}: its weights were not kept. Give the last stage, or see `keep_weights`."
-        )
-
-
-def _own_base(name: str) -> ModelFiles:
-    """Find the model that an adapter names, or that a stage's run was trained on."""
-    stage = Path(name).expanduser().resolve()
-    if not (stage / STAGE_WEIGHTS).is_file() or (stage / ADAPTER_CONFIG).is_file():
-        return recorded_base(name)
-    folder = RunFolder(stage.parent.parent.parent)
-    if not folder.manifest():
-        raise InputError(f"{name}: is not in its run folder. Name its model with --base.")
-    try:
-        return folder.find_model()
-    except InputError as error:
-        raise InputError(str(error).replace("--model", "--base")) from None
 
 
 def as_asked(base: ModelFiles, tokenizer: Any, tuned: str | None) -> tuple[ModelFiles, Any]:

@@ -6,10 +6,11 @@ from os import PathLike, fspath
 from pathlib import Path
 
 from curlora.analysis.repair import Repair
-from curlora.api.diff import File, as_paths, require_weights_of_stage
+from curlora.api.diff import File, as_paths
+from curlora.api.stages import refuse_run_without_weights
 from curlora.data.checkpoints import (
-    STAGE_WEIGHTS,
     has_weights,
+    is_stage,
     require_language_model,
     saved_steps,
 )
@@ -65,10 +66,10 @@ def repair(
         raise InputError(f"--out {out}: is there already. Give a new or empty folder.")
     if target.resolve() == Path.cwd() or os.path.ismount(target):
         raise InputError(f"--out {out}: cannot be replaced whole. Give a new folder inside it.")
-    is_stage = (Path(name).expanduser() / STAGE_WEIGHTS).is_file()
-    if data_dir and not is_stage:
+    path = Path(name).expanduser()
+    if data_dir and not is_stage(path):
         raise InputError("--data-dir has no effect, except on a run's stage. Remove it.")
-    if not (files or is_stage or scale is not None):
+    if not (files or is_stage(path) or scale is not None):
         raise InputError(
             "--task is needed: give the file that it was tuned on, so that what it learned is kept."
         )
@@ -79,8 +80,8 @@ def repair(
 
     with quiet_libraries():
         named = None if base is None else fspath(base)
-        if is_stage:
-            source = from_stage(Path(name).expanduser(), named, data_dir, device, display)
+        if is_stage(path):
+            source = from_stage(path, named, data_dir, device, display)
             if files:
                 display.say("--task is not used, since a stage brings its run's own tasks.")
         else:
@@ -92,7 +93,7 @@ def repair(
 def _last_saved(name: str, progress: Progress) -> str:
     """Stand for a Trainer's folder that has no final weights by its last checkpoint."""
     folder = Path(name).expanduser()
-    require_weights_of_stage(name)
+    refuse_run_without_weights(name)
     if has_weights(folder) or not (steps := saved_steps(folder)):
         return name
     progress.say(f"{name}: has no final weights, so {steps[-1].name} is repaired.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from curlora.analysis.diff import Diff
+from curlora.analysis.diff_results import Diff
 from curlora.analysis.repair import (
     Repair,
     alike_finding,

@@ -7,9 +7,10 @@ from random import Random
 
 import torch
 
-from curlora.analysis.diff import DiffFinding
+from curlora.analysis.diff_results import DiffFinding
 from curlora.analysis.wording import make_finding
 from curlora.api.diff import as_asked
+from curlora.api.stages import asking_for_base
 from curlora.config import TrainingConfig, load_experiment
 from curlora.data.checkpoints import base_files, local_folder, recorded_base, require_decoder
 from curlora.data.examples import AbsentSplit, Split, spread
@@ -34,6 +35,7 @@ from curlora.runner.snapshots import Snapshot
 from curlora.runner.stored import Stored
 from curlora.store.folder import RunFolder
 from curlora.store.stored_tasks import StoredTaskLoader
+from curlora.store.types import RunInfo
 from curlora.suite.holding_out import held_out_jobs
 
 _STAGE_ROWS = 500
@@ -103,15 +105,18 @@ def from_stage(
     path: Path, base: str | None, data_dir: DataDir, device: str, progress: Progress
 ) -> Source:
     """Open a stage with the tasks trained by then, each taught by the stage that trained it."""
-    folder, stored, number = _find_stage(path, base, device)
-    run, data_dir = stored.run, resolve_data_dir(data_dir)
+    folder, run, number = _find_stage(path)
+    if run.own_scoring:
+        raise InputError(
+            f"{path}: its strategy chooses each task's weights in code of its own, so it cannot be "
+            "repaired."
+        )
+    stored, data_dir = Stored(folder, run, base, device), resolve_data_dir(data_dir)
     experiment = load_experiment(folder.path / "experiment.yaml", overrides={"perplexity": []})
     loader = StoredTaskLoader(folder, stored.manifest, experiment, data_dir)
     tasks = load_inputs(experiment, data_dir, loader).tasks
-    try:
+    with asking_for_base():
         resources = RunResources(require_decoder(stored.model_files), Inputs({}, {}), device)
-    except InputError as error:
-        raise InputError(str(error).replace("--model", "--base")) from None
     [tuned] = find_checkpoints(resources, [str(path)])
     require_scalable(tuned)
     if "start_from" in run.settings and _replaces_embeddings(resources, tuned):
@@ -156,16 +161,10 @@ def _replaces_embeddings(resources: RunResources, stage: Checkpoint) -> bool:
         return getattr(learner.adapter, "replaces_embeddings", False)
 
 
-def _find_stage(path: Path, base: str | None, device: str) -> tuple[RunFolder, Stored, int]:
-    folder = RunFolder(path.resolve().parent.parent.parent)
-    manifest = folder.manifest()
-    for run in folder.run_infos(manifest) if manifest else ():
-        for number, stage in enumerate(folder.stages(run)):
-            if stage.path == path.resolve():
-                if run.own_scoring:
-                    raise InputError(
-                        f"{path}: its strategy chooses each task's weights in code of its own, so "
-                        "it cannot be repaired."
-                    )
-                return folder, Stored(folder, run, base, device), number
+def _find_stage(path: Path) -> tuple[RunFolder, RunInfo, int]:
+    if folder := RunFolder.around(path):
+        for run in folder.run_infos(folder.require_manifest()):
+            for number, stage in enumerate(folder.stages(run)):
+                if stage.path == path.resolve():
+                    return folder, run, number
     raise InputError(f"{path}: is not in its run folder, which has its tasks. Give it there.")

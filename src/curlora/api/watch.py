@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from curlora.analysis.diff import SLIGHT_DRIFT
+from curlora.analysis.diff_results import SLIGHT_DRIFT
 from curlora.api.diff import File, as_experiment
 from curlora.api.report import save
 from curlora.callbacks.live import LiveModel, require_count, require_size

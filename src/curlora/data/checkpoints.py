@@ -29,6 +29,11 @@ def has_weights(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, STAGE_WEIGHTS))
 
 
+def is_stage(folder: Path) -> bool:
+    """Whether it has a stage's weights, be it in its run folder, copied from there or repaired."""
+    return (folder / STAGE_WEIGHTS).is_file()
+
+
 def local_folder(name: str) -> Path:
     """Return a checkpoint's folder, downloading it if it is an adapter on the Hub."""
     folder = Path(name).expanduser()

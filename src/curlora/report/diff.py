@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from curlora.analysis.changes import Change
 from curlora.analysis.comparisons import TheseRuns
-from curlora.analysis.diff import (
+from curlora.analysis.diff_results import (
     FAR_DRIFT,
     RULE,
     SLIGHT_DRIFT,

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from curlora.analysis.comparisons import SMALL, Question
-from curlora.analysis.diff import SLIGHT_DRIFT, Diff
+from curlora.analysis.diff_results import SLIGHT_DRIFT, Diff
 from curlora.analysis.study import MethodRuns
+from curlora.data.checkpoints import is_stage
 from curlora.report.diff import focus
 from curlora.report.report import Report
 from curlora.store.folder import RunFolder
@@ -59,8 +60,10 @@ def _to_mend(diff: Diff, info: DiffInfo | None) -> Iterator[Step]:
     model = focus(diff)
     is_harmed = model.status in ("broken", "moved") and model.drift
     if info and is_harmed and (location := info.locations.get(model.name)):
-        is_stage = Path(location, "stage.json").is_file()  # which brings its run's own tasks
-        files = [] if is_stage else info.task_files or ["ITS-TRAINING-FILE"]
+        path = Path(location).expanduser()
+        if is_stage(path) and not RunFolder.around(path):
+            return  # a stage is repaired on its run's own tasks
+        files = [] if is_stage(path) else info.task_files or ["ITS-TRAINING-FILE"]
         tasks = chain(*product(["--task"], files))
         base = ["--base", info.base] * (model.name not in info.adapters)
         yield _step("To mend it:", "repair", location, *base, *tasks, "--out", "repaired")

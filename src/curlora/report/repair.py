@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from curlora.analysis.diff import ModelDiff
+from curlora.analysis.diff_results import ModelDiff
 from curlora.analysis.repair import KEPT, Repair, TaskResult
 from curlora.report.diff import format_nats
 from curlora.report.tables import MISSING, Cell, Table, display_name

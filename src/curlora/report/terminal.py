@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from curlora.analysis.diff import Diff, DiffFinding, most_changed
+from curlora.analysis.diff import most_changed
+from curlora.analysis.diff_results import Diff, DiffFinding
 from curlora.analysis.gate import Check, Verdict
 from curlora.analysis.repair import Repair
 from curlora.analysis.wording import group_findings

@@ -9,7 +9,7 @@ from pathlib import Path
 from peft.utils import CONFIG_NAME
 
 from curlora.config import Method
-from curlora.data.checkpoints import STAGE_WEIGHTS, added_tokens, local_folder
+from curlora.data.checkpoints import added_tokens, is_stage, local_folder
 from curlora.data.model_files import ModelFiles, find_model
 from curlora.errors import InputError
 from curlora.model.language_model import LanguageModel
@@ -120,7 +120,7 @@ def distinct_titles(names: Sequence[str]) -> list[str]:
 
 def _find(resources: RunResources, name: str, title: str) -> Checkpoint:
     folder = local_folder(name)
-    if (folder / CONFIG_NAME).is_file() or (folder / STAGE_WEIGHTS).is_file():
+    if (folder / CONFIG_NAME).is_file() or is_stage(folder):
         adapter = read_starting_point(folder, resources.files)
         return Checkpoint(
             title, adapter.digest, adapter.snapshot, adapter.notices, adapter.findings

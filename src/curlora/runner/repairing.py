@@ -171,9 +171,11 @@ class Repairer:
         if not flat:
             return base, before
         for number in flat:
+            teacher = self.jobs[number].teacher
+            who = "the fine-tune" if teacher.digest == self.tuned.digest else teacher.title
             self.progress.say(
-                f"{self.tasks[number].name}: the fine-tune scores no better than the base, so its "
-                "own answers count as right."
+                f"{self.tasks[number].name}: {who} scores no better than the base, so its own "
+                "answers count as right."
             )
         self._take_answers(flat)
         return list(map(self._base_score, self.tasks)), self._scores_of(self.tuned)

@@ -14,7 +14,13 @@ from safetensors import SafetensorError
 
 from curlora.analysis.wording import make_finding
 from curlora.config import Method
-from curlora.data.checkpoints import ADAPTER_WEIGHTS, STAGE_WEIGHTS, added_tokens, other_base
+from curlora.data.checkpoints import (
+    ADAPTER_WEIGHTS,
+    STAGE_WEIGHTS,
+    added_tokens,
+    is_stage,
+    other_base,
+)
 from curlora.data.model_files import ModelFiles, file_digest
 from curlora.data.tables import format_names
 from curlora.errors import InputError
@@ -58,7 +64,7 @@ class StartingPoint:
 
 def read_starting_point(folder: Path, base: ModelFiles) -> StartingPoint:
     """Read a saved PEFT adapter, or a stage of a run, that is to be put on `base`."""
-    if (folder / STAGE_WEIGHTS).is_file():  # first, since a repaired stage is in both forms
+    if is_stage(folder):  # first, since a repaired stage is in both forms
         return _from_stage(folder, base)
     if (folder / CONFIG_NAME).is_file():
         return _from_peft(folder, base)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from curlora.config import ModelSettings, file_name
 from curlora.config.naming import matching_methods
+from curlora.data.checkpoints import STAGE_WEIGHTS
 from curlora.data.model_files import ModelFiles, find_model
 from curlora.data.tables import format_names
 from curlora.errors import InputError, suggest
@@ -41,7 +42,7 @@ class StageFolder:
 
     @property
     def weights_file(self) -> Path:
-        return self.path / "weights.safetensors"
+        return self.path / STAGE_WEIGHTS
 
     @property
     def checkpoint_file(self) -> Path:
@@ -107,6 +108,12 @@ class RunFolder:
         folder = cls(Path(path).expanduser())
         is_scored = not folder.manifest_file.exists() and folder.imported.manifest_file.exists()
         return folder.imported if is_scored else folder
+
+    @classmethod
+    def around(cls, stage: Path) -> "RunFolder | None":
+        """Return the run folder that a stage lies in; None if the stage was taken out of it."""
+        folder = cls(stage.resolve().parent.parent.parent)
+        return folder if folder.manifest_file.exists() else None
 
     @property
     def imported(self) -> "RunFolder":

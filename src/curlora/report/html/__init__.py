@@ -5,7 +5,8 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from curlora.analysis.diff import Diff, most_changed
+from curlora.analysis.diff import most_changed
+from curlora.analysis.diff_results import Diff
 from curlora.analysis.metrics import DEFINITIONS
 from curlora.analysis.wording import format_count, group_findings
 from curlora.report import detail_tables, score_tables, summary

@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from curlora.analysis.diagnosis import majority_class
-from curlora.analysis.diff import Diff
+from curlora.analysis.diff_results import Diff
 from curlora.analysis.intervals import Estimate
 from curlora.analysis.paired import Runs, When
 from curlora.analysis.study import MethodRuns, StageSequence
