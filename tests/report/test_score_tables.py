@@ -40,6 +40,10 @@ def test_the_published_table_is_marked_when_the_set_up_differs():
     )
     assert "arXiv:2408.14572" in same.note and "NOT THE SAME" not in same.title
 
+    settings["training"]["only-watched"] = settings["training"]["sst2"] | {"eval_batch_size": 4}
+    [watching] = published_tables(Report(records))
+    assert watching == same
+
     manifest.model.name = "tiny"
     settings["training"]["sst2"]["epochs"] = 1
     manifest.tasks[0].settings["train"]["limit"] = 10

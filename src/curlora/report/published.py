@@ -70,7 +70,10 @@ def _differences(study: Study, paper: Experiment) -> Iterator[str]:
     originals = {(m.adapter, m.options.get("rank")): m.settings() for m in paper.methods}
     for method in study.main_methods:
         if original := originals.get(_adapter_and_rank(method)):
-            yield from (f"`{key}`" for key in _changed_keys(original, method.settings))
+            # A further task is either only watched, which changes nothing, or was named above.
+            own = {n: each for n, each in method.settings.get("training", {}).items() if n in tasks}
+            changed = _changed_keys(original, method.settings | {"training": own})
+            yield from (f"`{key}`" for key in changed)
     [wanted], texts = paper.texts, study.manifest.texts
     if not any(
         (text.name, text.window) == (wanted.title, wanted.window)
