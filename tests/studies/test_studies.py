@@ -3,6 +3,7 @@
 import pytest
 
 from curlora.config import load_experiment
+from curlora.config.saving import task_settings
 from studies.collect import REPAIRED
 from studies.summarise import STUDIES, generated_files, results_of
 
@@ -23,6 +24,20 @@ def test_the_results_are_those_of_the_experiment_file(name):
         assert found[run.id].status in ("done", "diverged")
         # Settings that are added later default to the old behaviour.
         assert contains(run.method.settings(), found[run.id].settings)
+
+
+def test_the_study_on_gpt2_large_keeps_every_setting_of_the_paper_s_preset():
+    paper = load_experiment("paper-gpt2")
+    study = load_experiment(STUDIES / "paper-gpt2-large/experiment.yaml")
+    assert study.model == paper.model
+    assert study.texts[0] == paper.texts[0]
+    trained = [task_settings(task) for task in study.tasks if not task.watch]
+    assert trained == [task_settings(task) for task in paper.tasks]
+    originals = {method.name: method.settings() for method in paper.methods}
+    for method in study.methods:
+        settings = method.settings()
+        del settings["training"]["sentiment140-balanced"]
+        assert settings == originals[method.name]
 
 
 def contains(larger, smaller):
