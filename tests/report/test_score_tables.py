@@ -1,10 +1,12 @@
 import re
 
+from curlora.analysis.intervals import Estimate
 from curlora.config import load_experiment
 from curlora.config.saving import task_settings
 from curlora.report.formats import as_latex
 from curlora.report.published import published_tables
 from curlora.report.report import Report
+from curlora.report.tables import metric_cell
 from tests.analysis.synthetic import make_records, make_run, two_tasks
 from tests.report.rendering import report_on
 
@@ -15,6 +17,11 @@ def test_methods_by_orders_with_the_deviation_over_seeds():
     cells = [("0.700", "0.141"), ("0.500", "0.000"), ("0.600", "0.071")]
     row = " & ".join(rf"${mean}$ {{\scriptsize $\pm {deviation}$}}" for mean, deviation in cells)
     assert f"m & {row} \\\\" in as_latex(report_on(*runs))
+
+
+def test_a_figure_that_rounds_to_zero_has_no_minus():
+    cell = metric_cell("forgetting", Estimate(value=-1e-4, low=-0.03, high=-1e-5, seeds=1))
+    assert (cell.text, cell.detail) == ("0.000", "-0.030 to 0.000")
 
 
 def test_the_published_table_is_marked_when_the_set_up_differs():

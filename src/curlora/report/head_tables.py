@@ -37,7 +37,7 @@ def loss_parts_table(report: Report, is_brief: bool) -> Table:
                 [
                     *map(Cell, (method.name, each.task or "earlier tasks")),
                     *map(score_cell, (each.lost, each.head, each.model)),
-                    Cell(f"{round(rest, 3) + 0:.3f}"),
+                    Cell(f"{rest:z.3f}"),
                     score_cell(each.with_new_head),
                 ]
             )

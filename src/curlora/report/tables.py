@@ -60,14 +60,14 @@ def score_cell(found: Estimate | None, *, is_change: bool = False) -> Cell:
     """Show a score with a margin or, if its interval is lopsided, with both ends."""
     if found is None:
         return MISSING
-    text = format_signed(found.value, 3) if is_change else f"{found.value:.3f}"
+    text = format_signed(found.value, 3) if is_change else f"{found.value:z.3f}"
     if found.low is None or found.high is None or found.low == found.high:
         return Cell(text, "", found)
     shorter, longer = sorted([found.high - found.value, found.value - found.low])
     if shorter < 0.8 * longer:
         between = " to " if is_change or found.low < 0 else "-"
         digits = 2 if longer > 0.05 else 3
-        return Cell(text, f"{found.low:.{digits}f}{between}{found.high:.{digits}f}", found)
+        return Cell(text, f"{found.low:z.{digits}f}{between}{found.high:z.{digits}f}", found)
     return Cell(text, f"{PLUS_MINUS}{longer:.3f}", found)
 
 

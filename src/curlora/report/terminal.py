@@ -205,5 +205,5 @@ def _describe(check: Check) -> str:
     if (found := check.estimate) is None:
         return f"{check.subject}: {check.problem}"
     ends = found.interval
-    interval = f"95% interval {ends[0]:.4f} to {ends[1]:.4f}" if ends else "no interval"
-    return f"{check.subject} is {found.value:.4f} ({interval}); it must be {check.limit}"
+    interval = f"95% interval {ends[0]:z.4f} to {ends[1]:z.4f}" if ends else "no interval"
+    return f"{check.subject} is {found.value:z.4f} ({interval}); it must be {check.limit}"

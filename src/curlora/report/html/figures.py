@@ -165,7 +165,7 @@ class Figures:
             metrics = self._study.metrics[method.name]
             if (x := metrics["learning_score"]) and (y := metrics[cost]):
                 swept = method.runs[0].info.swept.values() if len(methods) > 1 else ()
-                lost = f"{display_name(cost)} {y.value:.3f}"
+                lost = f"{display_name(cost)} {y.value:z.3f}"
                 tooltip = f"{method.name}: learning {x.value:.3f}, {lost}"
                 label = ", ".join(map(str, swept))
                 yield Point(x.value, y.value, x.interval, y.interval, label, tooltip)
@@ -180,7 +180,7 @@ def gain_against_drift(diff: Diff) -> Figure:
         points = [Point(0, 0, label="base", tooltip="the base model")]
         for (model, kl), label in zip(measured, labels, strict=True):
             for found in (each.change for each in model.jobs if each.name == job):
-                tooltip = f"{model.name}: gain {found.value:.3f}, drift {kl.value:.3f}"
+                tooltip = f"{model.name}: gain {found.value:z.3f}, drift {kl.value:.3f}"
                 points.append(
                     Point(kl.value, found.value, kl.interval, found.interval, label, tooltip)
                 )
