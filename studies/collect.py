@@ -36,6 +36,7 @@ def collect(folder: RunFolder, study: Path, repaired: list[str], with_diff: bool
     records, work = folder.read(), folder.path.with_name(f"{folder.path.name}-after")
     if left := [run.info.id for run in records.runs if run.info.status not in ("done", "diverged")]:
         raise SystemExit(f"{folder.path}: finish these runs first: {', '.join(left)}.")
+    records.runs.sort(key=lambda run: run.info.position)  # a folder has them as they were added
     adapted = [run for run in records.runs if not run.info.traits.is_control]
     weights = {run.info.id: folder.stages(run.info)[-1].path for run in adapted}
     for run in (run for run in adapted if run.info.method in repaired):

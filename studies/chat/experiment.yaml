@@ -1,7 +1,7 @@
 # A chat model learns three jobs in turn; `python -m studies.chat.jobs DATA_DIR` writes their rows.
 # The settings were chosen on held-out training rows, with seed 0.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-seeds: [1]
+seeds: [1, 2, 3]
 methods:
   - frozen
   - &lora {name: lora-16, adapter: lora, alpha: 2, target_modules: all-linear, learning_rate: 5e-4}
