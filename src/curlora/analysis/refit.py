@@ -61,7 +61,7 @@ def advice(method: str, parts: list[LossParts]) -> Iterator[Finding]:
         return
     lost = f"{method}: the earlier tasks lost {100 * mean.lost.value:.1f} points"
     if is_clear(mean.head):
-        evidence = f"{lost}, and a new head wins back {100 * mean.head.value:z.1f}."
+        evidence = f"{lost}, and a new head wins back {100 * mean.head.value:.1f}."
         yield make_finding("head-forgot", evidence, method)
     if is_clear(mean.model):
         evidence = (
