@@ -335,7 +335,7 @@ def test_a_stage_comes_out_a_stage_with_its_heads(experiment, adapter, tmp_path)
     ]
 
 
-def test_a_forgotten_task_is_checked_by_its_labels_and_comes_back(cli, base, tmp_path):
+def train_two_jobs(base, tmp_path, **training):
     def job(name, request, form):
         rows = [{"p": f"{number} {request * 3}", "a": form} for number in range(120)]
         file = write_rows(tmp_path / f"{name}.jsonl", rows)
@@ -344,17 +344,31 @@ def test_a_forgotten_task_is_checked_by_its_labels_and_comes_back(cli, base, tmp
     experiment = {
         "model": str(base),
         "methods": [{"adapter": "lora", "name": "m", "target_modules": "all-linear", "alpha": 2}],
-        "training": {"epochs": 4, "batch_size": 8, "learning_rate": 0.01},
+        "training": {"epochs": 4, "batch_size": 8, "learning_rate": 0.01} | training,
         "tasks": [job("first", "1111", "xyz"), job("second", "????", "qq")],
         "perplexity": None,
     }
-    assert run(experiment, tmp_path / "run").runs[0].scores == [[1, 0], [0, 1]]
+    return run(experiment, tmp_path / "run").runs[0].scores
+
+
+def test_a_forgotten_task_is_checked_by_its_labels_and_comes_back(cli, base, tmp_path):
+    assert train_two_jobs(base, tmp_path) == [[1, 0], [0, 1]]
     done = cli("repair", "run/runs/m-seed0/stage-2", "--out", "mended")
     first, _ = json.loads((tmp_path / "mended/repair.json").read_text())["tasks"]
     assert (first["base"], first["before"]) == (0, 0)
     assert first["after"] > 0.5
     assert "On first it rose from 0.00 to " in done.out
     assert "own answers count as right" not in done.err
+
+
+def test_a_task_that_was_never_learned_is_checked_by_its_teacher_s_answers(cli, base, tmp_path):
+    assert train_two_jobs(base, tmp_path, epochs=1, learning_rate=1e-5) == [[0, 0], [0, 0]]
+    done = cli("repair", "run/runs/m-seed0/stage-2", "--out", "mended", "--scale", "1")
+    said = "scores no better than the base, so its own answers count as right."
+    assert f"first: stage-1 {said}" in done.err
+    assert f"second: the fine-tune {said}" in done.err
+    tasks = json.loads((tmp_path / "mended/repair.json").read_text())["tasks"]
+    assert (tasks[1]["before"], tasks[1]["after"]) == (1, 1)
 
 
 def test_a_stage_is_checked_on_its_dev_rows_if_it_has_some(experiment, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from curlora.data.checkpoints import (
     ADAPTER_CONFIG,
+    STAGE_INFO,
     STAGE_WEIGHTS,
     has_weights,
     is_stage,
@@ -24,7 +25,7 @@ def refuse_run_without_weights(name: str) -> None:
         stages = sorted(folder.glob(f"runs/*/stage-*/{STAGE_WEIGHTS}"))
         example = f", such as {stages[-1].parent}" if stages else ""
         raise InputError(f"{name}: is a run folder. Give one of its stages{example}.")
-    if (folder / "stage.json").exists():
+    if (folder / STAGE_INFO).exists():
         raise InputError(
             f"{name}: its weights were not kept. Give the last stage, or see `keep_weights`."
         )

@@ -18,7 +18,7 @@ from curlora.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-STAGE_WEIGHTS = "weights.safetensors"
+STAGE_INFO, STAGE_WEIGHTS = "stage.json", "weights.safetensors"
 
 _STEP = re.compile(r"(?:checkpoint|step|epoch)[-_]?(\d+)$")
 _MARKS = re.compile(r"\s|\{%-?\s*(end)?generation\s*-?%\}")

@@ -171,8 +171,8 @@ class Repairer:
         if not flat:
             return base, before
         for number in flat:
-            teacher = self.jobs[number].teacher
-            who = "the fine-tune" if teacher.digest == self.tuned.digest else teacher.title
+            earlier = self._earlier_teacher(number)
+            who = earlier.title if earlier else "the fine-tune"
             self.progress.say(
                 f"{self.tasks[number].name}: {who} scores no better than the base, so its own "
                 "answers count as right."
@@ -182,10 +182,15 @@ class Repairer:
 
     def _was_forgotten(self, number: int, base: np.ndarray) -> bool:
         """Whether the earlier stage that teaches a task had a gain on it."""
-        if (teacher := self.jobs[number].teacher).digest == self.tuned.digest:
+        if not (teacher := self._earlier_teacher(number)):
             return False
         [taught] = self._predictions(teacher, [self.tasks[number]])
         return bool(taught.scores.mean() > base.mean())
+
+    def _earlier_teacher(self, number: int) -> Checkpoint | None:
+        """Return the stage that teaches a task, unless that is the fine-tune itself."""
+        teacher = self.jobs[number].teacher
+        return None if teacher.digest == self.tuned.digest else teacher
 
     def _take_answers(self, numbers: list[int]) -> None:
         for number in numbers:

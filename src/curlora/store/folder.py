@@ -7,7 +7,7 @@ from pathlib import Path
 
 from curlora.config import ModelSettings, file_name
 from curlora.config.naming import matching_methods
-from curlora.data.checkpoints import STAGE_WEIGHTS
+from curlora.data.checkpoints import STAGE_INFO, STAGE_WEIGHTS
 from curlora.data.model_files import ModelFiles, find_model
 from curlora.data.tables import format_names
 from curlora.errors import InputError, suggest
@@ -37,8 +37,8 @@ class StageFolder:
 
     @property
     def info_file(self) -> Path:
-        """stage.json is written last, so it marks the stage as trained."""
-        return self.path / "stage.json"
+        """It is written last, so it marks the stage as trained."""
+        return self.path / STAGE_INFO
 
     @property
     def weights_file(self) -> Path:
