@@ -1,4 +1,4 @@
-# Settings compared at the size of `quick`. The recipe is chosen here, so every score is of
+# Settings compared at the size of `quick`. Some are chosen here, so every score is of
 # held-out training rows and the perplexity is of WikiText-2's validation part.
 model: distilbert/distilgpt2
 methods:
