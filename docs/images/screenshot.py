@@ -1,4 +1,4 @@
-"""Photograph the top of a run folder's report, for the README.
+"""Photograph the top of a run folder's report, for the manual.
 
 curlora report runs/quick && python docs/images/screenshot.py runs/quick docs/images/report.png
 """
