@@ -1,5 +1,7 @@
 # Candidates for the recipe, on the rows and the seed of `frontier`: held-out training rows, and
-# WikiText-2's validation part. Those with no strategy are also measured after `repair`.
+# WikiText-2's validation part. Those with no strategy are also measured after `repair`:
+#   python -m studies.collect recipe-choice runs/recipe-choice \
+#     --repair lora-16 --repair "lora-16 lr=0.0005" --repair all-linear
 model: distilbert/distilgpt2
 methods:
   - frozen
