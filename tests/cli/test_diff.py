@@ -411,3 +411,21 @@ def test_a_stage_s_repair_is_suggested_only_where_it_can_run(cli, experiment, tm
     moved = cli("diff", "moved", "--base", experiment["model"], "--limit", "6")
     assert "curlora gate" in moved.out
     assert "curlora repair" not in moved.out
+
+
+@pytest.mark.parametrize(
+    ("given", "suggested"),
+    [
+        ("mood.jsonl", "mood.jsonl"),
+        ("mood-train.jsonl mood-test.jsonl", "mood-train.jsonl --task mood-test.jsonl"),
+        ("mood-test.jsonl", "ITS-TRAINING-FILE"),
+        ("mood-train.jsonl other-dev.jsonl", "ITS-TRAINING-FILE"),
+    ],
+)
+def test_the_suggested_repair_trains_on_no_test_file(cli, base, tmp_path, given, suggested):
+    tune(base, "tuned")
+    for seed, name in enumerate(given.split()):
+        write_rows(tmp_path / name, task_rows("mood", 8, seed))
+    tasks = [word for name in given.split() for word in ("--task", name)]
+    shown = cli("diff", "tuned", *tasks, "--limit", "2").out
+    assert f"curlora repair tuned --task {suggested} --out repaired\n" in shown

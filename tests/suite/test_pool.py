@@ -61,6 +61,18 @@ def test_no_held_out_prompt_is_trained_on(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("splits", "is_said"), [(["train", "test"], False), (["test"], True), (["dev", "test"], True)]
+)
+def test_training_on_a_file_named_for_testing_is_said(tmp_path, splits, is_said):
+    files = [
+        write_rows(tmp_path / f"job-{split}.jsonl", task_rows("mood", 20, seed))
+        for seed, split in enumerate(splits)
+    ]
+    [job] = held_out_jobs(files, ModelTokenizer(tiny_tokenizer()))
+    assert (f"{files[0]} is named as rows to test on" in job.notices[-1]) == is_said
+
+
+@pytest.mark.parametrize(
     ("file", "row", "template", "kind"),
     [
         ("a.jsonl", lambda n: {"prompt": f"say {n} " * 50}, TEMPLATE, "generation"),

@@ -393,7 +393,7 @@ class DiffInfo(BaseModel):
         chance: For each multiple-choice task, the score of guessing.
         adapters: The checkpoints that are adapters.
         locations: Where each checkpoint was, by name. One in memory has no entry.
-        task_files: The files that were given as `--task`.
+        task_files: The files of `--task`, for a repair. Empty if a task has no training rows.
         max_drift: If `watch` wrote the folder, its limit.
         of_classifiers: Whether the models are classifiers, which are compared class by class.
     """

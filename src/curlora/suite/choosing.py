@@ -105,8 +105,10 @@ class Selection:
 
     def add_tasks(self, files: Sequence[Path], suites: Sequence[str]) -> None:
         """Add the jobs that the model was tuned for. A job's test rows are used if it has any."""
-        self.info.task_files = [require_path(file).as_posix() for file in files]
-        for name, parts in group_into_tasks(files):
+        tasks = group_into_tasks([require_path(file) for file in files])
+        if all(parts[0].is_for_training for _, parts in tasks):
+            self.info.task_files = [file.as_posix() for file in files]
+        for name, parts in tasks:
             name = unused_name(name, [*self.inputs.tasks, *CHECKS, *suites, PROMPTS])
             part = scored_part(name, parts)
             data = load_job(name, part, self.tokenizer)
@@ -117,7 +119,7 @@ class Selection:
                     f"{data.name}: {len(rows):,} of its {len(data.eval):,} rows are scored. "
                     "--limit sets that."
                 )
-            if part.role not in ("dev", "test"):
+            if part.is_for_training:
                 self.notices.append(
                     f"{data.name}: if the model was trained on these rows, its gain on them is "
                     "flattered."
@@ -164,7 +166,7 @@ def fits(prompts: Prompts, example: Example) -> bool:
 
 def scored_part(name: str, parts: Sequence[Part]) -> Part:
     """Choose the split of a task to score: its labelled test rows, if it has any."""
-    held_out = [part for part in parts if part.role in ("dev", "test")]
+    held_out = [part for part in parts if not part.is_for_training]
     labelled = (part for part in reversed(held_out) if guess_task(name, [part], True).data)
     return next(labelled, (held_out or parts)[0])
 

@@ -51,6 +51,11 @@ def held_out_jobs(files: Sequence[Path], tokenizer: ModelTokenizer) -> list[Task
             )
         Random(0).shuffle(left)
         said = f"{name}: {len(left):,} prompts to train on, and {len(held):,} held out."
+        if not parts[0].is_for_training:
+            said += (
+                f" {parts[0]} is named as rows to test on, and will no longer be a fair test. To "
+                "keep it one, give the training file."
+            )
         if data.task.prompt:
             said += (
                 f" Each is put as {data.task.prompt!r}. If the fine-tune saw them otherwise, give "

@@ -41,6 +41,10 @@ class Part:
         return _as_corpus(source) or read_table(self.path, source, KNOWN_NAMES, "train")
 
     @property
+    def is_for_training(self) -> bool:
+        return self.role in (None, "train")
+
+    @property
     def rows(self) -> int:
         for column, values in self.options.get("where", {}).items():
             cells = self.table.read(column, "where", label_key)
@@ -128,7 +132,7 @@ def _divide(part: Part) -> list[Part]:
         if any(map(split_role, splits := part.table.splits)):
             named = (name for name in splits if split_role(name))
             return [Part(part.path, split_role(n), part.options | {"split": n}) for n in named]
-        found = split_column(part.table) if part.role in (None, "train") else None
+        found = split_column(part.table) if part.is_for_training else None
     except InputError:  # it is reported when the task is guessed
         return [part]
     if not found:

@@ -66,7 +66,7 @@ def guess_task(name: str, parts: Sequence[Part], has_template: bool) -> TaskGues
         has_template: Whether the model has a chat template.
     """
     first, guess = parts[0], TaskGuess({"name": name})
-    is_watched = first.role in ("dev", "test")
+    is_watched = not first.is_for_training
     guess.settings["eval" if is_watched else "train"] = {"path": first.path, **first.options}
     if is_watched:
         guess.settings |= {"watch": True, "format": "label_words"}  # a head would need training
