@@ -12,7 +12,15 @@ from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
 from curlora.store.folder import RunFolder
 from tests.encoders.helpers import seven_classes
-from tests.support import SHARED_DATA, records, run, save_tiny_encoder
+from tests.support import (
+    SHARED_DATA,
+    records,
+    run,
+    save_tiny_encoder,
+    task_rows,
+    write_rows,
+    write_task,
+)
 
 
 @pytest.fixture
@@ -75,6 +83,17 @@ def test_accuracy_is_over_the_rows_of_all_steps_so_far(steps, tmp_path, cli):
         "--method ridge" in printed and "all: all classes seen" in (out / "report.html").read_text()
     )
     assert not curlora.gate(out, method="lora-4", max_drop=0.02).passed
+
+
+def test_a_watched_task_with_other_classes_makes_no_head_gain_any(experiment, tmp_path, cli):
+    rows = task_rows("mood", 12)
+    some = write_rows(tmp_path / "some.jsonl", [r for r in rows if r["label"] == rows[0]["label"]])
+    watched = {"name": "some", "watch": True, "head": "mood", "eval": str(some)}
+    tasks = [write_task(tmp_path, "mood"), watched]
+    results = run(experiment | {"tasks": tasks, "perplexity": None}, out := tmp_path / "out")
+    assert [each.task for each in results.methods[0].scores] == ["mood", "some"]
+    assert results.methods[0].classes_seen == []
+    assert "over all" not in cli("report", out).out
 
 
 def test_one_new_class_at_a_time(steps, tmp_path):

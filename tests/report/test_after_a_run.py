@@ -92,3 +92,17 @@ def test_predictions_are_one_table_that_score_reads_back(experiment, tmp_path):
     assert [r.scores for r in curlora.score(tmp_path / "rows.csv").runs] == [
         r.scores for r in results.runs
     ]
+
+
+def test_with_two_texts_the_metrics_say_which_one_they_are_of(experiment, tmp_path, cli):
+    prose = experiment["perplexity"]
+    texts = [prose | {"name": "opening", "max_tokens": 64}, prose | {"name": "whole"}]
+    results = run(experiment | {"perplexity": texts}, out := tmp_path / "out", methods=["lora-4"])
+    [method] = results.methods
+    first, last = (
+        p.measures["perplexity"].value for p in method.perplexities if p.task == "opening"
+    )
+    assert method.metrics["perplexity_ratio"].value == pytest.approx(last / first)
+    assert "ratios are those of the first text, opening." in " ".join(
+        cli("report", out).out.split()
+    )

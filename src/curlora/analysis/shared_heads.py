@@ -38,9 +38,11 @@ def classes_seen(runs: Runs, tasks: list[TaskInfo]) -> list[ClassesSeen]:
         by_head[task.head].append(task)
     found = []
     for head, own in by_head.items():
-        if len({frozenset(task.eval.classes) for task in own}) < 2:
-            continue
         for (order, stage, after), alike in runs_by_stage(runs):
+            # A task that is only watched gives the head no class, unless it knew them at first.
+            taught = [task for task in own if task.train or _is_seen(alike[0], task, 0)]
+            if len({frozenset(task.eval.classes) for task in taught}) < 2:
+                continue
             seen = [task for task in own if _is_seen(alike[0], task, stage)]
             if stage and (accuracy := estimate(alike, partial(_pooled, seen, stage))):
                 found.append(

@@ -153,6 +153,8 @@ def metrics_table(report: Report) -> Table:
         f"Forgetting is the {DEFINITIONS['forgetting']}, where S[i][j] is the score on task j "
         "after task i, of T tasks."
     )
+    if len(texts := report.manifest.texts) > 1:
+        note += f" The ratios are those of the first text, {texts[0].name}."
     return Table("Metrics", ["", *(method.name for method in methods)], rows, note)
 
 
