@@ -91,7 +91,10 @@ def test_a_wrong_order_and_a_wrong_base_stay_in_the_report(
     for step in (500, 1000):
         model = AutoModelForCausalLM.from_pretrained(tiny_model)
         model.name_or_path = "us/merged" if step == 1000 else model.name_or_path
-        get_peft_model(model, LoraConfig()).save_pretrained(tmp_path / f"trainer/checkpoint-{step}")
+        # By default, PEFT would ask the Hub for the base's vocabulary size.
+        get_peft_model(model, LoraConfig()).save_pretrained(
+            tmp_path / f"trainer/checkpoint-{step}", save_embedding_layers=False
+        )
 
     def findings(out, *checkpoints):
         done = cli("evaluate", experiment_file(mixed), *checkpoints, "--out", tmp_path / out)
