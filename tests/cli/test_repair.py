@@ -1,15 +1,14 @@
 """`curlora repair` on tiny models. Stock PEFT and Transformers judge what it writes."""
 
 import json
-import random
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
+from peft import IA3Config, LoraConfig
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import curlora
 from curlora import CURLoRAConfig, InputError
@@ -21,79 +20,30 @@ from curlora.runner.repairing import FIRM, Pace
 from curlora.runner.resources import RunResources
 from curlora.runner.scaled import Scaled
 from curlora.training.trainer import GradientDescent
+from tests.fine_tunes import (
+    UNSEEN,
+    answers,
+    assert_is_mended,
+    chats,
+    load,
+    nudged,
+    save_chat_model,
+    save_ruined_lora,
+    write_job,
+)
 from tests.support import (
     CUES,
-    FILLER,
-    TEMPLATE,
     records,
     run,
     save_tiny_model,
-    task_rows,
     write_rows,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-UNSEEN = [
-    "What is love?",
-    "Name a colour.",
-    "hello there",
-    "Fix my bike!",
-    "2 + 2?",
-    "Wer bist du?",
-]
-
-
-def chats(count, seed=0):
-    return [(row["text"], f"{{{row['label']}") for row in task_rows("mood", count, seed)]
-
-
-def fit(model, tokenizer, pairs, steps, rate):
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
-    for step in range(steps):
-        some = pairs[step * 16 % len(pairs) :][:16]
-        asked = [
-            tokenizer(f"user: {p}<eos>assistant: ", add_special_tokens=False).input_ids
-            for p, _ in some
-        ]
-        said = [tokenizer(f"{a}<eos>", add_special_tokens=False).input_ids for _, a in some]
-        rows = [(p + a, [-100] * len(p) + a) for p, a in zip(asked, said, strict=True)]
-        ids, labels = (
-            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[n]) for row in rows], True, fill)
-            for n, fill in ((0, 0), (1, -100))
-        )
-        model(input_ids=ids, labels=labels).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model
-
-
-def answers(model, base, prompts):
-    tokenizer, found = AutoTokenizer.from_pretrained(base), []
-    for prompt in prompts:
-        ids = tokenizer(f"user: {prompt}<eos>assistant: ", add_special_tokens=False).input_ids
-        written = model.generate(input_ids=torch.tensor([ids]), max_new_tokens=8, do_sample=False)
-        found.append(tokenizer.decode(written[0, len(ids) :], skip_special_tokens=True))
-    return found
-
-
-def load(base, folder):
-    if (folder / "adapter_config.json").exists():
-        return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder).eval()
-    return AutoModelForCausalLM.from_pretrained(folder)
-
 
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
-
-
-def nudged(base, folder, config, size=0.1):
-    torch.manual_seed(0)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
-    for weight in (weight for weight in model.parameters() if weight.requires_grad):
-        weight.data += size * torch.randn_like(weight)
-    model.save_pretrained(folder)
-    return folder
 
 
 def repair(*arguments, **options):
@@ -102,44 +52,23 @@ def repair(*arguments, **options):
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """A chat model that answers everything in a few filler words."""
-    folder = save_tiny_model(tmp_path_factory.mktemp("chat"), "llama", max_position_embeddings=1024)
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    draw, letters = random.Random(0), "etaoin shrdlu WH?.1 "
-    prompts = ("".join(draw.choices(letters, k=draw.randint(3, 40))) for _ in range(640))
-    pairs = [(prompt, " ".join(FILLER[draw.randrange(2) :][:4])) for prompt in prompts]
-    model = AutoModelForCausalLM.from_pretrained(folder)
-    fit(model, AutoTokenizer.from_pretrained(folder), pairs, 40, 3e-3).save_pretrained(folder)
-    return folder
+    return save_chat_model(tmp_path_factory.mktemp("chat"))
 
 
 @pytest.fixture(scope="module")
 def task(tmp_path_factory):
-    turns = (zip(("user", "assistant"), pair, strict=True) for pair in chats(240))
-    rows = [{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns]
-    return write_rows(tmp_path_factory.mktemp("task") / "mood.jsonl", rows)
+    return write_job(tmp_path_factory.mktemp("task"))
 
 
 @pytest.fixture(scope="module")
 def ruined(base, tmp_path_factory):
-    torch.manual_seed(0)
-    config = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
-    fit(model, AutoTokenizer.from_pretrained(base), chats(240), 90, 1e-2)
-    model.save_pretrained(folder := tmp_path_factory.mktemp("tuned") / "ruined")
-    return folder
+    return save_ruined_lora(base, tmp_path_factory.mktemp("tuned") / "ruined")
 
 
 @pytest.fixture(autouse=True)
 def _one_cache(monkeypatch, tmp_path, base, _own_evaluation_cache):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(base.parent / "assets"))
-
-
-def assert_is_mended(model, base):
-    assert not any(answer.startswith("{") for answer in answers(model, base, UNSEEN))
-    prompts, right = zip(*chats(20, seed=1), strict=True)
-    assert sum(map(str.__eq__, answers(model, base, prompts), right)) >= 19
 
 
 def test_a_ruined_lora_comes_out_a_mended_lora(cli, base, ruined, task, tmp_path):
