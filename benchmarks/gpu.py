@@ -1,4 +1,4 @@
-"""Check CUDA against the CPU, then time the paper's two shapes against the Trainer.
+"""Check CUDA against the CPU, then time the paper's two shapes against Transformers and PEFT.
 
 All weights and tokens are random, so nothing is downloaded. `--small` tries the script on a CPU.
 """
@@ -20,6 +20,7 @@ from curlora.data.examples import Example, Split, TaskData
 from curlora.data.model_tokenizer import ModelTokenizer
 from curlora.model import attention
 from curlora.model.gelu import fuse_activations
+from curlora.model.generation import generate
 from curlora.model.hardware import choose_device, choose_dtype
 from curlora.model.loading import prepare_model
 from curlora.tasks.head import HeadTask
@@ -31,7 +32,7 @@ SHAPES = {
     "gpt2": ({"n_embd": 1280, "n_layer": 36, "n_head": 20}, 32, (345, 471, 80)),
     "mistral": ({"vocab_size": 32768, "sliding_window": None}, 8, (375, 375, 189)),
 }
-PEER_STEPS = 12
+PEER_STEPS, NEW_TOKENS = 12, 32
 # The mean and deviation of a row's tokens in MRPC, SST-2 and Sentiment140, roughly.
 LENGTHS = [(51, 14), (12, 10), (22, 11)]
 
@@ -104,6 +105,32 @@ def time_peers(family, settings, batch_size, tasks, device, dtype, tokenizer):
     return seconds
 
 
+def time_generation(family, settings, device, dtype, tokenizer):
+    """Seconds to answer prompts as `diff` does, by our loop and by Transformers' `generate`."""
+    network = build(transformers.AutoModelForCausalLM, family, settings, device, dtype).eval()
+    model = prepare_model(copy.deepcopy(network), tokenizer)
+
+    def ours(texts):
+        generate(model, tokenizer(texts).input_ids, NEW_TOKENS, ())
+
+    def theirs(texts):
+        batch = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt")
+        length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        network.generate(**batch.to(device), **length, do_sample=False, pad_token_id=1000)
+
+    # Each batch has its own shape, as in use: some kernels are slow on the first sight of one.
+    sizes = [(2, 5, 1), *((100 - n, *size) for n, size in enumerate(LENGTHS))]
+    first, *batches = ([row.texts[0] for row in random_task(*n).train.examples] for n in sizes)
+    seconds = []
+    for write in (ours, theirs):
+        write(first)
+        started = peers.clock()
+        for texts in batches:
+            write(texts)
+        seconds.append(peers.clock() - started)
+    return seconds
+
+
 def compare(family, settings, batch_size, steps, device, dtype, tokenizer):
     tasks = [random_task(n * batch_size, *size) for n, size in zip(steps, LENGTHS, strict=True)]
     where = (device, dtype, tokenizer)
@@ -143,6 +170,8 @@ def main():
             check_against_cpu(family, tiny, device, precision, tokenizer)
         shape = (tiny, 8, (2, 2, 2)) if small else SHAPES[family]
         compare(family, *shape, device, dtype, tokenizer)
+        ours, theirs = time_generation(family, shape[0], device, dtype, tokenizer)
+        print(f"{family}, writing against `generate`: {theirs / ours:.2f}x ({ours:.1f} s)")
 
 
 if __name__ == "__main__":

@@ -6,10 +6,13 @@ import torch
 
 import curlora
 from curlora.training.trainer import GradientDescent
+from tests.encoders.helpers import seven_classes
 from tests.support import (
+    ENCODERS,
     observations,
     records,
     run,
+    save_tiny_encoder,
     save_tiny_model,
     task_rows,
     write_rows,
@@ -184,3 +187,24 @@ def test_a_batch_that_really_does_not_fit_is_split(gentle, tmp_path):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert torch.cuda.memory_stats()["num_ooms"] > failures
     np.testing.assert_allclose(last_chances(cramped), last_chances(roomy), atol=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("auto", 5e-2)])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        *((family, METHODS["lora"]) for family in ENCODERS),
+        *(("bert", METHODS[name]) for name in ("probe", "curlora", "full", "replay")),
+        ("bert", {"adapter": "ridge"}),
+    ],
+    ids=str,
+)
+def test_an_encoder_gains_classes_as_on_the_cpu(gentle, tmp_path, family, method, dtype, tolerance):
+    gentle["model"] = {"name": str(save_tiny_encoder(tmp_path / family, family))}
+    gentle["tasks"] = [seven_classes(tmp_path) | {"split_by_class": 3}]
+    gentle |= {"methods": [method], "perplexity": None}
+    _, on_cpu = finished(gentle, tmp_path / "cpu", "cpu")
+    _, on_gpu = finished(gentle, tmp_path / "gpu", "cuda", dtype=dtype)
+    for name, expected in on_cpu.stages[-1].predictions.items():
+        actual = on_gpu.stages[-1].predictions[name]
+        np.testing.assert_allclose(actual.probabilities, expected.probabilities, atol=tolerance)
