@@ -57,6 +57,12 @@ def load(base, folder):
     return AutoModelForCausalLM.from_pretrained(folder)
 
 
+def merged(base, adapter, folder):
+    load(base, adapter).merge_and_unload().save_pretrained(folder)
+    AutoTokenizer.from_pretrained(base).save_pretrained(folder)
+    return folder
+
+
 def nudged(base, folder, config, size=0.1):
     torch.manual_seed(0)
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)

@@ -8,7 +8,6 @@ import pytest
 import torch
 from peft import IA3Config, LoraConfig
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
 
 import curlora
 from curlora import CURLoRAConfig, InputError
@@ -26,6 +25,7 @@ from tests.fine_tunes import (
     assert_is_mended,
     chats,
     load,
+    merged,
     nudged,
     save_chat_model,
     save_ruined_lora,
@@ -91,8 +91,7 @@ def test_a_ruined_lora_comes_out_a_mended_lora(cli, base, ruined, task, tmp_path
 
 
 def test_a_whole_model_comes_out_whole_and_needs_no_labels(base, ruined, tmp_path):
-    load(base, ruined).merge_and_unload().save_pretrained("whole")
-    AutoTokenizer.from_pretrained(base).save_pretrained("whole")
+    merged(base, ruined, "whole")
     prompts = write_rows(tmp_path / "asked.jsonl", [{"prompt": text} for text, _ in chats(240)])
     found = repair("whole", prompts, "mended", base=base)
     assert found.mended, found.problems

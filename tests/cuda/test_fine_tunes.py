@@ -4,12 +4,12 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
 
 import curlora
 from tests.fine_tunes import (
     assert_is_mended,
     load,
+    merged,
     nudged,
     save_chat_model,
     save_ruined_lora,
@@ -30,12 +30,6 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ruined(base, tmp_path_factory):
     return save_ruined_lora(base, tmp_path_factory.mktemp("tuned") / "ruined")
-
-
-def merged(base, adapter, folder):
-    load(base, adapter).merge_and_unload().save_pretrained(folder)
-    AutoTokenizer.from_pretrained(base).save_pretrained(folder)
-    return folder
 
 
 def diff(tuned, base, out, device="auto", **options):
