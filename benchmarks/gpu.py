@@ -108,7 +108,8 @@ def time_peers(family, settings, batch_size, tasks, device, dtype, tokenizer):
 def time_generation(family, settings, device, dtype, tokenizer):
     """Seconds to answer prompts as `diff` does, by our loop and by Transformers' `generate`."""
     network = build(transformers.AutoModelForCausalLM, family, settings, device, dtype).eval()
-    model = prepare_model(copy.deepcopy(network), tokenizer)
+    fuse_activations(fused := copy.deepcopy(network))
+    model = prepare_model(fused, tokenizer)
 
     def ours(texts):
         generate(model, tokenizer(texts).input_ids, NEW_TOKENS, ())

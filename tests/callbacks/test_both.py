@@ -18,7 +18,15 @@ from transformers import (
 
 import curlora
 from curlora import InputError
-from tests.callbacks.trainers import PLAIN_SGD, load, logged, make, weights
+from tests.callbacks.trainers import (
+    PLAIN_SGD,
+    assert_only_protect_changed_anything,
+    load,
+    logged,
+    make,
+    train_three_ways,
+    weights,
+)
 from tests.support import save_multimodal_model, tiny_network
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -41,28 +49,14 @@ SETUPS = {
 
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 def test_watch_changes_nothing_and_protect_lowers_the_drift(base, tmp_path, setup):
-    def train(is_watched=False, weight=None):
-        rate = {"learning_rate": 0.002} if setup.get("adapter") in ("full", "pissa") else {}
-        trainer = make(base, tmp_path, max_steps=8, **rate | setup)
-        if is_watched:
-            curlora.watch(trainer, every=4, limit=4)
-        if weight is not None:
-            curlora.protect(trainer, weight, rows=8)
-        trainer.train()
-        return trainer
-
-    alone, watched, protected = train(), train(True), train(True, 30)
-    torch.testing.assert_close(weights(watched), weights(alone), rtol=0, atol=0)
+    rate = {"learning_rate": 0.002} if setup.get("adapter") in ("full", "pissa") else {}
+    alone, watched, protected = train_three_ways(base, tmp_path, **rate | setup)
+    assert_only_protect_changed_anything(alone, watched, protected)
     own = [entry for entry in watched.state.log_history if "forgetting/kl" not in entry]
     assert own[:-1] == alone.state.log_history[:-1]  # the last has the times
-    drift = logged(watched, "forgetting/kl")
-    assert list(drift) == [0, 4, 8]
-    assert drift[0] < 1e-5 < 1e-3 < drift[8]
-    assert logged(protected, "forgetting/kl")[8] < 0.7 * drift[8]
     assert logged(protected, "loss")[1] == logged(alone, "loss")[1]
-    assert (
-        logged(protected, "forgetting/anchor")[1] < 0.1 * logged(protected, "forgetting/anchor")[2]
-    )
+    anchor = logged(protected, "forgetting/anchor")
+    assert anchor[1] < 0.1 * anchor[2]
 
 
 @pytest.mark.parametrize("adapter", ["lora", "full"])

@@ -88,6 +88,29 @@ def logged(trainer, key):
     return {entry["step"]: entry[key] for entry in trainer.state.log_history if key in entry}
 
 
+def train_three_ways(base, out, **setup):
+    """Trainers after eight steps: one alone, one watched, and one watched and protected."""
+
+    def train(is_watched=False, weight=None):
+        trainer = make(base, out, max_steps=8, **setup)
+        if is_watched:
+            curlora.watch(trainer, every=4, limit=4)
+        if weight is not None:
+            curlora.protect(trainer, weight, rows=8)
+        trainer.train()
+        return trainer
+
+    return train(), train(True), train(True, 30)
+
+
+def assert_only_protect_changed_anything(alone, watched, protected):
+    torch.testing.assert_close(weights(watched), weights(alone), rtol=0, atol=0)
+    drift = logged(watched, "forgetting/kl")
+    assert list(drift) == [0, 4, 8]
+    assert drift[0] < 1e-5 < 1e-3 < drift[8]
+    assert logged(protected, "forgetting/kl")[8] < 0.7 * drift[8]
+
+
 if __name__ == "__main__":
     base, out = sys.argv[1], Path(sys.argv[2])
     changes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2} | PLAIN_SGD

@@ -1,12 +1,9 @@
 """`watch` and `protect` in a trainer on a GPU."""
 
 import pytest
-import torch
-from accelerate.state import AcceleratorState
 
-import curlora
-from tests.callbacks.trainers import logged, make, weights
-from tests.support import TEMPLATE, save_tiny_model
+from tests.callbacks.conftest import _own_accelerator_state, base  # noqa: F401
+from tests.callbacks.trainers import assert_only_protect_changed_anything, train_three_ways
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -21,29 +18,8 @@ SETUPS = {
 }
 
 
-@pytest.fixture
-def base(tmp_path, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    folder = save_tiny_model(tmp_path / "chat", "llama", max_position_embeddings=512)
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    yield folder
-    AcceleratorState._reset_state(reset_partial_state=True)
-
-
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
-def test_watch_changes_nothing_and_protect_lowers_the_drift(base, tmp_path, setup):
-    def train(is_watched=False, weight=None):
-        trainer = make(base, tmp_path / "out", max_steps=8, use_cpu=False, **setup)
-        if is_watched:
-            curlora.watch(trainer, every=4, limit=4)
-        if weight is not None:
-            curlora.protect(trainer, weight, rows=8)
-        trainer.train()
-        assert trainer.model.device.type == "cuda"
-        return trainer
-
-    alone, watched, protected = train(), train(True), train(True, 30)
-    torch.testing.assert_close(weights(watched), weights(alone), rtol=0, atol=0)
-    drift = logged(watched, "forgetting/kl")
-    assert drift[0] < 1e-5 < 1e-3 < drift[8]
-    assert logged(protected, "forgetting/kl")[8] < 0.7 * drift[8]
+def test_watch_changes_nothing_and_protect_lowers_the_drift(base, tmp_path, setup):  # noqa: F811
+    trainers = train_three_ways(base, tmp_path, use_cpu=False, **setup)
+    assert {trainer.model.device.type for trainer in trainers} == {"cuda"}
+    assert_only_protect_changed_anything(*trainers)

@@ -19,7 +19,7 @@ from tests.support import write_prose
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-ALL_LINEAR = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+ON_GPU = {"device": "cuda", "progress": False}
 
 
 @pytest.fixture(scope="module")
@@ -32,17 +32,15 @@ def ruined(base, tmp_path_factory):
     return save_ruined_lora(base, tmp_path_factory.mktemp("tuned") / "ruined")
 
 
-def diff(tuned, base, out, device="auto", **options):
-    [model] = curlora.diff(
-        tuned, base, limit=20, out=out, device=device, progress=False, **options
-    ).models
+def diff(tuned, base, out, **options):
+    [model] = curlora.diff(tuned, base, limit=20, out=out, **ON_GPU | options).models
     return model
 
 
 @pytest.mark.parametrize("form", ["adapter", "whole", "in memory"])
 def test_diff_finds_what_it_does_on_the_cpu(base, ruined, tmp_path, form):
     wanted = {"tasks": write_job(tmp_path), "texts": write_prose(tmp_path)}
-    expected = diff(ruined, base, tmp_path / "cpu", "cpu", **wanted)
+    expected = diff(ruined, base, tmp_path / "cpu", device="cpu", **wanted)
     given = {
         "adapter": (ruined, base),
         "whole": (merged(base, ruined, tmp_path / "whole"), base),
@@ -57,7 +55,8 @@ def test_diff_finds_what_it_does_on_the_cpu(base, ruined, tmp_path, form):
 
 @pytest.mark.parametrize("form", ["itself", "adapter", "whole"])
 def test_rounding_raises_no_alarm(base, tmp_path, form):
-    slight = nudged(base, tmp_path / "slight", LoraConfig(**ALL_LINEAR), size=1e-3)
+    config = LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+    slight = nudged(base, tmp_path / "slight", config, size=1e-3)
     given = {"itself": base, "adapter": slight, "whole": merged(base, slight, tmp_path / "whole")}
     found = diff(given[form], base, tmp_path / "out")
     assert found.status == "intact"
@@ -67,13 +66,13 @@ def test_rounding_raises_no_alarm(base, tmp_path, form):
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_what_a_gpu_mends_is_mended_on_the_cpu(base, ruined, tmp_path, is_whole):
     tuned = merged(base, ruined, tmp_path / "whole") if is_whole else ruined
-    found = curlora.repair(tuned, write_job(tmp_path), tmp_path / "out", base=base, progress=False)
+    found = curlora.repair(tuned, write_job(tmp_path), tmp_path / "out", base=base, **ON_GPU)
     assert found.mended and found.steps, found.problems
     assert_is_mended(load(base, tmp_path / "out"), base)
 
 
 def test_the_weights_that_are_written_are_not_rounded_to_bfloat16(base, ruined, tmp_path):
     whole, out = merged(base, ruined, tmp_path / "whole"), tmp_path / "out"
-    curlora.repair(whole, out=out, base=base, scale=0.3, progress=False)
+    curlora.repair(whole, out=out, base=base, scale=0.3, **ON_GPU)
     start, end, scaled = (load_file(each / "model.safetensors") for each in (base, whole, out))
     torch.testing.assert_close(scaled, {key: start[key].lerp(end[key], 0.3) for key in start})
