@@ -11,7 +11,7 @@ from pathlib import Path
 from curlora.analysis.results import Results
 from curlora.report.formats import markdown_table
 from curlora.report.tables import Table
-from studies import against_lora, drift, tables
+from studies import against_lora, drift, published, tables
 from studies.picture import frontier_picture, trade_off_picture
 
 STUDIES = Path(__file__).parent
@@ -23,6 +23,7 @@ _VIEWS: dict[str, Callable[[Results], Table | str]] = {
     "metrics": tables.metrics,
     "seeds": tables.seeds,
     "scores": tables.scores,
+    "published": published.beside_the_paper,
     "perplexity": tables.initial_perplexity,
     "findings": tables.findings,
     "classes": tables.all_classes,

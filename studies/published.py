@@ -1,0 +1,41 @@
+"""Set a study of the paper's experiment beside the paper's own table."""
+
+import tomllib
+from importlib.resources import files
+
+from curlora.analysis.results import MethodResult, Results
+from curlora.report.tables import MISSING, Cell, Table, score_cell
+
+_PAPER = tomllib.loads((files("curlora.report") / "published.toml").read_text(encoding="utf-8"))
+_ROWS = _PAPER["tables"]["gpt2-large"]["rows"]
+_COLUMNS = [f"{adapter}-{rank}" for adapter, rank in _PAPER["columns"]]
+_AFTER = ["untrained", "mrpc", "sst2", "sentiment140"]
+_OURS_ALONE = [("sentiment140-balanced", 3), ("wikitext2-long", 0), ("wikitext2-long", 3)]
+
+
+def beside_the_paper(results: Results) -> Table:
+    """Tabulate the paper's rows and then the study's own, with the paper's figure after ours."""
+    header, rows = [""], []
+    for method in results.methods:
+        header += [method.method, *["published"] * (method.method in _COLUMNS)]
+    for name, stage, values in [*_ROWS, *((*row, []) for row in _OURS_ALONE)]:
+        published = {
+            each: Cell(f"{value:.2f}") for each, value in zip(_COLUMNS, values, strict=False)
+        }
+        rows.append(row := [Cell(f"{name} after {_AFTER[stage]}" if stage else f"{name} at first")])
+        for method in results.methods:
+            row.append(_measured(method, name, stage))
+            if method.method in _COLUMNS:
+                row.append(published.get(method.method, MISSING))
+    return Table("", header, rows)
+
+
+def _measured(method: MethodResult, name: str, stage: int) -> Cell:
+    [seen] = (
+        each
+        for each in (*method.scores, *method.perplexities)
+        if (each.task, each.after) == (name, _AFTER[stage])
+    )
+    if perplexity := seen.measures.get("perplexity"):
+        return Cell(f"{perplexity.value:.2f}")
+    return score_cell(seen.measures["accuracy"])
