@@ -13,6 +13,8 @@ from curlora.evaluation.evaluator import score_windows
 from curlora.model import mixed_precision
 from curlora.model.hardware import has_fast_bfloat16
 
+DTYPES = ("float32", MIXED)
+
 
 def seconds(setting, name):
     _, tasks = peers.prepared(*setting)
@@ -40,8 +42,8 @@ def compare_precision(setting):
     if not has_fast_bfloat16():
         mixed_precision.linear = as_the_instructions_would
     values = []
-    for dtype in ("float32", MIXED):
-        resources, _ = peers.prepared(*setting, dtype)
+    for dtype in DTYPES:
+        resources, tasks = peers.prepared(*setting, dtype)
         text = resources.tokenizer.windows(resources.inputs.texts["wikitext2"])
         values.append(score_windows(resources.model, text).perplexity)
     print(f"perplexity in {MIXED}: {values[1]:.3f} against {values[0]:.3f} in float32")
@@ -49,8 +51,13 @@ def compare_precision(setting):
         print("Its speed is not measured: this CPU has no bfloat16 instructions.")
         return
     for name in ("mrpc", "sst2"):
-        turns = [[seconds((*setting, d), name) for d in ("float32", MIXED)] for _ in range(3)]
-        exact, mixed = map(min, zip(*turns, strict=True))
+        # Each batch is timed once, as a repeated one would hide the cost of a new shape.
+        picked = peers.typical_batches(tasks[name].rows, 32, 16, grouped=False)
+        turns = [
+            [peers.time_ours((*setting, d), "lora", name, picked[i : i + 32]) for d in DTYPES]
+            for i in range(0, len(picked), 32)
+        ]
+        exact, mixed = map(sum, zip(*turns, strict=True))
         print(f"{name}, in {MIXED}: {exact / mixed:.2f}x the speed")
 
 

@@ -48,6 +48,21 @@ def test_only_the_blocks_products_are_rounded(family, tmp_path):
     assert mixed.features(ROWS).dtype == mixed.network.dtype == torch.float32
 
 
+def test_batches_of_many_lengths_give_products_of_few_shapes(tiny_model, monkeypatch):
+    lengths = set()
+
+    def noting(rows, weight):
+        lengths.add(len(rows))
+        return torch.nn.functional.linear(rows, weight)
+
+    mixed, exact = (load(tiny_model, dtype) for dtype in ("bfloat16-mixed", "float32"))
+    monkeypatch.setattr("curlora.model.mixed_precision.linear", noting)
+    for length in range(30, 41):
+        rows = [ROWS[0][:length], ROWS[0][::-1][:30]]
+        torch.testing.assert_close(mixed.features(rows), exact.features(rows), atol=0.05, rtol=0)
+    assert lengths == {2, 64, 96}  # the last block computes one token of each row
+
+
 def test_a_drift_near_zero_is_not_drowned(tiny_model):
     found = {}
     for dtype in ("float32", "bfloat16-mixed"):

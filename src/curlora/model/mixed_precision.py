@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+
+# oneDNN compiles and keeps a kernel for each shape, and nearly every packed batch has a length of
+# its own. Rounding it up to this leaves few shapes.
+_ROW_MULTIPLE = 32
 
 
 def use_bfloat16_products(network: PreTrainedModel) -> None:
@@ -28,5 +32,9 @@ def use_bfloat16_products(network: PreTrainedModel) -> None:
 
 def _mixed_forward(layer: Any, x: Tensor) -> Tensor:
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-    product = linear(x.to(weight.dtype), weight)
+    rows = x.flatten(0, -2).to(weight.dtype)
+    count = len(rows)
+    if count > _ROW_MULTIPLE:  # a step of generation has fewer, and would be mostly padding
+        rows = pad(rows, (0, 0, 0, -count % _ROW_MULTIPLE))
+    product = torch.unflatten(linear(rows, weight)[:count], 0, x.shape[:-1])
     return product.to(torch.float32) if layer.bias is None else product + layer.bias.float()
