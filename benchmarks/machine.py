@@ -43,13 +43,14 @@ def compare_precision(setting):
         mixed_precision.linear = as_the_instructions_would
     values = []
     for dtype in DTYPES:
-        resources, tasks = peers.prepared(*setting, dtype)
+        resources, _ = peers.prepared(*setting, dtype)
         text = resources.tokenizer.windows(resources.inputs.texts["wikitext2"])
         values.append(score_windows(resources.model, text).perplexity)
     print(f"perplexity in {MIXED}: {values[1]:.3f} against {values[0]:.3f} in float32")
     if not has_fast_bfloat16():
         print("Its speed is not measured: this CPU has no bfloat16 instructions.")
         return
+    _, tasks = peers.prepared(*setting)
     for name in ("mrpc", "sst2"):
         # Each batch is timed once, as a repeated one would hide the cost of a new shape.
         picked = peers.typical_batches(tasks[name].rows, 32, 16, grouped=False)

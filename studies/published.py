@@ -1,12 +1,10 @@
 """Set a study of the paper's experiment beside the paper's own table."""
 
-import tomllib
-from importlib.resources import files
-
 from curlora.analysis.results import MethodResult, Results
+from curlora.report.published import published_figures
 from curlora.report.tables import MISSING, Cell, Table, score_cell
 
-_PAPER = tomllib.loads((files("curlora.report") / "published.toml").read_text(encoding="utf-8"))
+_PAPER = published_figures()
 _ROWS = _PAPER["tables"]["gpt2-large"]["rows"]
 _COLUMNS = [f"{adapter}-{rank}" for adapter, rank in _PAPER["columns"]]
 _AFTER = ["untrained", "mrpc", "sst2", "sentiment140"]

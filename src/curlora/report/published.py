@@ -18,12 +18,17 @@ from curlora.report.tables import (
 )
 
 
+def published_figures() -> dict[str, Any]:
+    """Read the paper's tables, which ship with the package."""
+    return tomllib.loads((files(__package__) / "published.toml").read_text(encoding="utf-8"))
+
+
 def published_tables(report: Report) -> Iterator[Table]:
     """Set the paper's numbers beside ours, and say how the runs differ from its procedure."""
     study = report.study
     if not study.manifest.published or not study.sequences:
         return
-    data = tomllib.loads((files(__package__) / "published.toml").read_text(encoding="utf-8"))
+    data = published_figures()
     paper, sequence = data["tables"][study.manifest.published], study.sequences[0]
     columns = [(adapter, rank) for adapter, rank in data["columns"]]
     tasks = list(dict.fromkeys(name for name, _, _ in paper["rows"][1:-1]))
