@@ -13,7 +13,7 @@ from curlora.data.model_files import find_model
 from curlora.model.language_model import LanguageModel
 from curlora.runner.resources import RunResources
 from curlora.store.folder import RunFolder
-from tests.support import observations, run, save_tiny_model, task_rows
+from tests.support import observations, records, run, save_tiny_model, task_rows
 
 
 def count_calls(monkeypatch, method):
@@ -162,6 +162,26 @@ def test_features_are_not_reused_with_dropout(experiment, tmp_path, monkeypatch)
     experiment["training"]["dropout"] = True
     run(experiment | {"methods": ["frozen"], "perplexity": None}, tmp_path / "out")
     assert len(calls) == 2 * (2 * 24 + 12)
+
+
+def test_a_head_that_reads_padding_reuses_features_only_to_score(experiment, tmp_path, monkeypatch):
+    experiment["training"] |= {"readout": "last_position", "head_learning_rate": 0.01}
+    experiment["training"]["max_grad_norm"] = None  # an adapter's gradients would count towards it
+    experiment["perplexity"] = None
+    sizes = [{"eval_batch_size": size, "name": f"by-{size}"} for size in (1, 5)]
+    # An adapter that cannot move is the same model, with nothing cached.
+    still = {"adapter": "lora", "learning_rate": 1e-30}
+    run(experiment | {"methods": [each | still for each in sizes]}, tmp_path / "still")
+    calls = count_calls(monkeypatch, "hidden_at_padded_end")
+    frozen = [each | {"adapter": "frozen"} for each in sizes]
+    run(experiment | {"methods": frozen}, tmp_path / "frozen")
+    assert len(calls) == len(sizes) * 2 * (2 * 24 + 12)
+    found, expected = (
+        [r.stages[-1].predictions["mood"].probabilities for r in records(tmp_path / name).values()]
+        for name in ("frozen", "still")
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert not np.allclose(*found, atol=1e-3)
 
 
 def test_perplexity_after_each_task(experiment, tmp_path):

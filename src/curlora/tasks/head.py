@@ -46,16 +46,15 @@ class HeadTask(Task):
         learner.heads[self.head_name] = head.requires_grad_()
 
     def rows_to_precompute(self, learner: Learner) -> int:
-        is_exact = self._features_are_fixed(learner) and not self.training.dropout
-        return len(self.rows) if is_exact and self.rows[-1].base_features is None else 0
+        is_due = self._trains_on_cache(learner) and self.rows[-1].base_features is None
+        return len(self.rows) if is_due else 0
 
     def precompute(self, learner: Learner, advance: Advance) -> None:
         self.features(learner, self.rows, advance)
 
     def read(self, learner: Learner, rows: Sequence[Row], width: int | None = None) -> Tensor:
         known = [row.base_features for row in rows if row.base_features is not None]
-        is_exact = self._features_are_fixed(learner) and not self.training.dropout
-        if is_exact and len(known) == len(rows):
+        if self._trains_on_cache(learner) and len(known) == len(rows):
             return torch.stack(known)
         return self._last_states(learner, rows, width or widest(rows))
 
@@ -87,8 +86,8 @@ class HeadTask(Task):
         return head.add(self.features(learner, self.rows, advance), labels, self.classes, hashes)
 
     def features(self, learner: Learner, rows: list[Row], advance: Advance = ignore) -> Tensor:
-        """Return the rows' (rows, width) hidden states on the CPU. The base model's are cached."""
-        is_fixed = self._features_are_fixed(learner)
+        """Return a split's (rows, width) hidden states on the CPU. The base model's are cached."""
+        is_fixed = not learner.changes_model
         if is_fixed and rows[-1].base_features is not None:
             return torch.stack([row.base_features for row in rows])  # type: ignore[misc]
         order = list(range(len(rows)))
@@ -107,9 +106,10 @@ class HeadTask(Task):
                 row.base_features = vector
         return features
 
-    def _features_are_fixed(self, learner: Learner) -> bool:
-        # What a padded position holds depends on the rest of the batch.
-        return not learner.changes_model and self.training.readout == "last_token"
+    def _trains_on_cache(self, learner: Learner) -> bool:
+        # What a padded position holds depends on its batch, and training's are not evaluation's.
+        varies = self.training.dropout or self.training.readout == "last_position"
+        return not (learner.changes_model or varies)
 
     def _last_states(self, learner: Learner, rows: Sequence[Row], width: int) -> Tensor:
         sequences = [row.tokens for row in rows]
