@@ -25,7 +25,6 @@ _VIEWS: dict[str, Callable[[Results], Table | str]] = {
     "scores": tables.scores,
     "published": published.beside_the_paper,
     "perplexity": tables.initial_perplexity,
-    "findings": tables.findings,
     "classes": tables.all_classes,
     "parts": tables.head_or_model,
     "nearest": against_lora.nearest_lora,

@@ -107,22 +107,6 @@ def initial_perplexity(results: Results) -> Table:
     return Table("", ["text", "perplexity"], [[Cell(seen.task), Cell(f"{value:.4f}")]])
 
 
-def findings(results: Results) -> Table:
-    """Tabulate the methods and tasks on which each finding occurs."""
-    places: dict[str, dict[str | None, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
-    for finding in results.findings:
-        places[finding.code][finding.method][finding.task or "the experiment"] = None
-    rows = [
-        [Cell(code), Cell("; ".join(_place(*pair) for pair in by_method.items()))]
-        for code, by_method in places.items()
-    ]
-    return Table("", ["finding", "where"], rows, labels=2)
-
-
-def _place(method: str | None, tasks: dict[str, None]) -> str:
-    return f"{method} on {', '.join(tasks)}" if method else ", ".join(tasks)
-
-
 def _without_interval(found: Estimate) -> Estimate:
     """Drop a perplexity's interval: unlike its ratio's, it is not paired, so it says little."""
     return found.model_copy(update={"low": None, "high": None})

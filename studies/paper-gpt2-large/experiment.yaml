@@ -4,6 +4,7 @@ model: {name: openai-community/gpt2-large, dtype: float32}
 methods:
   - {adapter: lora, rank: 8, init: rank}
   - {adapter: curlora, rank: 8, smoothing: 0.001, replacement: true}
+  - frozen
 training:
   batch_size: 32
   max_length: 256
