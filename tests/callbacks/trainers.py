@@ -1,5 +1,6 @@
 """Tiny trainers of each kind. Run as a script, it is one of the processes of a DDP run."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -121,4 +122,7 @@ if __name__ == "__main__":
     rank = trainer.args.process_index
     torch.save(weights(trainer), out / f"weights-{rank}.pt")
     (out / f"log-{rank}.json").write_text(json.dumps(trainer.state.log_history))
+    # DDP holds the group, and so its threads. One that is still busy at exit aborts the process.
+    del trainer
+    gc.collect()
     torch.distributed.destroy_process_group()

@@ -53,6 +53,22 @@ class Spy(curlora.Strategy):
 """
 
 
+# Counts Gloo's threads during training and at exit, in each process.
+THREAD_COUNTER = """
+import atexit, pathlib, curlora
+
+def note(when):
+    names = [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+    with pathlib.Path(__file__).with_name(when).open("a") as counts:
+        print(sum("gloo" in name for name in names), file=counts)
+
+class Counter(curlora.Strategy):
+    def after_stage(self, learner, tasks):
+        note("training")
+        atexit.register(note, "exit")
+"""
+
+
 def torchrun(count, *arguments, restarts=0):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -175,6 +191,17 @@ def test_a_restart_after_a_stages_last_step_repeats_none(
     done = torchrun(2, "run", experiment_file(experiment), "--out", tmp_path / "out", restarts=1)
     assert done.returncode == 0 and not marker.exists(), done.stderr
     assert len(seen(tmp_path)) == 2 * 2 * 24  # tasks, epochs, rows
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_no_gloo_thread_is_left_to_abort_a_finished_run(experiment, experiment_file, tmp_path):
+    (counter := tmp_path / "counter.py").write_text(THREAD_COUNTER)
+    experiment["methods"] = [{"adapter": "lora", "rank": 4, "strategy": f"{counter}:Counter"}]
+    del experiment["tasks"][1]
+    done = torchrun(2, "run", experiment_file(experiment), "--out", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    assert "0" not in (tmp_path / "training").read_text().split()
+    assert (tmp_path / "exit").read_text().split() == ["0", "0"]
 
 
 def test_evaluate_is_shared_too(experiment, experiment_file, tmp_path, tiny_model):

@@ -10,6 +10,10 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
+
+# Imported later, as Transformers would, this module keeps the process group as a default argument.
+# Gloo's threads then outlive `destroy_process_group`, and can abort the process as Python exits.
+import torch.distributed.nn.functional
 from torch import distributed
 from torch.distributed.rendezvous import rendezvous
 
