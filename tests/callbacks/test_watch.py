@@ -73,6 +73,13 @@ def test_a_checkpoint_that_was_deleted_is_not_named(base, tmp_path, capsys):
     assert "No checkpoint on disk was measured with" in capsys.readouterr().err
 
 
+def test_an_unsaved_model_within_the_limit_is_said_to_be_within_it(base, tmp_path, capsys):
+    watcher = curlora.watch(trainer := make(base, tmp_path), limit=2, max_drift=99.5)
+    trainer.train()
+    assert watcher.last_within_limit is None
+    assert "step-4 is within 99.5, but it has no checkpoint." in capsys.readouterr().err
+
+
 def test_the_last_stage_is_the_model_that_the_trainer_ends_with(base, tmp_path):
     best = {
         "load_best_model_at_end": True,

@@ -76,6 +76,8 @@ def recommendation(diff: Diff, info: DiffInfo | None) -> str:
         within = f"with a drift of at most {info.max_drift}"
         if diff.recommended:
             return f"The last checkpoint {within} is {info.locations[diff.recommended]}."
+        if (last := focus(diff)).drift and last.drift[0].kl.value <= info.max_drift:
+            return f"The drift of {last.name} is within {info.max_drift}, but it has no checkpoint."
         return f"No checkpoint on disk was measured {within}."
     if len(diff.models) == 1:
         return ""
