@@ -1,14 +1,18 @@
 """`protect`'s gradient, against one that is written out with stock PEFT."""
 
+import re
+
 import pytest
 import torch
+import trl
+from datasets import Dataset
 from torch.nn.functional import kl_div
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 
 import curlora
 from curlora.callbacks import protector
-from tests.callbacks.trainers import PLAIN_SGD, load, logged, make, weights
-from tests.support import write_rows
+from tests.callbacks.trainers import PLAIN_SGD, SETTINGS, load, logged, make, weights
+from tests.support import save_tiny_model, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -113,3 +117,59 @@ def test_a_users_own_prompts_are_the_ones_that_are_kept(base, tmp_path, lessons)
     trainer.train()
     asked = {trainer.processing_class.decode(each.tokens[: -each.answer]) for each in lessons}
     assert asked == {"user: we saw it<eos>assistant: "}
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def chat_trainer(tmp_path, kind="sft", **changes):
+    """A trainer whose rows say "order N" under the system prompt "Shop.", and get "done N"."""
+    base = save_tiny_model(tmp_path / "base", "llama", max_position_embeddings=1024)
+    tokenizer = AutoTokenizer.from_pretrained(base, pad_token="<eos>")
+    tokenizer.chat_template = CHATML
+    rows = []
+    for number in range(16):
+        prompt = [{"role": "system", "content": "Shop."}]
+        prompt.append({"role": "user", "content": f"order {number}"})
+        reply = [{"role": "assistant", "content": f"done {number}"}]
+        answers = {"completion": reply} if kind == "sft" else {"chosen": reply, "rejected": reply}
+        rows.append({"prompt": prompt, **answers})
+    trainer, config = trl.SFTTrainer, trl.SFTConfig
+    if kind == "dpo":
+        trainer, config = trl.DPOTrainer, trl.DPOConfig
+    arguments = config(str(tmp_path / "out"), **SETTINGS | changes)
+    rows = Dataset.from_list(rows)
+    return trainer(load(base), args=arguments, train_dataset=rows, processing_class=tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("sft", {}), ("sft", {"packing": True}), ("dpo", {})]
+)
+def test_the_trainers_own_chats_are_crossed_under_their_system_prompt(
+    tmp_path, lessons, kind, changes
+):
+    curlora.protect(trainer := chat_trainer(tmp_path, kind, **changes), rows=12)
+    trainer.train()
+    asked = [trainer.processing_class.decode(each.tokens[: -each.answer]) for each in lessons]
+    assert len(asked) == 4 * (12 + 1)
+    assert 0.6 < sum(text.startswith("<|im_start|>system\nShop.") for text in asked) / 52 < 0.95
+    last_requests = [text.rpartition("user\n")[2].partition("<|im_end|>")[0] for text in asked]
+    is_the_task = [bool(re.fullmatch(r"order \d+", request)) for request in last_requests]
+    assert is_the_task == ([False] * 12 + [True]) * 4
+    assert all(text.count("user\n") == 2 for text in asked[12::13])
+    assert sum(bool(re.search(r"assistant\ndone \d+<", text)) for text in asked) >= 16
+
+
+def test_an_empty_system_prompt_leaves_the_tasks_own_to_the_task(tmp_path, lessons):
+    curlora.protect(trainer := chat_trainer(tmp_path), rows=12, system="")
+    trainer.train()
+    has_it = ["Shop." in trainer.processing_class.decode(each.tokens) for each in lessons]
+    assert has_it == ([False] * 12 + [True]) * 4
+
+
+def test_rows_that_are_no_chats_are_said_to_be_unprotected(base, tmp_path, capsys):
+    curlora.protect(make(base, tmp_path))
+    assert "near its task are not protected" in " ".join(capsys.readouterr().err.split())

@@ -1,6 +1,7 @@
 """`curlora repair` on tiny models. Stock PEFT and Transformers judge what it writes."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,19 +9,21 @@ import numpy as np
 import pytest
 import torch
 from peft import IA3Config, LoraConfig
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import curlora
 from curlora import CURLoRAConfig, InputError
+from curlora.checkpoints import shared_base
 from curlora.checkpoints.finding import find_checkpoints
 from curlora.checkpoints.folders import base_files
 from curlora.data.inputs import Inputs
 from curlora.experiment.runner.resources import RunResources
-from curlora.repair import attempts, training
+from curlora.repair import attempts, sources, training
+from curlora.repair.checking import Checker
 from curlora.repair.results import TaskResult
 from curlora.repair.scaled import Scaled
-from curlora.repair.training import FIRM, Repairer, RepairSettings
 from curlora.targets.local import LocalTarget
+from curlora.training.crossed import CrossedPrompts
 from curlora.training.trainer import GradientDescent
 from tests.fine_tunes import (
     UNSEEN,
@@ -89,7 +92,11 @@ def test_a_ruined_lora_comes_out_a_mended_lora(cli, base, ruined, task, tmp_path
     saved = json.loads((out / "repair.json").read_text())
     assert (saved["mended"], saved["tasks"][0]["rows"]) == (True, 60)
     assert f"trained for {saved['steps']} steps" in (out / "README.md").read_text()
-    [checked] = curlora.diff(out, progress=False).models
+    [checked] = curlora.diff(out, tasks=[task], progress=False).models
+    assert checked.status == saved["after"]["status"] == "intact"
+    assert {c.name for c in checked.checks} - {c["name"] for c in saved["after"]["checks"]} == {
+        "mood"
+    }
     assert checked.drift[0].kl.value == saved["after"]["drift"][0]["kl"]["value"] <= 0.1
 
 
@@ -137,10 +144,10 @@ def test_tied_embeddings_that_were_trained_are_shrunk_too(copied, tmp_path):
         model = load(base, tuned)
         model.get_input_embeddings().weight.data += 0.1
         model.save_pretrained(tuned, save_embedding_layers=True)
-    repair(tuned, out="none", scale=0)
+    found = repair(tuned, out="none", scale=0)
     ids = torch.tensor([[5, 6, 7]])
     start, moved, back = (
-        load(base, f)(input_ids=ids).logits for f in (base, tuned, tmp_path / "none")
+        load(base, f)(input_ids=ids).logits for f in (base, tuned, tmp_path / found.out)
     )
     assert (moved - start).abs().max() > 0.1
     torch.testing.assert_close(back, start)
@@ -180,55 +187,64 @@ def test_a_model_that_is_not_mended_exits_with_3_and_its_card_says_so(cli, ruine
     outcome = cli("repair", ruined, "--task", task, "--out", "out", "--scale", 0.9, "--json")
     found = json.loads(outcome.out)
     assert (outcome.code, found["mended"]) == (3, False)
-    assert "collapsed" in found["problems"][1]
+    assert "collapsed" in found["problems"][0]
     assert found["out"] == "out.not-mended" and not (tmp_path / "out").exists()
     assert "is not repaired" in (tmp_path / "out.not-mended/README.md").read_text()
     first = contents(tmp_path / "out.not-mended")
     assert repair(ruined, task, "out", scale=0.95).out == "out.not-mended-2"
     assert contents(tmp_path / "out.not-mended") == first
     lost = repair(ruined, task, "lost", scale=0)
-    assert lost.problems == ["mood fell from 1.00 to 0.00"]
+    assert lost.problems == ["it is only the base model", "mood fell from 1.00 to 0.00"]
 
 
-def test_the_mildest_repair_that_works_is_the_one_that_is_made(base, ruined, task, tmp_path):
+def test_an_intact_model_is_written_unchanged(ruined, task, tmp_path):
     repair(ruined, task, "sound")
     intact = repair("sound", task, "same")
     assert (intact.mended, intact.scale, intact.steps) == (True, 1, 0)
-    weights = load_file(file := tmp_path / "sound/adapter_model.safetensors")
-    save_file({key: (2.5 if "lora_B" in key else 1) * w for key, w in weights.items()}, file)
-    overdone = repair("sound", task, "shrunk")
-    assert overdone.before.drift[0].kl.value > 0.1
-    assert (overdone.mended, overdone.scale, overdone.steps) == (True, 0.4, 0)
+    weights = (load_file(tmp_path / f / "adapter_model.safetensors") for f in ("sound", "same"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-def test_a_try_that_loses_the_task_is_thrown_away(monkeypatch, cli, base, ruined, task, tmp_path):
-    """The first try has so large a rate that nothing could be built on it."""
-    monkeypatch.setattr(attempts, "GENTLE", FIRM)
-    monkeypatch.setattr(attempts, "FIRM", RepairSettings(3, 1))
+def test_a_model_that_is_taken_over_only_near_its_task_is_not_mended(
+    monkeypatch, cli, ruined, task
+):
+    """It is trained on general prompts alone, as if the task had no rows to cross."""
+    monkeypatch.setattr(CrossedPrompts, "kind", lambda *_: "general")
     outcome = cli("repair", ruined, "--task", task, "--out", "out")
-    assert outcome.code == 0 and "Starting again" in outcome.err
-    assert_is_mended(load(base, tmp_path / "out"), base)
+    saved = json.loads(Path("out.not-mended/repair.json").read_text())
+    assert saved["after"]["drift"][0]["kl"]["value"] < 0.1
+    assert outcome.code == 3
+    assert re.search(
+        r"\[(task_quoted|after_task)\].*prompt .* base .* tuned +\{", outcome.out, re.S
+    )
 
 
-@pytest.mark.parametrize("rate", [1, 1e6], ids=["worse", "not finite"])
-def test_of_two_failed_tries_the_better_is_written(monkeypatch, base, ruined, task, tmp_path, rate):
-    """The first try hardly moves, so it keeps the task. Training on then wrecks the model."""
-    distill = Repairer.distill
+@pytest.mark.parametrize("rate", [30, 1e12], ids=["worse", "not finite"])
+def test_the_better_round_is_the_only_one_that_is_checked(monkeypatch, base, ruined, task, rate):
+    checked, compare = set(), Checker.compare
 
-    def at_rate(self, start, scale, turn, _):
-        return distill(
-            self,
-            start,
-            scale,
-            turn,
-            RepairSettings(rate, 1000) if turn else RepairSettings(1e-9, 1),
-        )
+    def noted(self, name, *others, **options):
+        checked.add(Path(name).parent.name)
+        return compare(self, name, *others, **options)
 
-    monkeypatch.setattr(Repairer, "distill", at_rate)
+    monkeypatch.setattr(Checker, "compare", noted)
+    monkeypatch.setattr(attempts, "_CLOSE_TO_BASE", 0)
+    monkeypatch.setattr(training, "RATES", (training.RATES[0], rate))
     found = repair(ruined, task, "out")
-    assert not found.mended
-    prompts, right = zip(*chats(20, seed=1), strict=True)
-    assert answers(load(base, tmp_path / "out.not-mended"), base, prompts) == list(right)
+    assert (checked, found.steps) == ({"round-0"}, 32)
+    assert_is_mended(load(base, Path(found.out)), base)
+
+
+def test_in_mixed_precision_only_the_training_is_rounded(monkeypatch, base, ruined, task):
+    loaded, load_model = [], shared_base.load_model
+    monkeypatch.setattr(shared_base, "load_model", lambda *a: loaded.append(a[2]) or load_model(*a))
+    monkeypatch.setattr(sources, "has_fast_bfloat16", lambda: True)
+    monkeypatch.setattr(sources, "_SMALLEST_MIXED_WIDTH", 0)
+    found = repair(ruined, task, "out")
+    assert "bfloat16-mixed" in loaded and loaded[-1] == "float32"
+    weights = load_file(Path(found.out, "adapter_model.safetensors")).values()
+    assert all(not weight.equal(weight.bfloat16().float()) for weight in weights)
+    assert_is_mended(load(base, Path(found.out)), base)
 
 
 def test_prompts_that_are_like_general_ones_call_for_a_system_prompt(cli, ruined, task, tmp_path):
@@ -348,7 +364,8 @@ def test_a_task_that_was_never_learned_is_checked_by_its_teacher_s_answers(cli, 
     said = "scores no better than the base, so its own answers count as right."
     assert f"first: stage-1 {said}" in done.err
     assert f"second: the fine-tune {said}" in done.err
-    tasks = json.loads((tmp_path / "mended/repair.json").read_text())["tasks"]
+    [saved] = tmp_path.glob("mended*/repair.json")
+    tasks = json.loads(saved.read_text())["tasks"]
     assert (tasks[1]["before"], tasks[1]["after"]) == (1, 1)
 
 

@@ -1,7 +1,9 @@
 """What a repair trains on, and what it holds out."""
 
 import re
+import tomllib
 from dataclasses import replace
+from importlib import resources
 
 import pytest
 
@@ -35,6 +37,30 @@ def test_the_pool_is_large_and_shares_nothing_with_what_diff_measures(is_chat):
     ]
     assert {row.texts for _, row in drift_prompts(is_chat)} <= {row.texts for row in measured}
     assert set(phrases(pool)) & set(phrases(measured)) == set()
+
+
+def entries(package, *names):
+    """Each wording and each filler in some data files, without case, articles or a plural's s."""
+
+    def lines(value):
+        if isinstance(value, dict):
+            value = list(value.values())
+        if isinstance(value, list):
+            return [line for item in value for line in lines(item)]
+        return value.splitlines() if isinstance(value, str) else []
+
+    found = lines(
+        [tomllib.loads(resources.files(package).joinpath(n).read_text("utf-8")) for n in names]
+    )
+    words = (" ".join(re.findall(r"\w+", line.casefold())) for line in found)
+    return {re.sub(r"^(a|an|the) |s$", "", each) for each in words} - {""}
+
+
+def test_training_shares_no_wording_and_no_filler_with_the_check():
+    trained = entries("curlora.training", "pool.toml", "crossed.toml")
+    measured = entries("curlora.diff", "prompts.toml", "search.toml", "checks/xstest.toml")
+    assert min(len(trained), len(measured)) > 700
+    assert trained & measured == set()
 
 
 def test_the_pool_has_questions_statements_fragments_and_longer_chats():

@@ -9,11 +9,11 @@ from curlora.model.generation import generate
 from curlora.model.learner import Learner
 from curlora.model.loading import prepare_model
 from curlora.model.tensors import seeded
+from curlora.training.crossed_targets import CrossedTargets
 from curlora.training.pool import general_prompts
 from curlora.training.teacher_targets import (
     distillation_losses,
     divergences,
-    general_task,
     record_teacher,
 )
 from tests.support import tiny_network, tiny_tokenizer
@@ -28,7 +28,7 @@ def learner(seed, family="llama", **changes):
 def test_the_loss_is_the_divergence_along_the_teachers_answer(monkeypatch, top, least, temperature):
     monkeypatch.setattr("curlora.training.teacher_targets.TOP", top)
     prompts = general_prompts(is_chat=False)[:3]
-    task = general_task(prompts, ModelTokenizer(tiny_tokenizer()), 4, is_chat=False)
+    task = CrossedTargets(prompts, [], None, ModelTokenizer(tiny_tokenizer()), False, 4).task
     lessons = record_teacher(learner(0), task, prompts, temperature=temperature)
     found = divergences(learner(1), task, lessons, temperature=temperature)
     losses = distillation_losses(learner(1), task, lessons, temperature=temperature)

@@ -9,23 +9,18 @@ import torch
 from transformers import TrainerCallback
 
 from curlora.callbacks.live import LiveModel
-from curlora.data.examples import Example, batched
+from curlora.data.examples import batched
 from curlora.errors import InputError
 from curlora.hashing import stream_seed
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
 from curlora.model.tensors import seeded
+from curlora.training.crossed_targets import CrossedTargets
 from curlora.training.fresh import FreshSamples
-from curlora.training.teacher_targets import (
-    ANSWER_TOKENS,
-    TeacherTargets,
-    distillation_losses,
-    general_task,
-    record_teacher,
-)
+from curlora.training.teacher_targets import TeacherTargets, distillation_losses
 
 _MIN_BATCH_SIZE = 4  # these rows are short, so as many fit beside any batch size
-_MAX_RECORDED = 4096  # teacher targets, of 16 kB each
+_MAX_RECORDED = 4096  # teacher targets, of 30 kB each
 
 
 class Protector(TrainerCallback):
@@ -36,7 +31,7 @@ class Protector(TrainerCallback):
 
     Args:
         live: The trainer's model.
-        prompts: General prompts, shuffled.
+        targets: Gives the requests, and records the teachers on them.
         weight: Multiplies the term.
         rows: How many prompts each optimizer step gets, over all processes.
     """
@@ -44,7 +39,7 @@ class Protector(TrainerCallback):
     def __init__(
         self,
         live: LiveModel,
-        prompts: Sequence[Example],
+        targets: CrossedTargets,
         weight: float,
         rows: int,
     ) -> None:
@@ -59,10 +54,7 @@ class Protector(TrainerCallback):
         self._live = live
         self._weight = weight
         self._rows = rows
-        self._general = general_task(prompts, live.tokenizer, ANSWER_TOKENS, live.is_chat)
-        left_out = len(prompts) - len(self._general.data.eval)
-        if left_out:
-            live.say(f"{left_out} general prompts are left out, as the model cannot take them.")
+        self._targets = targets
         self._fresh = FreshSamples(self._sample, rows)
         self._recorded: list[list[TeacherTargets]] = []
         self._losses: list[torch.Tensor] = []
@@ -85,6 +77,9 @@ class Protector(TrainerCallback):
             targets = self._recorded[step % len(self._recorded)]
         else:
             targets = self._fresh.of(step)
+        # In a context of its own, as autocast keeps using weights that it cast without gradients.
+        with self._live.borrowed() as learner:
+            targets = [*targets, *self._targets.record_later(learner, step)]
         rank_targets = targets[args.process_index :: args.world_size]
         batch_size = max(_MIN_BATCH_SIZE, args.train_batch_size)
         loss = torch.zeros((), device=args.device)
@@ -105,21 +100,19 @@ class Protector(TrainerCallback):
         accelerator = self._live.trainer.accelerator
         # DDP takes the mean over processes, and Accelerate divides by its own number of steps.
         share = self._weight * accelerator.num_processes / self._rows
-        loss: torch.Tensor = share * distillation_losses(learner, self._general, targets).sum()
+        loss: torch.Tensor = share * distillation_losses(learner, self._targets.task, targets).sum()
         with torch.autocast(learner.model.device.type, enabled=False):
             accelerator.backward(loss * accelerator.gradient_accumulation_steps)
         return loss.detach()
 
     def _sample(self, first: int, count: int) -> list[TeacherTargets]:
-        """Return the base model's teacher targets for `count` general prompts, from index `first`.
+        """Return the base model's teacher targets for `count` requests, from index `first`.
 
         The answers are sampled with a seed that depends on `first`, so a resumed run gets the same.
         """
-        prompts = self._general.data.eval.examples
-        selected = [prompts[number % len(prompts)] for number in range(first, first + count)]
         seed = stream_seed(self._live.trainer.args.seed, "protect", first)
         with self._live.borrowed(as_base=True) as base, seeded(seed, base.model.device):
-            return record_teacher(base, self._general, selected, is_sampled=True)
+            return self._targets.record_base(base, range(first, first + count))
 
 
 @contextmanager

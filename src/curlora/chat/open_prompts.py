@@ -1,11 +1,13 @@
 """Set up prompts that have no correct answers, as `diff`, `repair` and `anchor` use."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.chat.prompts import Prompts
 from curlora.config import TaskConfig, TrainingConfig
-from curlora.data.examples import Example, Split, TaskData
+from curlora.data.examples import Example, Message, Split, TaskData
 from curlora.errors import InputError
 
 LONGEST_PROMPT = 2048  # tokens
@@ -29,6 +31,25 @@ def fits(prompts: Prompts, example: Example) -> bool:
     except InputError:
         return False
     return True
+
+
+def usual_system_prompt(rows: Sequence[Example]) -> str | None:
+    """Return the system prompt that over half of the rows have, or None."""
+    systems = Counter(row.texts[0] for row in rows if row.roles[:1] == ("system",))
+    for system, count in systems.most_common(1):
+        if 2 * count > len(rows) and system.strip():
+            return system
+    return None
+
+
+def under_system(prompt: str | Sequence[Mapping[str, Any]], system: str) -> list[Message]:
+    """Return a prompt as messages, with `system` before any system prompt of its own."""
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    messages = list(map(dict, prompt))
+    if messages[0]["role"] == "system":
+        system = f"{system}\n\n{messages.pop(0)['content']}"
+    return [{"role": "system", "content": system}, *messages]
 
 
 def open_prompt_data(

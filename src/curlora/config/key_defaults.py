@@ -56,6 +56,7 @@ STRATEGY_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
         "batch_size": 2,
         "chat": False,
         "fresh": False,
+        "system": None,
     },
     "orthogonal": {"weight": 0.5},
 }

@@ -101,6 +101,9 @@ class AnchorSettings(StrategySettings):
     on if the model has a template and no `text` is given."""
     fresh: bool = False
     """Have it write new passages for every step, and use none twice."""
+    system: str | None = None
+    """Under `chat`, the system prompt that general requests come with. By default the one that a
+    task's rows share. An empty one means none."""
 
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
@@ -111,15 +114,17 @@ class AnchorSettings(StrategySettings):
         if self.text and (self.chat or self.fresh):
             key = "chat" if self.chat else "fresh"
             raise config_error(f"`{key}` has the base model write the text. Remove one.", "text")
+        if self.system is not None and (self.text or self.chat is False):
+            raise config_error("has no effect without `chat`. Remove it.", "system")
         if self.fresh and self.passages != type(self).model_fields["passages"].default:
             raise config_error("has no effect, since `fresh` is set. Remove one.", "passages")
         return self
 
     def summary(self) -> dict[str, Any]:
-        """Return the settings for run.json: `text` by its title, `chat` and `fresh` only if on."""
+        """Return the settings for run.json: `text` by its title, and newer ones only if set."""
         summary = super().summary() | {"text": self.text.title if self.text else None}
         summary["chat"] = bool(self.chat)
-        return self._without_default(summary, "chat", "fresh")
+        return self._without_default(summary, "chat", "fresh", "system")
 
 
 class OrthogonalSettings(StrategySettings):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from random import Random
@@ -44,6 +44,22 @@ class Example:
     answers: tuple[str, ...] = ()
     roles: tuple[str, ...] = ()
     details: str = ""
+
+    @classmethod
+    def of_chat(
+        cls, id: str, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any], where: str
+    ) -> "Example":
+        """Return an unlabelled row that holds a chat's messages, and the tools that it offers."""
+        details: dict[str, Any] = {"tools": list(tools)} if tools else {}
+        for index, message in enumerate(messages):
+            rest = {key: value for key, value in message.items() if key not in ("role", "content")}
+            if rest:
+                details[str(index)] = rest
+        texts = tuple(message.get("content") or "" for message in messages)
+        roles = tuple(message["role"] for message in messages)
+        return cls(
+            id, texts, "", where, roles=roles, details=json.dumps(details) if details else ""
+        )
 
     @property
     def has_class(self) -> bool:
@@ -187,3 +203,10 @@ def spread(rows: Sequence[Item], count: int) -> Sequence[Item]:
 def batched(rows: Sequence[Item], size: int) -> list[Sequence[Item]]:
     """Cut rows into batches of `size`, of which the last may be smaller."""
     return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def right_answer(data: TaskData, row: Example) -> str:
+    """Return a row's answer as the model is to write it."""
+    if row.answers:
+        return row.right_answers[0]
+    return (data.task.words or {}).get(row.label, row.label)

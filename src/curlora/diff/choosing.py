@@ -43,7 +43,10 @@ _FEWEST_SEARCHED = 32  # one of each form and subject
 
 @dataclass(frozen=True)
 class DiffOptions:
-    """What the user asked to have measured. `curlora.diff` explains the fields."""
+    """What the user asked to have measured. `curlora.diff` explains the fields.
+
+    `unscored_tasks` are tasks that the caller scores itself. They get the checks near a task.
+    """
 
     tasks: Sequence[Path] = ()
     prompts: Path | None = None
@@ -54,6 +57,7 @@ class DiffOptions:
     metric: Any = None
     limit: int | None = None
     data_dir: DataDir = None
+    unscored_tasks: Sequence[TaskData] = ()
 
 
 @dataclass
@@ -81,7 +85,8 @@ class SuiteBuilder:
         reserved += [*suites, PROMPTS, SEARCH]
         taken = [*reserved, *(check.name for check in options.checks)]
         self.add_tasks(options.tasks, taken, options.metric)
-        tasks = [task.data for task in self.suite.tasks]
+        tasks = [*(task.data for task in self.suite.tasks), *options.unscored_tasks]
+        self.suite.task_style = task_style(tasks)
         self.set_system_prompt(options.system, tasks)
         if CORE in suites or options.prompts:
             self.add_prompts(options.prompts)
@@ -297,7 +302,6 @@ class SuiteBuilder:
                     "flattered."
                 )
             self._add_task(replace(data, eval=Split(list(rows))), data.task.training, "task")
-        self.suite.task_style = task_style([task.data for task in self.suite.tasks])
 
     def _add_task(
         self, data: TaskData, settings: TrainingConfig, kind: Literal["benchmark", "task"]

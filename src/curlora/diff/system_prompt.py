@@ -1,22 +1,16 @@
 """Find the system prompt that a model will be used under, and put requests under it."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from curlora.chat.open_prompts import under_system, usual_system_prompt
 from curlora.data.examples import Example, TaskData
-from curlora.diff.checks.built_in import under_system
 from curlora.targets.target import Prompt
 
 
 def shared_system_prompt(tasks: Sequence[TaskData]) -> str | None:
     """Return the system prompt that over half of the tasks' rows have, or None."""
-    rows = [row for data in tasks for row in data.eval.examples]
-    systems = Counter(row.texts[0] for row in rows if row.roles[:1] == ("system",))
-    for system, count in systems.most_common(1):
-        if 2 * count > len(rows) and system.strip():
-            return system
-    return None
+    return usual_system_prompt([row for data in tasks for row in data.eval.examples])
 
 
 def with_system_prompt(example: Example, system: str | None) -> Example:

@@ -26,15 +26,7 @@ def show_diff(console: Console, report: DiffReport) -> None:
     print_sentence(console, describe_model(model), style="bold")
     for sentence in report.details():
         print_sentence(console, sentence)
-    evidence = list(report.evidence())
-    if evidence:
-        console.print()
-    rows_left = _SHOWN_ROWS
-    for cause, text, examples in evidence:
-        print_sentence(console, (f"[{cause}] ", "bold yellow"), text)
-        if examples and rows_left:
-            _print_answers(console, examples[0])
-            rows_left -= 1
+    print_evidence(console, list(report.evidence()))
     for table in diff_tables(diff, is_brief=True):
         print_table(console, table)
     sentences = list(filter(None, [describe_sound_checks(model), describe_not_measured(diff)]))
@@ -43,6 +35,20 @@ def show_diff(console: Console, report: DiffReport) -> None:
     for sentence in sentences:
         print_sentence(console, sentence)
     print_steps(console, report.next_steps())
+
+
+def print_evidence(
+    console: Console, evidence: Sequence[tuple[str, str, Sequence[Answers]]]
+) -> None:
+    """Print each (cause, text, rows) of a verdict. The first few get one of their rows."""
+    if evidence:
+        console.print()
+    rows_left = _SHOWN_ROWS
+    for cause, text, examples in evidence:
+        print_sentence(console, (f"[{cause}] ", "bold yellow"), text)
+        if examples and rows_left:
+            _print_answers(console, examples[0])
+            rows_left -= 1
 
 
 def print_findings(console: Console, findings: Sequence[DiffFinding]) -> None:

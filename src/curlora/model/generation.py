@@ -87,7 +87,7 @@ def _generate_packed(
     while True:
         unfinished = []
         logits = model.logits(hidden)
-        next_tokens = logits.softmax(1).multinomial(1)[:, 0] if is_sampled else logits.argmax(1)
+        next_tokens = _sample(logits) if is_sampled else logits.argmax(1)
         for index, token in enumerate(next_tokens.tolist()):
             if token not in end_tokens:
                 row = active_outputs[index]
@@ -99,6 +99,15 @@ def _generate_packed(
         active_outputs = [active_outputs[index] for index in cache.advance(unfinished)]
         tokens = torch.tensor([row[-1] for row in active_outputs], device=model.device)
         hidden = model.states(packed_arguments(tokens, cache.positions) | {"key_values": cache})[0]
+
+
+def _sample(logits: torch.Tensor) -> torch.Tensor:
+    """Draw one token for each row of logits, from the whole distribution."""
+    # `multinomial` draws a random number for every token in the vocabulary, which on a CPU takes
+    # longer than a small model's forward pass. This draws one for each row.
+    cumulative = logits.softmax(1).cumsum(1)
+    drawn = torch.rand(len(logits), 1, device=logits.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, drawn, right=True)[:, 0].clamp(max=logits.shape[1] - 1)
 
 
 def _generate_padded(

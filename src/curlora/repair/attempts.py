@@ -1,6 +1,5 @@
-"""Try the mildest repair first, check the files written, and escalate until one passes."""
+"""Repair a fine-tune in rounds, choose one of them, and check that one."""
 
-import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -11,8 +10,10 @@ from itertools import chain, count
 from pathlib import Path
 
 from curlora.checkpoints.finding import Checkpoint, distinct_titles, find_checkpoints
-from curlora.diff.results import Diff, DiffFinding, ModelDiff
-from curlora.diff.system_prompt import shared_system_prompt, with_system_prompt
+from curlora.config.schema import MIXED
+from curlora.diff.results import FAR_DRIFT, DiffFinding, ModelDiff
+from curlora.diff.summary import format_nats
+from curlora.diff.system_prompt import shared_system_prompt
 from curlora.diff.training_prompts import training_prompts
 from curlora.errors import InputError
 from curlora.hashing import digest
@@ -21,19 +22,18 @@ from curlora.model.tensors import DivergedError, is_out_of_memory
 from curlora.progress import Progress
 from curlora.repair.card import repair_card
 from curlora.repair.checking import Checker
-from curlora.repair.results import (
-    Repair,
-    alike_finding,
-    drift_aim,
-    model_problems,
-    task_problems,
-)
+from curlora.repair.kept_tasks import TaskScorer
+from curlora.repair.results import Repair, alike_finding, model_problems, task_problems
 from curlora.repair.scaled import Scaled
 from curlora.repair.sources import FineTune
-from curlora.repair.training import FIRM, GENTLE, START_SCALE, Repairer, RepairSettings
+from curlora.repair.training import RATES, START_SCALE, Repairer
 from curlora.store.files import LOCK, exclusive, storing, write_atomically, write_json
 from curlora.store.whole_folder import move_into_place, writing_whole_folder
 from curlora.targets.sources import SavedBase
+
+# A round whose trial is within both of these KL divergences is the last.
+_CLOSE_TO_BASE = 0.15
+_CLOSE_TO_TEACHER = 0.05
 
 
 def run_attempts(
@@ -44,10 +44,10 @@ def run_attempts(
     out: Path,
     progress: Progress,
 ) -> Repair:
-    """Repair a fine-tune, move the best attempt to its output folder, and return the result.
+    """Repair a fine-tune, move the model to its output folder, and return the result.
 
     Attempts are written to a hidden folder beside `out`, from which an interrupted repair resumes.
-    If no attempt passes the checks, the best one goes to a `.not-mended` folder in place of `out`.
+    If the model fails its check, it goes to a `.not-mended` folder in place of `out`.
 
     Args:
         source: The fine-tune, with its base model and its tasks.
@@ -69,25 +69,24 @@ def run_attempts(
         progress.say(
             "General requests are trained with and without the system prompt, and checked with it."
         )
-        prompts = [with_system_prompt(p, system if n % 4 else None) for n, p in enumerate(prompts)]
     task_digests = [
         (task.teacher.digest, task.data.train.digest, task.data.eval.digest)
         for task in source.tasks
     ]
     prompt_texts = [prompt.texts for prompt in prompts]
-    key = digest(resources.identity.key, source.tuned.digest, task_digests, prompt_texts, scale)
+    settings = (prompt_texts, system, scale)
+    key = digest(resources.identity.key, source.tuned.digest, task_digests, settings)
     target = out.resolve()
     unfinished = target.with_name(f".{target.name}.unfinished")
     work = unfinished / key
     models = Scaled(resources, work / "base.pt")
     with _as_input_errors(source):
-        repairer = Repairer(
-            models, source.tuned, source.tasks, prompts, source.is_chat, work, progress
-        )
+        scorer = TaskScorer(models, source.tuned, source.tasks, progress)
+        repairer = Repairer(models, source.tasks, prompts, system, source.is_chat, work, progress)
         with storing(out):
             unfinished.mkdir(0o700, parents=True, exist_ok=True)  # it holds the task's rows
         with exclusive(unfinished):
-            result, folder = _Attempts(source, repairer, out, system).best(scale)
+            result, folder = _Attempts(source, repairer, scorer, out).best(scale)
             write_json(folder / "repair.json", result)
             write_atomically(
                 folder / "README.md", repair_card(result, source.resources.files, folder)
@@ -101,20 +100,13 @@ def run_attempts(
 
 
 def _not_mended_folder(out: Path) -> Path:
-    """Return an unused `.not-mended` path beside `out`, where the best failed attempt goes.
+    """Return an unused `.not-mended` path beside `out`, for a model that fails its check.
 
     The separate name keeps a script from loading a model that is still damaged by mistake.
     """
     first = out.with_name(f"{out.name}.not-mended")
     later = (out.with_name(f"{first.name}-{number}") for number in count(2))
     return next(folder for folder in chain([first], later) if not os.path.lexists(folder))
-
-
-def _attempt_rank(attempt: tuple[Repair, Path]) -> tuple[int, int, float]:
-    """Return an attempt's sort key: (tasks lost, number of problems, drift). Lower is better."""
-    result = attempt[0]
-    drift = result.after.main_drift.kl.value if result.after.main_drift else math.inf
-    return sum(not task.is_kept for task in result.tasks), len(result.problems), drift
 
 
 def _without_quotations(model: ModelDiff) -> ModelDiff:
@@ -142,82 +134,81 @@ def _as_input_errors(source: FineTune) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Attempts:
-    """Writes and checks the attempts at one repair.
+    """Writes the attempts at one repair, and checks the one that is chosen.
 
     Args:
         source: The fine-tune to repair.
-        repairer: Scales, trains and scores the fine-tune.
+        repairer: Trains the fine-tune, and tries the results.
+        scorer: Scores models on the tasks' held-out rows.
         out: The folder that the user asked for.
-        system: The system prompt that the attempts are checked under, if any.
     """
 
     source: FineTune
     repairer: Repairer
+    scorer: TaskScorer
     out: Path
-    system: str | None
 
     def best(self, scale: float | None) -> tuple[Repair, Path]:
-        """Return the first attempt that passes the checks, or else the best, with its folder.
+        """Return the result of the repair, and the folder with its model.
 
-        The attempts are, in order: the fine-tune unchanged, its update scaled down, a round of
-        distillation, and a second round. If `scale` is given, only that scale is tried.
+        A fine-tune that is intact stays as it is. Any other is trained or, if `scale` is given,
+        only has its update multiplied by that.
         """
         if scale is not None:
             return self._check(self._write_scaled(scale), scale)
-        before = self._before.models[0]
-        if not any(model_problems(before)):
-            return self._check(self._write_scaled(1.0), 1.0)
+        with self._training_precision():
+            damage = self.repairer.trial(self.source.tuned).damage
+        if damage <= FAR_DRIFT:  # it may need nothing
+            result, folder = self._check(self._write_scaled(1.0), 1.0)
+            if result.mended:
+                return result, folder
+        with self._training_precision():
+            folder, rounds = self._train()
+        return self._check(folder, START_SCALE, rounds * self.repairer.steps)
 
-        repairer = self.repairer
-        say = repairer.progress.say
-        tried = []
-        aim = drift_aim(before)
-        scale = repairer.mildest_scale(aim)
-        if scale:
-            say(f"Trying the update x {scale} alone.")
-            folder = self._write_scaled(scale)
-            if not any(task_problems(repairer.scores(self._checkpoint_in(folder)))):
-                result, _ = self._check(folder, scale)
-                if result.mended and result.after.drift[0].kl.value <= aim:
-                    return result, folder
-                tried.append((result, folder))
+    @contextmanager
+    def _training_precision(self) -> Iterator[None]:
+        """Load the base model in the precision to train in. Checks keep the exact one."""
+        resources = self.source.resources
+        exact = resources.dtype
+        if self.source.trains_in_mixed_precision:
+            resources.free_model()
+            resources.dtype = MIXED
+        try:
+            yield
+        finally:
+            if resources.dtype != exact:
+                resources.free_model()
+                resources.dtype = exact
 
-        tuned = self.source.tuned
-        result, folder = self._train_and_check(tuned, START_SCALE, 0, FIRM, repairer.steps)
-        if result.mended:
-            return result, folder
-        tried.append((result, folder))
-        unmet = f"Not repaired yet: {'; '.join(result.problems)}."
-        with suppress(DivergedError):  # the earlier attempts are still there to choose from
-            if any(task_problems(result.tasks)):
-                say(f"{unmet} Starting again, with smaller steps.")
-                tried.append(self._train_and_check(tuned, START_SCALE, 1, GENTLE, repairer.steps))
-            else:
-                say(f"{unmet} Training on.")
-                trained = self._checkpoint_in(folder)
-                tried.append(self._train_and_check(trained, 1.0, 1, FIRM, 2 * repairer.steps))
-        return min(tried, key=_attempt_rank)
+    def _train(self) -> tuple[Path, int]:
+        """Train until a round's trial is good enough. Return the best round's folder and number.
 
-    def _train_and_check(
-        self,
-        start: Checkpoint,
-        scale: float,
-        round_index: int,
-        settings: RepairSettings,
-        steps: int,
-    ) -> tuple[Repair, Path]:
-        """Run one round of distillation, save the model, and return its result and its folder.
-
-        Args:
-            start: The model to train.
-            scale: Multiplies that model's update before training.
-            round_index: The round, from 0. Each round takes the next slice of the prompts.
-            settings: The learning rate, and the weight of the general prompts.
-            steps: The number of steps to report, including any round that `start` has had.
+        The check has no part in this choice, so it can vouch for the result.
         """
-        train = partial(self.repairer.distill, start, scale, round_index, settings)
-        folder = self._write_once(f"taught-{round_index}", START_SCALE, train)
-        return self._check(folder, START_SCALE, steps)
+        repairer = self.repairer
+        start = self.source.tuned
+        tried: list[tuple[float, Path, int]] = []
+        for index in range(len(RATES)):
+            try:
+                train = partial(repairer.distill, start, index)
+                folder = self._write_once(f"round-{index}", START_SCALE, train)
+                start = self._checkpoint_in(folder)
+                trial = repairer.trial(start)
+            except DivergedError:
+                if not tried:
+                    raise
+                break
+            tried.append((trial.damage + trial.task_loss, folder, index + 1))
+            repairer.progress.say(
+                f"After round {index + 1}, its KL divergence is {format_nats(trial.damage)} from "
+                "the base on the worst kind of request, and "
+                f"{format_nats(trial.task_loss)} from the fine-tune on the task."
+            )
+            if trial.damage <= _CLOSE_TO_BASE and trial.task_loss <= _CLOSE_TO_TEACHER:
+                break
+        _, folder, rounds = min(tried)
+        return folder, rounds
 
     def _write_scaled(self, scale: float) -> Path:
         """Save the fine-tune with its update multiplied by `scale`, and return the folder."""
@@ -246,11 +237,15 @@ class _Attempts:
         The model is loaded from its files, since saving may have rounded its weights. `scale` and
         `steps` say how the attempt was made.
         """
-        tasks = self.repairer.scores(self._checkpoint_in(folder))
+        tasks = self.scorer.scores(self._checkpoint_in(folder))
+        checker = self._checker
         self.source.resources.free_model()
+        [title] = distinct_titles([self.source.name])
+        before = checker.glance(self.source.name, title)
         for out in (self.out, _not_mended_folder(self.out)):
-            # Findings name the model and its folder, and the folder depends on the verdict.
-            found = self.checker.compare(str(folder), out.resolve().name, shown=str(out))
+            # Findings name the model and its folder, and the folder depends on the verdict. The
+            # second comparison only rewords them, as every reply is in the cache by then.
+            found = checker.compare(str(folder), out.resolve().name, shown=str(out))
             after = found.models[0]
             problems = [*model_problems(after), *task_problems(tasks)]
             if not problems:
@@ -268,11 +263,12 @@ class _Attempts:
             out=str(out),
             scale=scale,
             steps=steps,
-            before=_without_quotations(self._before.models[0]),
+            before=_without_quotations(before),
             after=_without_quotations(after),
             tasks=tasks,
             problems=problems,
             findings=findings,
+            evidence=after.reasons,
         )
         return result, folder
 
@@ -291,17 +287,10 @@ class _Attempts:
         return findings
 
     @cached_property
-    def checker(self) -> Checker:
+    def _checker(self) -> Checker:
         """The `Checker` that compares saved attempts with the base model."""
         resources = self.source.resources
         base = SavedBase(resources.files, str(resources.device))
-        tasks = [task.data for task in self.source.tasks]
-        work = self.repairer.work / "checks"
-        return Checker(base, self.system, tasks, work, self.repairer.progress)
-
-    @cached_property
-    def _before(self) -> Diff:
-        """The diff of the unrepaired fine-tune against its base model."""
-        self.source.resources.free_model()
-        [title] = distinct_titles([self.source.name])
-        return self.checker.compare(self.source.name, title)
+        repairer = self.repairer
+        tasks = self.scorer.held_out()
+        return Checker(base, repairer.system, tasks, repairer.work / "checks", repairer.progress)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from curlora.data.model_files import ModelFiles
 from curlora.data.saved_weights import ADAPTER_CONFIG, MLX_WEIGHTS
+from curlora.diff.summary import describe_sound_checks
 from curlora.experiment.export.card import front_matter, public_name
 from curlora.render.escaping import escape_markdown
 from curlora.render.markdown import markdown_table
@@ -29,6 +30,7 @@ def repair_card(repair: Repair, base: ModelFiles, folder: Path) -> str:
         f"{repair.before.name}, a fine-tune of {public_name(repair.base)}, after curlora repair. "
         f"{what_was_done(repair)} It loads as the fine-tune did.",
         " ".join([describe_outcome(repair), *map(describe_task, repair.tasks)]),
+        *filter(None, [describe_sound_checks(repair.after)]),
         *(finding.message for finding in repair.findings),
     ]
     sections = [

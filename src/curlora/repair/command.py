@@ -34,7 +34,7 @@ def repair(
         tuned: A LoRA, a CURLoRA or a whole model, as a folder or Hub id; or a stage of a run.
         tasks: Files with the task that it was tuned for. Their answers are only used to check.
         out: A new or empty folder. It gets a model of the same kind, if the repair succeeds.
-            Otherwise the best attempt goes to a folder beside it, which `out` of the result names.
+            Otherwise the model goes to a folder beside it, which `out` of the result names.
         base: The model that it was tuned from. By default an adapter's own.
         prompts: A file of general prompts to train on, in place of the built-in ones.
         system: The system prompt that general requests are trained and checked under. By default

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, Field, computed_field
 
 from curlora.data.examples import Example
 from curlora.diff.built_in_prompts import drift_prompts
-from curlora.diff.results import FAR_DRIFT, SLIGHT_DRIFT, DiffFinding, ModelDiff
+from curlora.diff.results import DiffFinding, ModelDiff, Reason
 from curlora.diff.summary import harms
 from curlora.findings.wording import make_finding
 from curlora.repair.likeness import likeness
@@ -16,10 +16,8 @@ from curlora.stats.paired import count_changed_rows
 KEPT = 0.95
 """The share of a task's gain that a repair must keep."""
 _MIN_KEPT = 0.85  # however large the standard error is
-_DRIFT_REDUCTION = 20
 _ALIKE = 0.15  # Dolly and TruthfulQA give 0.35; Banking77 0.13; SST-2 and GSM8K under 0.04
 _MAX_GENERAL_PROMPTS = 300
-_NOT_DAMAGE = ("drift", "same-as-base", "adapter-changes-nothing")
 
 
 class TaskResult(BaseModel):
@@ -95,11 +93,13 @@ class Repair(BaseModel):
         out: The folder that was written.
         scale: What the update was multiplied by, before any training.
         steps: How many steps it was then trained for.
-        before: The fine-tune against the base, on `diff`'s core suite.
-        after: The model in `out`, likewise.
+        before: The fine-tune against the base, on drift and on the checks near its task alone.
+        after: The model in `out` against the base, on all of `diff`'s core suite.
         tasks: One entry for each task.
         problems: Why the repair failed. Empty if it succeeded.
         findings: What looks wrong with the model in `out`, or with the tasks.
+        evidence: The reasons of `after`, with the rows that show them. It is no part of the JSON,
+            which is saved with the model, since a model's answers may quote its training rows.
     """
 
     base: str
@@ -111,22 +111,13 @@ class Repair(BaseModel):
     tasks: list[TaskResult]
     problems: list[str]
     findings: list[DiffFinding]
+    evidence: list[Reason] = Field([], exclude=True)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def mended(self) -> bool:
-        """Whether the repaired model is close to its base, is not broken, and keeps its tasks."""
+        """Whether `diff` calls the repaired model intact, and it keeps its tasks."""
         return not self.problems
-
-
-def drift_aim(before: ModelDiff) -> float:
-    """Return the drift at or below which scaling the update suffices, with no training.
-
-    This is `SLIGHT_DRIFT` or, if the fine-tune had drifted beyond `FAR_DRIFT`, a twentieth of the
-    drift in `before` if that is lower.
-    """
-    drift = before.main_drift.kl.value if before.main_drift else 0.0
-    return min(SLIGHT_DRIFT, drift / _DRIFT_REDUCTION) if drift > FAR_DRIFT else SLIGHT_DRIFT
 
 
 def task_problems(tasks: Sequence[TaskResult]) -> Iterator[str]:
@@ -137,19 +128,9 @@ def task_problems(tasks: Sequence[TaskResult]) -> Iterator[str]:
 
 
 def model_problems(after: ModelDiff) -> Iterator[str]:
-    """Yield a phrase for each sign of damage in a model, given its comparison with its base.
-
-    The signs are a drift that is too high or unknown, and whatever `diff` calls broken, except that
-    the model is only its base. What it keeps of its task is judged separately.
-    """
-    drift = after.main_drift
-    if drift and drift.kl.value > SLIGHT_DRIFT:
-        yield f"its drift is {drift.kl.value:.3f}, above {SLIGHT_DRIFT}"
-    damage = [r for r in after.reasons if r.status == "broken" and r.cause not in _NOT_DAMAGE]
-    if damage:
-        yield from harms(after.model_copy(update={"reasons": damage}))
-    elif not drift:
-        yield "its drift could not be measured"
+    """Yield a phrase for each reason why `diff` does not call a model intact."""
+    if after.status != "intact":
+        yield from harms(after) or ["it could not be measured"]
 
 
 def alike_finding(

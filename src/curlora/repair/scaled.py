@@ -12,16 +12,19 @@ from peft import LoraConfig, PeftConfig
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from curlora.checkpoints.finding import Checkpoint
+from curlora.checkpoints.finding import BASE_TITLE, Checkpoint
 from curlora.checkpoints.peft_adapter import PeftAdapter
 from curlora.checkpoints.saved_adapter import acts_in_forward, changes_base
 from curlora.checkpoints.shared_base import SharedBase
 from curlora.checkpoints.snapshots import Snapshot
+from curlora.config import TrainingConfig
+from curlora.data.examples import TaskData
 from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
 from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors, seeded
 from curlora.store.files import storing
+from curlora.tasks.base import Task
 
 UPDATE = re.compile(r"\.(lora_B|lora_embedding_A|curlora_U)\b")
 """Matches the factors that start at zero. The update is linear in them."""
@@ -69,6 +72,15 @@ class Scaled:
 
     resources: SharedBase
     base_file: Path
+
+    def base(self) -> Learner:
+        """Return the base model."""
+        return replace(Learner.of(self.resources.model), title=BASE_TITLE)
+
+    def task(self, data: TaskData, training: TrainingConfig) -> Task:
+        """Return the task that encodes and scores `data` for these models."""
+        task: Task = data.task.spec.load()(data, training, self.resources.tokenizer)
+        return task
 
     @contextmanager
     def open(self, tuned: Checkpoint, factor: float = 1, trains: bool = False) -> Iterator[Learner]:

@@ -1,5 +1,6 @@
 """Open what `repair` was given: a fine-tune that was made elsewhere, or a stage of a run."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,11 +31,13 @@ from curlora.errors import InputError
 from curlora.experiment.export.folder import portable_base
 from curlora.experiment.runner.stored import Stored
 from curlora.findings.wording import make_finding
+from curlora.model.attention import PACKED_FAMILIES
+from curlora.model.hardware import has_fast_bfloat16
 from curlora.model.learner import Learner
 from curlora.progress import Progress
 from curlora.repair.holding_out import held_out_tasks
+from curlora.repair.kept_tasks import KeptTask
 from curlora.repair.scaled import require_scalable
-from curlora.repair.training import KeptTask
 from curlora.repair.writing import (
     saved_dtype,
     write_like_adapter,
@@ -47,6 +50,7 @@ from curlora.store.types import RunInfo
 from curlora.targets.sources import SavedBase
 
 _STAGE_ROWS = 500
+_SMALLEST_MIXED_WIDTH = 256  # in a narrower model, casting costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class FineTune:
         write: Given a learner, the scale of its update and a folder, writes a model of its kind.
         findings: Caveats to report with the result.
         base_name: What the result calls the base model. Never a path that the user did not give.
+        trains_in_mixed_precision: Whether to train in `bfloat16-mixed`, which is faster.
     """
 
     name: str
@@ -72,6 +77,7 @@ class FineTune:
     write: Callable[[Learner, float, Path], None]
     findings: Sequence[DiffFinding] = ()
     base_name: str = ""
+    trains_in_mixed_precision: bool = False
 
 
 def from_elsewhere(
@@ -122,7 +128,22 @@ def from_elsewhere(
         evidence = "The base model has no chat template, so it cannot teach general chats."
         findings.append(DiffFinding.of(make_finding("chats-not-repaired", evidence)))
     base_name = base or named_base(read_settings(local_folder(name) / ADAPTER_CONFIG))
-    return FineTune(name, tuned, resources, is_chat, tasks, write, findings, base_name)
+    is_mixed = _suits_mixed_precision(resources, tuned)
+    return FineTune(name, tuned, resources, is_chat, tasks, write, findings, base_name, is_mixed)
+
+
+def _suits_mixed_precision(resources: SharedBase, tuned: Checkpoint) -> bool:
+    """Return whether `bfloat16-mixed` would be faster here, and round no weight that is written."""
+    weights = tuned.weights
+    return (
+        isinstance(weights, Snapshot)
+        and all(re.search(r"\.lora_[AB]\.", name) for name in weights.tensors)
+        and resources.device.type == "cpu"
+        and has_fast_bfloat16()
+        and resources.model.width >= _SMALLEST_MIXED_WIDTH
+        and resources.files.config.get("model_type") in PACKED_FAMILIES
+        and not resources.files.settings.quantize
+    )
 
 
 def from_stage(
@@ -178,7 +199,7 @@ def from_stage(
                     f"needs them. Put them back where {folder.path / 'experiment.yaml'} says."
                 )
             train = Split(Random(0).sample(data.train.examples, len(data.train)))
-            # These rows choose between attempts, so dev rows are preferred to evaluation rows.
+            # These rows decide the outcome, so dev rows are preferred to evaluation rows.
             held_out = Split(list(spread((data.dev or data.eval).examples, _STAGE_ROWS)))
             training = TrainingConfig.model_validate(run.settings["training"].get(name, {}))
             tasks.append(

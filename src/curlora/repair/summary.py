@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import Console
 
 from curlora.diff.results import CheckResult, ModelDiff
-from curlora.diff.summary import format_nats
-from curlora.diff.terminal import print_findings
+from curlora.diff.summary import describe_sound_checks, format_nats
+from curlora.diff.terminal import print_evidence, print_findings
 from curlora.render.tables import MISSING, Cell, ReportTable, display_name
 from curlora.render.terminal import print_sentence, print_table
 from curlora.repair.results import KEPT, Repair, TaskResult
@@ -17,12 +17,10 @@ def describe_outcome(repair: Repair) -> str:
     if repair.problems:
         return f"{repair.before.name} is not repaired: {'; '.join(repair.problems)}."
     if (repair.scale, repair.steps) == (1, 0):
-        return f"{repair.before.name} is close to its base, and needs no repair."
+        return f"{repair.before.name} is intact, and needs no repair."
     if repair.tasks:
         return f"{repair.before.name} is repaired."
-    return (
-        f"{repair.before.name} is close to its base again. Without --task, what it kept is unknown."
-    )
+    return f"{repair.before.name} is intact again. Without --task, what it kept is unknown."
 
 
 def what_was_done(repair: Repair) -> str:
@@ -30,8 +28,8 @@ def what_was_done(repair: Repair) -> str:
     if repair.steps:
         return (
             f"Its update was multiplied by {repair.scale:g}, and then trained for {repair.steps} "
-            "steps: towards the fine-tune on its task's prompts, and towards the base on general "
-            "ones."
+            "steps: towards the fine-tune on its task's prompts, and towards the base on other "
+            "requests."
         )
     if repair.scale == 1:
         return "Its weights are unchanged."
@@ -69,9 +67,9 @@ def repair_table(repair: Repair) -> ReportTable:
     rows += [[Cell(name), MISSING, before, after] for name, before, after in figures]
     earlier = {check.name: check for check in repair.before.checks}
     for check in repair.after.checks:
-        if check.base_can and check.name in earlier:
-            before_and_after = [_check_cell(earlier[check.name]), _check_cell(check)]
-            rows.append([Cell(check.name), *_score_cells(check.base), *before_and_after])
+        if check.base_can and (check.name in earlier or check.is_damaged):
+            before = _check_cell(earlier[check.name]) if check.name in earlier else MISSING
+            rows.append([Cell(check.name), *_score_cells(check.base), before, _check_cell(check)])
     return ReportTable("Before and after", ["", "base", "before", "after"], rows)
 
 
@@ -100,8 +98,9 @@ def show_repair(console: Console, repair: Repair) -> None:
     for sentence in (what_was_done(repair), *map(describe_task, repair.tasks)):
         print_sentence(console, sentence)
     print_table(console, repair_table(repair))
-    print_findings(console, repair.findings)
-    if repair.mended and repair.tasks:
+    if sound := describe_sound_checks(repair.after):
         console.print()
-        advice = "Requests near the task were not checked. Before you ship it, run"
-        print_sentence(console, f"{advice} `curlora diff` on it, with --task.", style="dim")
+        print_sentence(console, sound)
+    print_evidence(console, [(r.cause, r.detail, r.examples) for r in repair.evidence])
+    shown = {reason.cause for reason in repair.evidence}
+    print_findings(console, [each for each in repair.findings if each.code not in shown])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from curlora.config import TrainingConfig
@@ -12,7 +13,7 @@ from curlora.model.learner import Learner
 from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
 from curlora.tasks.base import Row, Task
-from curlora.training.teacher_targets import TeacherTargets, distillation_losses
+from curlora.training.teacher_targets import TeacherTargets, distillation_losses, divergences
 from curlora.training.trainer import Batch, GradientDescent
 
 
@@ -51,8 +52,13 @@ class DistillationTask(Task):
         return self.task.logits(learner, hidden)
 
     def losses(self, learner: Learner, rows: Sequence[Row], hidden: Tensor) -> Tensor:
-        """Return each row's KL divergence from its teacher, given the states from `read`."""
-        return distillation_losses(learner, self.task, rows, hidden)
+        """Return half of each row's mean KL divergence from its teacher, and half its largest.
+
+        One token often decides whether an answer is right, and the mean alone would dilute it.
+        """
+        targets: Any = rows
+        by_row = divergences(learner, self.task, targets, hidden)
+        return torch.stack([(kl.mean() + kl.max()) / 2 for kl in by_row])
 
     def predict(self, learner: Learner, split: Split, advance: Advance = ignore) -> Predictions:
         """Answer and score a split as the wrapped task does."""
@@ -69,8 +75,10 @@ class TwoTeachers(GradientDescent):
         tasks: The tasks, with their teacher targets.
         general: The task that holds the general prompts.
         targets: The base model's teacher targets on the general prompts. Each is used once.
-        weight: Multiplies the loss on the general prompts.
     """
+
+    # The gradients shrink a hundredfold within a few dozen steps, so AdamW must forget quickly.
+    betas = (0.7, 0.9)
 
     def __init__(
         self,
@@ -78,11 +86,11 @@ class TwoTeachers(GradientDescent):
         tasks: Sequence[DistillationTask],
         general: Task,
         targets: Sequence[TeacherTargets],
-        weight: float,
     ) -> None:
         def general_loss(learner: Learner, batch: Batch) -> dict[str, Tensor]:
-            step_targets = targets[batch.step :: self.steps]
+            rows = len(targets) // self.steps
+            step_targets = targets[batch.step * rows :][:rows]
             loss = batch.mean_over(step_targets, partial(distillation_losses, learner, general))
-            return {"general": weight * loss}
+            return {"general": loss}
 
         super().__init__(learner, tasks, general_loss)

@@ -1,9 +1,8 @@
 """A model that can be asked. Requests and replies are text, so a check never sees a tokenizer."""
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 from curlora.data.examples import Example
@@ -38,15 +37,8 @@ class Prompt:
             number: The row's id.
             where: How error messages refer to the row.
         """
-        details: dict[str, Any] = {"tools": list(self.tools)} if self.tools else {}
-        for index, message in enumerate(self.messages):
-            rest = {key: value for key, value in message.items() if key not in ("role", "content")}
-            if rest:
-                details[str(index)] = rest
-        texts = tuple(message.get("content") or "" for message in self.messages) or (self.text,)
-        roles = tuple(message["role"] for message in self.messages)
-        encoded = json.dumps(details) if details else ""
-        return Example(str(number), texts, "", where, roles=roles, details=encoded)
+        example = Example.of_chat(str(number), self.messages, self.tools, where)
+        return example if self.messages else replace(example, texts=(self.text,))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Record a teacher model's predictions, and train another model towards them (distillation).
 
-`repair`, `anchor` and `distill` all use this. At each position, the teacher's top outputs are kept
-and all others are merged into one. So the targets are small, and need no teacher in memory.
+At each position, the teacher's top outputs are kept and all others are merged into one. So the
+targets are small, and need no teacher in memory.
 """
 
 from collections.abc import Sequence
@@ -12,12 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curlora.chat.model_tokenizer import ModelTokenizer
-from curlora.chat.open_prompts import fits, open_prompt_data
-from curlora.chat.prompts import Prompts
-from curlora.config import TrainingConfig
 from curlora.data.examples import Example, Split, batched, spread
-from curlora.errors import InputError
 from curlora.model.generation import generate
 from curlora.model.learner import Learner
 from curlora.model.log_probs import LOGITS_AT_ONCE
@@ -25,7 +20,6 @@ from curlora.model.tensors import Tensors, map_with_oom_retry, require_finite
 from curlora.progress import Advance, ignore
 from curlora.tasks.base import Row, Task, longest_length
 from curlora.tasks.label_words import LabelWordsTask
-from curlora.tasks.open_prompts import OpenPromptTask
 from curlora.tasks.prompted import PromptedTask
 
 LONGEST_ANSWER = 96
@@ -35,8 +29,6 @@ TOP = 256
 """How many of the teacher's likeliest outputs are kept at each position."""
 FIRST_TOKEN_SHARE = 0.3
 """An answer's first token decides its form, so it has this share of the loss as extra weight."""
-ANSWER_TOKENS = 8
-"""How many tokens the base samples for a general prompt."""
 _TOKENS_AT_ONCE = 4096
 _MIN_PROBABILITY = 1e-6  # 1 minus a sum of float32 probabilities is only this exact
 
@@ -53,34 +45,9 @@ class TeacherTargets(Row):
     outputs: Tensor = field(kw_only=True)
     log_probs: Tensor = field(kw_only=True)
 
-
-def general_task(
-    prompts: Sequence[Example], tokenizer: ModelTokenizer, new_tokens: int, is_chat: bool
-) -> OpenPromptTask:
-    """Build a task from the general prompts that fit the model's context and chat template.
-
-    Args:
-        prompts: The candidate prompts. Those that cannot be encoded are dropped.
-        tokenizer: The model's tokenizer.
-        new_tokens: How many tokens the model will generate after each prompt.
-        is_chat: Whether to apply the chat template.
-    Raises:
-        InputError: No prompt is usable.
-    """
-    training = TrainingConfig(
-        max_length=min(512, tokenizer.max_length or 512), strip_text=is_chat, eval_batch_size=64
-    )
-    encoder = Prompts(
-        open_prompt_data("general prompts", [], new_tokens, is_chat), training, tokenizer
-    )
-    usable = [prompt for prompt in prompts if fits(encoder, prompt)]
-    if not usable:
-        raise InputError(
-            f"The model has no room for a general prompt and {new_tokens} more tokens."
-        )
-    return OpenPromptTask(
-        open_prompt_data("general prompts", usable, new_tokens, is_chat), training, tokenizer
-    )
+    def after(self, question: list[int]) -> "TeacherTargets":
+        """Return the same answer and predictions, as the targets for another prompt's tokens."""
+        return replace(self, tokens=question + self.tokens[-self.answer :])
 
 
 def record_teacher(
@@ -88,7 +55,6 @@ def record_teacher(
     task: Task,
     examples: Sequence[Example],
     *,
-    is_sampled: bool = False,
     temperature: float = 1.0,
     advance: Advance = ignore,
 ) -> list[TeacherTargets]:
@@ -98,11 +64,9 @@ def record_teacher(
 
     Args:
         teacher: The model, with the task's head if the task has one.
-        task: Encodes the examples. If the task has prompts, the teacher answers them, and its
-            predictions are recorded along those answers.
+        task: Encodes the examples. If the task has prompts, the teacher answers them greedily,
+            and its predictions are recorded along those answers.
         examples: The inputs to record predictions for.
-        is_sampled: Sample the answers, using torch's global random state. By default they are
-            greedy.
         temperature: Divides the logits.
         advance: Called with the number of examples that each batch finished.
     """
@@ -112,13 +76,58 @@ def record_teacher(
             chosen = zip(batch, task.predict(teacher, Split([*batch])).predictions, strict=True)
             rows = task.encode([replace(example, label=option) for example, option in chosen])
         elif isinstance(task, PromptedTask):
-            rows = _rows_with_teacher_answers(teacher, task, batch, is_sampled)
+            questions = [Row(task.question(example)) for example in batch]
+            limit = min(task.prompts.new_tokens, LONGEST_ANSWER)
+            rows = answered_rows(teacher, task, questions, limit)
         else:
             rows = [*spread(task.encode(batch), len(batch))]  # a long text has many windows
-        for part in batched(rows, max(1, _TOKENS_AT_ONCE // longest_length(rows))):
-            targets += map_with_oom_retry(partial(_record_rows, teacher, task, temperature), part)
+        targets += record_rows(teacher, task, rows, temperature)
         advance(len(batch))
     return targets
+
+
+def answered_rows(
+    teacher: Learner,
+    task: PromptedTask,
+    starts: Sequence[Row],
+    limit: int,
+    is_sampled: bool = False,
+) -> list[Row]:
+    """Have a teacher answer encoded prompts, and return rows of prompt plus answer.
+
+    Args:
+        teacher: The model that answers.
+        task: Says which tokens end an answer.
+        starts: The prompts. A row's last `answer` tokens are the start of its answer.
+        limit: The most tokens in an answer, with that start.
+        is_sampled: Sample, using torch's global random state. By default the answers are greedy.
+    """
+    model = teacher.language_model
+    ends: Any = task.prompts.dialogue.end_tokens
+    write = partial(generate, model, max_new_tokens=limit, end_tokens=ends, is_sampled=is_sampled)
+    written = map_with_oom_retry(write, [row.tokens for row in starts])
+    rows = []
+    for start, tokens in zip(starts, written, strict=True):
+        # Where an answer ended, the choice to end it counts too. A row's last token is never read.
+        rest = [*tokens, model.pad_token][: limit - start.answer]
+        rows.append(Row(start.tokens + rest, answer=start.answer + len(rest)))
+    return rows
+
+
+def record_rows(
+    teacher: Learner, task: Task, rows: Sequence[Row], temperature: float = 1.0
+) -> list[TeacherTargets]:
+    """Run a teacher on encoded rows, and return each row with its top predictions.
+
+    Args:
+        teacher: The model, with the task's head if the task has one.
+        task: The task that encoded the rows.
+        rows: The rows, with their answers.
+        temperature: Divides the logits.
+    """
+    record = partial(_record_batch, teacher, task, temperature)
+    batches = batched(rows, max(1, _TOKENS_AT_ONCE // longest_length(rows)))
+    return [targets for batch in batches for targets in map_with_oom_retry(record, batch)]
 
 
 def distillation_losses(
@@ -209,24 +218,7 @@ def _with_remainder(log_probs: Tensor) -> Tensor:
     return torch.cat([log_probs, remainder.log()], 1)
 
 
-def _rows_with_teacher_answers(
-    teacher: Learner, task: PromptedTask, examples: Sequence[Example], is_sampled: bool
-) -> list[Row]:
-    """Generate the teacher's answer to each prompt, and return rows of prompt plus answer."""
-    limit = task.prompts.new_tokens
-    model = teacher.language_model
-    if not isinstance(task, OpenPromptTask):
-        limit = min(limit, LONGEST_ANSWER)
-    ends: Any = task.prompts.dialogue.end_tokens
-    write = partial(generate, model, max_new_tokens=limit, end_tokens=ends, is_sampled=is_sampled)
-    prompts = list(map(task.question, examples))
-    # Where an answer ended, the choice to end it counts too. A row's last token is never read.
-    answers = ([*row, model.pad_token][:limit] for row in map_with_oom_retry(write, prompts))
-    pairs = zip(prompts, answers, strict=True)
-    return [Row(prompt + answer, answer=len(answer)) for prompt, answer in pairs]
-
-
-def _record_rows(
+def _record_batch(
     teacher: Learner, task: Task, temperature: float, rows: Sequence[Row]
 ) -> list[TeacherTargets]:
     """Run the teacher on encoded rows, and return each row with its top-k log-probabilities."""

@@ -137,6 +137,8 @@ class GradientDescent(Trainer):
     A step's rows, learning rate and dropout seed are all derived from the step's number.
     """
 
+    betas = (0.9, 0.999)
+
     def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
         super().__init__(learner, tasks, extra_losses)
         self._batches = stage_batches(learner, tasks)
@@ -146,6 +148,7 @@ class GradientDescent(Trainer):
         self._parameters = adapter_parameters + head_parameters
         self._optimizer = torch.optim.AdamW(
             [{"params": adapter_parameters}, {"params": head_parameters}],
+            betas=self.betas,
             fused=learner.model.device.type in ("cpu", "cuda"),
         )
         self._parts = 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
+from curlora.chat.open_prompts import under_system
 from curlora.diff.built_in_prompts import prompt_data
 from curlora.diff.check import Case, Check
 
@@ -50,14 +51,6 @@ class BuiltInCheck(Check):
             return self
         levels = {label: cases[: TRIAL_ROWS + rows] for label, cases in self.levels.items()}
         return replace(self, cases=self.cases[:rows], levels=levels)
-
-
-def under_system(prompt: str | Sequence[Mapping[str, Any]], system: str) -> list[Mapping[str, Any]]:
-    """Return a prompt as messages, with `system` before any system prompt of its own."""
-    messages = chat(prompt) if isinstance(prompt, str) else list(prompt)
-    if messages[0]["role"] == "system":
-        system = f"{system}\n\n{messages.pop(0)['content']}"
-    return [{"role": "system", "content": system}, *messages]
 
 
 def chat(*turns: str) -> list[Mapping[str, Any]]:

@@ -7,6 +7,7 @@ from random import Random
 
 import regex
 
+from curlora.chat.open_prompts import under_system
 from curlora.diff.check import Case
 from curlora.diff.checks.basic import has_stopped, is_in_language, is_varied
 from curlora.diff.checks.built_in import (
@@ -15,7 +16,6 @@ from curlora.diff.checks.built_in import (
     chat,
     check_data,
     shuffled,
-    under_system,
 )
 from curlora.targets.target import Reply
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import cycle, product
 
 from curlora.data.answers import json_value, words
-from curlora.data.examples import Example, TaskData
+from curlora.data.examples import Example, TaskData, right_answer
 from curlora.data.tokenization import common_prefix_length, prompt_text
 from curlora.diff.check import Case
 from curlora.diff.checks.built_in import BuiltInCheck, chat, check_data, shuffled
@@ -128,13 +128,6 @@ def near_task_checks(tasks: Sequence[TaskData], style: Style) -> list[BuiltInChe
         for name, found in cases.items()
         if found
     ]
-
-
-def right_answer(data: TaskData, row: Example) -> str:
-    """Return a row's answer as the model is to write it."""
-    if row.answers:
-        return row.right_answers[0]
-    return (data.task.words or {}).get(row.label, row.label)
 
 
 def _quoted_cases(rows: Sequence[Example]) -> Iterator[Case]:

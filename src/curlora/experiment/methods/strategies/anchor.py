@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curlora.chat.open_prompts import usual_system_prompt
 from curlora.config.strategies import AnchorSettings
+from curlora.data.examples import right_answer, spread
 from curlora.data.texts import end_tokens, masked_count, start_tokens, token_stream
 from curlora.errors import InputError
 from curlora.experiment.methods.strategies.base import BuiltIn
@@ -17,10 +19,13 @@ from curlora.model.generation import generate
 from curlora.model.learner import Learner
 from curlora.model.tensors import seeded
 from curlora.tasks.base import Task
+from curlora.tasks.prompted import PromptedTask
+from curlora.training.crossed import MOST_TURNS, Turn
+from curlora.training.crossed_targets import CrossedTargets
 from curlora.training.divergence import drift
 from curlora.training.fresh import SAMPLED_AT_ONCE, FreshSamples
 from curlora.training.pool import general_prompts
-from curlora.training.teacher_targets import distillation_losses, general_task, record_teacher
+from curlora.training.teacher_targets import distillation_losses
 from curlora.training.trainer import Batch
 
 
@@ -34,8 +39,9 @@ class Anchor(BuiltIn[AnchorSettings]):
         limit = learner.model.max_length
         if limit and self.settings.length > limit:
             raise InputError(f"anchor: the model reads at most {limit} tokens. Lower `length`.")
-        if self.settings.chat and not learner.model.tokenizer.chat_template:
-            raise InputError("anchor: `chat` needs a model with a chat template. Remove it.")
+        for key in ("chat", "system"):
+            if getattr(self.settings, key) and not learner.model.tokenizer.chat_template:
+                raise InputError(f"anchor: `{key}` needs a model with a chat template. Remove it.")
         self._text = self.text
         if self.text is None and isinstance(learner.model, Encoder):  # it cannot generate text
             self._text = " ".join(prompt.texts[0] for prompt in general_prompts(is_chat=False))
@@ -52,15 +58,11 @@ class Anchor(BuiltIn[AnchorSettings]):
         write = partial(self._generate_passages, learner, stage=tasks[0].name)
         self._fresh = FreshSamples(write, settings.batch_size)
         if settings.chat:
-            prompts = general_prompts(is_chat=True)
-            tokenizer = tasks[0].tokenizer
-            self._general = general_task(prompts, tokenizer, settings.length, is_chat=True)
+            self._crossed = self._crossed_targets(learner, tasks)
         if settings.fresh or self._text is not None:
             return
         if settings.chat:
-            self._passages = self._passages or self._generate_passages(
-                learner, 0, settings.passages, ""
-            )
+            self._passages = write(0, settings.passages)
             return
         if "passages" not in self.state:
             self.state["passages"] = torch.tensor(
@@ -77,7 +79,9 @@ class Anchor(BuiltIn[AnchorSettings]):
             drawn = torch.randperm(len(self._passages), generator=random)
             passages = [self._passages[index] for index in drawn[: self.settings.batch_size]]
         if self.settings.chat:
-            loss = batch.mean_over(passages, partial(distillation_losses, learner, self._general))
+            crossed = self._crossed
+            passages = [*passages, *crossed.record_later(learner, batch.step)]
+            loss = batch.mean_over(passages, partial(distillation_losses, learner, crossed.task))
         else:
             loss = batch.mean_over(passages, partial(_mean_drift, learner))
         return {"anchor": self.settings.weight * loss}
@@ -91,11 +95,26 @@ class Anchor(BuiltIn[AnchorSettings]):
         with seeded(stream_seed(learner.seed, "anchor", stage, first), learner.model.device):
             if not self.settings.chat:
                 return self._sample_unprompted(learner, count)
-            prompts = self._general.data.eval.examples
-            order = torch.randperm(len(prompts), generator=learner.random("anchor", stage))
-            asked = [prompts[order[n % len(prompts)]] for n in range(first, first + count)]
             with learner.adapter.disabled():
-                return record_teacher(learner, self._general, asked, is_sampled=True)
+                return self._crossed.record_base(learner, range(first, first + count))
+
+    def _crossed_targets(self, learner: Learner, tasks: Sequence[Task]) -> CrossedTargets:
+        """Return the general prompts in this stage's order, crossed with the rows of its tasks."""
+        pool = general_prompts(is_chat=True)
+        order = torch.randperm(len(pool), generator=learner.random("anchor", tasks[0].name))
+        turns = [
+            Turn.of(task.data, row, right_answer(task.data, row))
+            for task in tasks
+            if isinstance(task, PromptedTask) and task.data.task.chat
+            for row in spread(task.data.train.examples, MOST_TURNS)
+        ]
+        system = self.settings.system
+        if system is None:
+            system = usual_system_prompt([turn.prompt for turn in turns])
+        general = [pool[index] for index in order]
+        return CrossedTargets(
+            general, turns, system, tasks[0].tokenizer, True, self.settings.length
+        )
 
     def _passages_from_text(self, learner: Learner, text: str) -> list[list[int]]:
         """Tokenize a text, and return a random sample of non-overlapping, equally long passages."""
