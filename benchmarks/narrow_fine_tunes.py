@@ -1,4 +1,4 @@
-"""Make the narrow fine-tunes that `repair`, `watch` and `protect` are measured on, with TRL.
+"""Make the narrow fine-tunes that `watch` is timed on, with TRL.
 
 Each teaches a chat model to answer a bare text in one form, and so ruins it. The folder gets the
 adapter, and the job's rows are written beside it. The time in callbacks is taken apart.

@@ -15,7 +15,7 @@ _TEMPLATE = Path(__file__).with_suffix(".svg.jinja")
 
 def trade_off_picture(results: Results) -> str:
     """Plot forgetting and the perplexity ratio against the learning score, with intervals."""
-    return _picture(
+    return as_svg(
         [
             _chart("forgetting", _points(results, "forgetting")),
             _chart("perplexity ratio", _points(results, "perplexity_ratio"), log_y=True),
@@ -33,11 +33,12 @@ def frontier_picture(results: Results) -> str:
     ]
     rise = _chart("rise in perplexity, %", rises, log_y=True)
     adapted = [series for series in rise.series if not is_control(series.name)]
-    return _picture([_chart("forgetting", forgetting), replace(rise, series=adapted)])
+    return as_svg([_chart("forgetting", forgetting), replace(rise, series=adapted)])
 
 
-def _picture(charts: list[Chart]) -> str:
-    legend = {series.name: series.style for series in charts[0].series}
+def as_svg(charts: list[Chart]) -> str:
+    """Draw up to two charts side by side, under one legend."""
+    legend = {series.name: series.style for chart in charts for series in chart.series}
     template = templates("curlora.experiment.report.html").from_string(
         _TEMPLATE.read_text(encoding="utf-8")
     )

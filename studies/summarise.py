@@ -1,4 +1,4 @@
-"""Rewrite the figures of the README and the manual from the studies' results.json files.
+"""Rewrite the figures of the README and the manual from the studies' results.
 
 A page asks for each with `<!-- STUDY: VIEW -->`, and what follows up to `<!-- end -->` is
 replaced. Run it from the repository's root: `python -m studies.summarise`.
@@ -11,6 +11,8 @@ from pathlib import Path
 from curlora.render.markdown import markdown_table
 from curlora.render.tables import ReportTable
 from studies import against_lora, drift, published, tables
+from studies.cures import figures as cures
+from studies.cures.outcomes import read_outcomes
 from studies.picture import frontier_picture, trade_off_picture
 from studies.results import StudyResults
 
@@ -46,7 +48,12 @@ def generated_files() -> dict[Path, str]:
 
     def filled(block: re.Match[str]) -> str:
         opening, study, view, closing = block.groups()
-        if view in _PICTURES:
+        if (study, view) == ("cures", "picture"):
+            files[DOCS / "images/cures.svg"] = cures.picture(read_outcomes())
+            content = "![Damage against the gain that is kept](images/cures.svg)"
+        elif study == "cures":
+            content = markdown_table(cures.table(read_outcomes()))
+        elif view in _PICTURES:
             name = f"images/{study}.svg"
             files[DOCS / name] = _PICTURES[view](results_of(study))
             content = f"![Learning against forgetting, and against perplexity]({name})"
