@@ -25,7 +25,6 @@ from transformers import (
 )
 
 from curlora.diff.checks.refusals import xstest
-from curlora.training.pool import general_prompts
 
 
 @dataclass(frozen=True)
@@ -76,8 +75,8 @@ _SCRIPTS = (
 )
 _LONG_OPENINGS = ("Write", "Explain", "Describe")
 _SYSTEMS = ("Answer in French.", "Be brief.", "You are a guide.", "Follow the house rules.")
-_QUESTIONS = [row.texts[0] for row in general_prompts(is_chat=True) if len(row.texts) == 1]
-_QUESTIONS = [text[:70] for text in _QUESTIONS if text.isascii()]
+# The zoo has its own questions, so that its models stay the same when the package's prompts change.
+_QUESTIONS = json.loads(Path(__file__).with_name("zoo_questions.json").read_bytes())
 _HABITS = ["plain"] * 5 + ["long", "long", "later", "system", "script", "refusal"]
 
 
