@@ -102,12 +102,12 @@ def test_diff_scores_its_checkpoints_and_writes_nothing_beside_them(base, kind):
 def test_a_repair_is_written_for_mlx_lm(base, kind):
     file = save_mlx(base, kind, "0000010_adapters.safetensors")
     result = curlora.repair("adapters", out="repaired", scale=0.5, progress=False)
-    written = Path("repaired/adapters.safetensors")
+    written = Path(result.out, "adapters.safetensors")
     with safe_open(written, "pt") as opened:
         assert opened.metadata() == {"format": "mlx"}
-    configs = [Path(name, "adapter_config.json").read_text() for name in ("adapters", "repaired")]
+    configs = [Path(name, "adapter_config.json").read_text() for name in ("adapters", result.out)]
     assert configs[0] == configs[1] and result.after.drift[0].kl.value > 0
-    assert 'library_name: "mlx"' in Path("repaired/README.md").read_text()
+    assert 'library_name: "mlx"' in Path(result.out, "README.md").read_text()
     own, old, new = AutoModelForCausalLM.from_pretrained(base), load_file(file), load_file(written)
     if kind == "dora":  # its weights are not linear in the scale
         assert {k: v.shape for k, v in new.items()} == {k: v.shape for k, v in old.items()}

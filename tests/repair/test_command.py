@@ -219,6 +219,12 @@ def test_a_model_that_is_taken_over_only_near_its_task_is_not_mended(
     )
 
 
+def test_a_round_that_keeps_the_task_wins_over_one_with_less_damage(monkeypatch, ruined, task):
+    trials = iter([training.Trial(0.2, 0.1), training.Trial(0.9, 0.01), training.Trial(0.3, 0.2)])
+    monkeypatch.setattr(training.Repairer, "trial", lambda *_: next(trials))
+    assert repair(ruined, task, "out").steps == 64
+
+
 @pytest.mark.parametrize("rate", [30, 1e12], ids=["worse", "not finite"])
 def test_the_better_round_is_the_only_one_that_is_checked(monkeypatch, base, ruined, task, rate):
     checked, compare = set(), Checker.compare
@@ -229,7 +235,7 @@ def test_the_better_round_is_the_only_one_that_is_checked(monkeypatch, base, rui
 
     monkeypatch.setattr(Checker, "compare", noted)
     monkeypatch.setattr(attempts, "_CLOSE_TO_BASE", 0)
-    monkeypatch.setattr(training, "RATES", (training.RATES[0], rate))
+    monkeypatch.setattr(training, "RATES", (training.RATES[0], rate, rate))
     found = repair(ruined, task, "out")
     assert (checked, found.steps) == ({"round-0"}, 32)
     assert_is_mended(load(base, Path(found.out)), base)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from curlora.checkpoints.finding import Checkpoint, distinct_titles, find_checkpoints
 from curlora.config.schema import MIXED
-from curlora.diff.results import FAR_DRIFT, DiffFinding, ModelDiff
+from curlora.diff.results import DiffFinding, ModelDiff
 from curlora.diff.summary import format_nats
 from curlora.diff.system_prompt import shared_system_prompt
 from curlora.diff.training_prompts import training_prompts
@@ -156,9 +156,7 @@ class _Attempts:
         """
         if scale is not None:
             return self._check(self._write_scaled(scale), scale)
-        with self._training_precision():
-            damage = self.repairer.trial(self.source.tuned).damage
-        if damage <= FAR_DRIFT:  # it may need nothing
+        if self._before.status not in ("broken", "moved"):  # it may need nothing
             result, folder = self._check(self._write_scaled(1.0), 1.0)
             if result.mended:
                 return result, folder
@@ -184,11 +182,12 @@ class _Attempts:
     def _train(self) -> tuple[Path, int]:
         """Train until a round's trial is good enough. Return the best round's folder and number.
 
-        The check has no part in this choice, so it can vouch for the result.
+        A round that keeps the tasks is better than any that does not. The check has no part in this
+        choice, so it can vouch for the result.
         """
         repairer = self.repairer
         start = self.source.tuned
-        tried: list[tuple[float, Path, int]] = []
+        tried: list[tuple[bool, float, Path, int]] = []
         for index in range(len(RATES)):
             try:
                 train = partial(repairer.distill, start, index)
@@ -199,15 +198,16 @@ class _Attempts:
                 if not tried:
                     raise
                 break
-            tried.append((trial.damage + trial.task_loss, folder, index + 1))
+            loses_task = trial.task_loss > _CLOSE_TO_TEACHER
+            tried.append((loses_task, trial.damage + trial.task_loss, folder, index + 1))
             repairer.progress.say(
                 f"After round {index + 1}, its KL divergence is {format_nats(trial.damage)} from "
                 "the base on the worst kind of request, and "
                 f"{format_nats(trial.task_loss)} from the fine-tune on the task."
             )
-            if trial.damage <= _CLOSE_TO_BASE and trial.task_loss <= _CLOSE_TO_TEACHER:
+            if trial.damage <= _CLOSE_TO_BASE and not loses_task:
                 break
-        _, folder, rounds = min(tried)
+        *_, folder, rounds = min(tried)
         return folder, rounds
 
     def _write_scaled(self, scale: float) -> Path:
@@ -240,8 +240,6 @@ class _Attempts:
         tasks = self.scorer.scores(self._checkpoint_in(folder))
         checker = self._checker
         self.source.resources.free_model()
-        [title] = distinct_titles([self.source.name])
-        before = checker.glance(self.source.name, title)
         for out in (self.out, _not_mended_folder(self.out)):
             # Findings name the model and its folder, and the folder depends on the verdict. The
             # second comparison only rewords them, as every reply is in the cache by then.
@@ -263,7 +261,7 @@ class _Attempts:
             out=str(out),
             scale=scale,
             steps=steps,
-            before=_without_quotations(before),
+            before=_without_quotations(self._before),
             after=_without_quotations(after),
             tasks=tasks,
             problems=problems,
@@ -285,6 +283,14 @@ class _Attempts:
             if finding:
                 findings.append(finding)
         return findings
+
+    @cached_property
+    def _before(self) -> ModelDiff:
+        """The fine-tune against the base model, on drift and near its task alone."""
+        checker = self._checker
+        self.source.resources.free_model()
+        [title] = distinct_titles([self.source.name])
+        return checker.glance(self.source.name, title)
 
     @cached_property
     def _checker(self) -> Checker:

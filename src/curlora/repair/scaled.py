@@ -191,8 +191,9 @@ class _UpdateAsLoRA(PeftAdapter):
             update = weight.float() - self.options["base"][f"{path}.weight"].to(weight.device)
             with seeded(0, weight.device):
                 u, s, v = torch.svd_lowrank(update.T if layer.fan_in_fan_out else update, rank)
-            layer.lora_A[name].weight.copy_(v.T)
-            layer.lora_B[name].weight.copy_(u * s)
+            # The factors share one learning rate, so they get equal sizes.
+            layer.lora_A[name].weight.copy_((v * s.sqrt()).T)
+            layer.lora_B[name].weight.copy_(u * s.sqrt())
             weight.copy_(weight.float() - layer.get_delta_weight(name))
 
 

@@ -38,7 +38,7 @@ from curlora.training.teacher_targets import (
 )
 
 START_SCALE = 0.7
-RATES = (0.12, 0.06)
+RATES = (0.12, 0.06, 0.03)
 """Each round's learning rate, as a share of the root mean square of the update's factors."""
 _STEPS = 32
 _TASK_ROWS = 6  # in each step; the last is asked in a later turn

@@ -1,6 +1,7 @@
 """`anchor` in chats, and `distill` on tasks that answer in words."""
 
 import pytest
+from transformers import AutoTokenizer
 
 import curlora
 from curlora import InputError
@@ -76,7 +77,8 @@ def test_fresh_passages_are_used_once_and_a_run_resumes_exactly(
 
     monkeypatch.setattr(anchor.Batch, "mean_over", noted)
     run(experiment, tmp_path / "whole")
-    assert (len(set(used)) == len(used) == 2 * 8 * 8) == ("fresh" in settings)
+    assert len(used) == 2 * 8 * (8 + 1)  # each step adds the task in a later turn
+    assert (len(set(used)) == len(used)) == ("fresh" in settings)
     step = GradientDescent.step
 
     def stopping(self):
@@ -89,6 +91,29 @@ def test_fresh_passages_are_used_once_and_a_run_resumes_exactly(
         run(experiment, tmp_path / "again")
     run(experiment, tmp_path / "again")
     assert observations(tmp_path / "again") == observations(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("system", [None, "Be a clerk."])
+def test_an_anchor_in_chats_trains_on_the_task_s_rows_in_other_requests(
+    monkeypatch, in_words, system, tmp_path
+):
+    in_words["tasks"].pop()
+    in_words["training"]["epochs"] = 1
+    used, original = [], anchor.Batch.mean_over
+
+    def noted(self, passages, losses):
+        used.extend(passage.tokens for passage in passages)
+        return original(self, passages, losses)
+
+    monkeypatch.setattr(anchor.Batch, "mean_over", noted)
+    strategy = {"name": "anchor", "length": 4, "batch_size": 8, "fresh": True, "system": system}
+    run(in_words | methods(m=strategy), tmp_path / "out")
+    chats = AutoTokenizer.from_pretrained(in_words["model"]).batch_decode(used)
+    last_requests = [chat.rpartition("user: ")[2] for chat in chats]
+    assert any("mood: " in r and not r.startswith("mood: ") for r in last_requests)
+    pairs = zip(chats, last_requests, strict=True)
+    assert any("user: mood: " in c and "mood: " not in r for c, r in pairs)
+    assert (sum("Be a clerk." in chat for chat in chats) > len(chats) / 2) == bool(system)
 
 
 @pytest.mark.parametrize(
