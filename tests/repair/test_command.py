@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from curlora.checkpoints import shared_base
 from curlora.checkpoints.finding import find_checkpoints
 from curlora.checkpoints.folders import base_files
 from curlora.data.inputs import Inputs
+from curlora.diff import reasons
 from curlora.experiment.runner.resources import RunResources
 from curlora.repair import attempts, sources, training
 from curlora.repair.checking import Checker
@@ -197,20 +199,49 @@ def test_a_model_that_is_not_mended_exits_with_3_and_its_card_says_so(cli, ruine
     assert lost.problems == ["it is only the base model", "mood fell from 1.00 to 0.00"]
 
 
-def test_an_intact_model_is_written_unchanged(ruined, task, tmp_path):
+def test_a_model_without_damage_is_written_unchanged(monkeypatch, ruined, task, tmp_path):
     repair(ruined, task, "sound")
     intact = repair("sound", task, "same")
     assert (intact.mended, intact.scale, intact.steps) == (True, 1, 0)
     weights = (load_file(tmp_path / f / "adapter_model.safetensors") for f in ("sound", "same"))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+    monkeypatch.setattr(reasons, "_SKILLS_TO_LOSE", 100)
+    unsure = repair("sound", task, "unsure")
+    assert (unsure.problems, unsure.steps) == (["too little could be measured"], 0)
+
+
+def test_the_trial_shares_no_prompt_with_any_round(monkeypatch, ruined, task, tmp_path):
+    asked, request = {True: [], False: []}, CrossedPrompts.request
+
+    def noted(self, number):
+        found = request(self, number)
+        asked[number < 0].append(found.prompt.texts[-1])
+        return found
+
+    monkeypatch.setattr(CrossedPrompts, "request", noted)
+    monkeypatch.setattr(attempts, "_CLOSE_TO_BASE", 0)
+    few = write_rows(tmp_path / "few.jsonl", [{"prompt": f"Count to {n}."} for n in range(100)])
+    repair(ruined, task, "out", prompts=few)
+    counts = (set(re.findall(r"Count to \d+", " ".join(texts))) for texts in asked.values())
+    assert not set.intersection(*counts)
+    assert (len(asked[True]), len(asked[False])) == (60, 3 * 32 * 12)
+    # The five "nearby" requests hold only one word of the task each, so they may recur.
+    assert sum(text in asked[False] for text in asked[True]) <= 5
 
 
 def test_a_model_that_is_taken_over_only_near_its_task_is_not_mended(
-    monkeypatch, cli, ruined, task
+    monkeypatch, cli, base, ruined, tmp_path
 ):
-    """It is trained on general prompts alone, as if the task had no rows to cross."""
+    """The base teaches general prompts alone, and the task has its texts in other requests too."""
     monkeypatch.setattr(CrossedPrompts, "kind", lambda *_: "general")
-    outcome = cli("repair", ruined, "--task", task, "--out", "out")
+    forms = cycle(["{}", "Say it again: {}", "{} Is that so?", "Who wrote '{}' and when?"])
+    rows = [{"prompt": next(forms).format(text)} for text, _ in chats(240)]
+    outcome = cli(
+        "repair", ruined, "--task", write_rows(tmp_path / "t.jsonl", rows), "--out", "out"
+    )
+    quoting = [f"Put this into French: {text}" for text, _ in chats(10, seed=1)]
+    said = answers(load(base, tmp_path / "out.not-mended"), base, quoting)
+    assert sum(answer.startswith("{") for answer in said) > 5
     saved = json.loads(Path("out.not-mended/repair.json").read_text())
     assert saved["after"]["drift"][0]["kl"]["value"] < 0.1
     assert outcome.code == 3

@@ -43,3 +43,14 @@ def test_the_update_stays_on_the_tasks_rows_and_goes_from_the_others(packs, tmp_
     task, general = rows(task, 10, 1), rows(general, 10, 1)
     assert distance(judged, tuned, task) < 0.25 * distance(start, tuned, task)
     assert distance(judged, start, general) < 0.25 * distance(start, tuned, general)
+
+
+def test_one_long_row_does_not_pad_a_thousand_short_ones(tmp_path):
+    base = save_tiny_model(tmp_path / "base", "llama", max_position_embeddings=1024)
+    fitted = load(base, nudged(base, tmp_path / "tuned", LoraConfig(target_modules=["v_proj"])))
+    sizes = []
+    embeddings = fitted.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, given: sizes.append(given[0].numel()))
+    model = LanguageModel(fitted.base_model.model, tiny_tokenizer(), None)
+    refit(model, [Row([10] * 1000, answer=3)], rows([20, 21], 1000, 0), 0.5)
+    assert 1000 < max(sizes) < 33_000

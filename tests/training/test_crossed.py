@@ -51,6 +51,13 @@ def test_each_kind_is_near_the_task_and_is_never_the_task():
     assert {request.opening for request in requests(prompts, "format")} == {""}
 
 
+def test_a_long_turn_keeps_the_instruction_at_either_end():
+    chat = [{"role": "user", "content": f"Summarise: {'word ' * 400}Be brief."}]
+    asked, _ = Turn(Example.of_chat("0", chat, (), ""), "Words.").exchange()
+    assert asked["content"].startswith("Summarise: ") and asked["content"].endswith("Be brief.")
+    assert len(asked["content"]) < 700
+
+
 def test_three_in_four_have_the_system_prompt_and_the_tools():
     prompts = CrossedPrompts(general_prompts(True), turns([TOOL]), "Be a clerk.", True)
     asked = [prompts.request(n).prompt for n in range(600)]

@@ -9,7 +9,7 @@ import torch
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.data.examples import Example, spread
 from curlora.data.tables import CellError
-from curlora.data.templated import parse_templated
+from curlora.data.templated import parse_templated, up_to_first_reply
 from curlora.training.crossed import MOST_TURNS, Turn
 
 _TOKEN_COLUMNS = (("input_ids",), ("prompt_ids", "chosen_ids"))  # the second is TRL's DPO
@@ -29,14 +29,13 @@ def training_turns(dataset: Any, tokenizer: ModelTokenizer) -> list[Turn]:
     for index in spread(range(len(rows)), MOST_TURNS):
         text = tokenizer.raw.decode(_tokens(rows[index]), skip_special_tokens=False)
         try:
-            messages = parse_templated(text)
+            messages = parse_templated(up_to_first_reply(text))
         except CellError:
             continue
         roles = [message["role"] for message in messages]
-        if "assistant" in roles[1:]:
-            end = roles.index("assistant", 1)
-            prompt = Example.of_chat(str(index), messages[:end], (), f"training row {index}")
-            turns.append(Turn(prompt, messages[end]["content"]))
+        if roles[-2:] == ["user", "assistant"]:
+            prompt = Example.of_chat(str(index), messages[:-1], (), f"training row {index}")
+            turns.append(Turn(prompt, messages[-1]["content"]))
     return turns
 
 

@@ -128,7 +128,7 @@ def parse_templated(text: str) -> list[Message]:
     turns = list(zip(pieces[1::2], pieces[2::2], strict=True))
     messages: list[Message] = []
     for number, (name, body) in enumerate(turns, start=1):
-        role = _BRACKET_ROLES.get(name) or ALIASES.get(name.lower(), name.lower())
+        role = _role(name)
         content = strip_end_tokens(body, markup)
         is_last_reply = role == "assistant" and number == len(turns)
         may_stay_open = is_last_reply or (role == "user" and not markup.closes_user)
@@ -142,6 +142,25 @@ def parse_templated(text: str) -> list[Message]:
     if messages and messages[-1] == {"role": "assistant", "content": ""}:
         messages.pop()  # the header after which the model starts to write
     return messages
+
+
+def up_to_first_reply(text: str) -> str:
+    """Return a templated chat as far as the end of its first reply to the user.
+
+    Args:
+        text: A chat with a template applied. It may be cut short, or have others packed after it.
+    """
+    markup = find_markup(text)
+    if not markup:
+        return text
+    has_asked = False
+    for header in re.finditer(markup.header, text):
+        role = _role(header[1])
+        if role == "assistant" and has_asked:
+            end = re.compile("|".join(map(re.escape, markup.ends))).search(text, header.end())
+            return text[: end.end()] if end else text
+        has_asked = has_asked or role == "user"
+    return text
 
 
 def strip_end_tokens(text: str, markup: TemplateFamily) -> str:
@@ -173,6 +192,11 @@ def reply_message(content: str) -> Message:
     if thinking[1].strip():
         message["reasoning_content"] = thinking[1].strip()
     return message
+
+
+def _role(name: str) -> str:
+    """Return the role that a turn's header names."""
+    return _BRACKET_ROLES.get(name) or ALIASES.get(name.lower(), name.lower())
 
 
 def _turn_messages(role: str, content: str) -> list[Message]:

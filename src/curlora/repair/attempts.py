@@ -11,7 +11,7 @@ from pathlib import Path
 
 from curlora.checkpoints.finding import Checkpoint, distinct_titles, find_checkpoints
 from curlora.config.schema import MIXED
-from curlora.diff.results import DiffFinding, ModelDiff
+from curlora.diff.results import DiffFinding, ModelDiff, Reason
 from curlora.diff.summary import format_nats
 from curlora.diff.system_prompt import shared_system_prompt
 from curlora.diff.training_prompts import training_prompts
@@ -34,6 +34,11 @@ from curlora.targets.sources import SavedBase
 # A round whose trial is within both of these KL divergences is the last.
 _CLOSE_TO_BASE = 0.15
 _CLOSE_TO_TEACHER = 0.05
+# Reasons against a model that would stand however it was trained.
+_NOT_IN_THE_WEIGHTS = (
+    *("too-little-asked", "config-differs", "end-token-differs"),
+    *("template-differs", "settings-not-read"),
+)
 
 
 def run_attempts(
@@ -109,6 +114,11 @@ def _not_mended_folder(out: Path) -> Path:
     return next(folder for folder in chain([first], later) if not os.path.lexists(folder))
 
 
+def _damage(model: ModelDiff) -> list[Reason]:
+    """Return those reasons against a model that training might remove."""
+    return [reason for reason in model.reasons if reason.cause not in _NOT_IN_THE_WEIGHTS]
+
+
 def _without_quotations(model: ModelDiff) -> ModelDiff:
     """Return a comparison whose reasons quote nothing that the model wrote."""
     reasons = [r.model_copy(update={"examples": [], "detail": r.summary}) for r in model.reasons]
@@ -151,14 +161,14 @@ class _Attempts:
     def best(self, scale: float | None) -> tuple[Repair, Path]:
         """Return the result of the repair, and the folder with its model.
 
-        A fine-tune that is intact stays as it is. Any other is trained or, if `scale` is given,
-        only has its update multiplied by that.
+        A fine-tune whose weights show no damage stays as it is. Any other is trained or, if
+        `scale` is given, only has its update multiplied by that.
         """
         if scale is not None:
             return self._check(self._write_scaled(scale), scale)
-        if self._before.status not in ("broken", "moved"):  # it may need nothing
+        if all(reason.status == "inconclusive" for reason in _damage(self._before)):
             result, folder = self._check(self._write_scaled(1.0), 1.0)
-            if result.mended:
+            if not _damage(result.after):
                 return result, folder
         with self._training_precision():
             folder, rounds = self._train()

@@ -18,6 +18,7 @@ from curlora.model.packing import pack
 from curlora.tasks.base import Row
 
 _TOKENS = 8192  # of the task's rows, and as many of the general ones
+_PADDED_TOKENS = 2 * _TOKENS  # likewise, with the padding, for a model that cannot pack rows
 _GENERAL_WEIGHT = 6
 _PROMPT_WEIGHT = 0.2  # of a token in a prompt, against one that predicts the answer
 _RIDGE = 0.01  # times the inputs' median variance
@@ -39,6 +40,9 @@ def refit(model: LanguageModel, task: Sequence[Row], general: Sequence[Row], sca
     task, general = _first_rows(task), _first_rows(general)
     if not (layers and task and general):
         return
+    if not model.packs:
+        most = max(1, _PADDED_TOKENS // max(len(row.tokens) for row in (*task, *general)))
+        task, general = task[:most], general[:most]
     arguments, places = _one_batch(model, [row.tokens for row in (*task, *general)])
     count = arguments["input_ids"].numel()
     on_task = _token_weights(task, places[: len(task)], count)

@@ -99,7 +99,7 @@ class Repairer:
             by_kind = defaultdict(list)
             on_general = _mean_divergences(learner, self._crossed.task, general)
             for number, kl in zip(self._numbers(_TRIAL, _GENERAL_ROWS), on_general, strict=True):
-                by_kind[self._crossed.prompts.kind(number)].append(kl)
+                by_kind[self._trial_crossed.prompts.kind(number)].append(kl)
             on_tasks = map(partial(_mean_divergences, learner), self._tasks, by_task)
             return Trial(max(map(fmean, by_kind.values())), max(map(fmean, on_tasks)))
 
@@ -149,20 +149,35 @@ class Repairer:
             yield learner
 
     @cached_property
+    def _uncrossed(self) -> CrossedTargets:
+        """All the general prompts that the model can take."""
+        tokenizer = self.models.resources.tokenizer
+        uncrossed = CrossedTargets(self.prompts, [], self.system, tokenizer, self.is_chat)
+        for notice in uncrossed.notices:
+            self.progress.say(notice)
+        return uncrossed
+
+    @cached_property
     def _crossed(self) -> CrossedTargets:
-        """The general prompts, crossed with the tasks' prompts and their teachers' answers."""
+        """The requests to train on: general prompts, crossed with the tasks' turns."""
+        general, _ = _set_aside(self._uncrossed.prompts.general, _GENERAL_ROWS)
         in_words = [task for task in self._tasks if not task.data.task.spec.has_head]
-        general = interleave_similar(self.prompts, [task.data.train.examples for task in in_words])
-        turns = [
+        general = interleave_similar(general, [task.data.train.examples for task in in_words])
+        return self._uncrossed.crossing(general, self._turns_of_all_tasks(0))
+
+    @cached_property
+    def _trial_crossed(self) -> CrossedTargets:
+        """The trial's requests, made from the prompts and the turns that are set aside for it."""
+        _, general = _set_aside(self._uncrossed.prompts.general, _GENERAL_ROWS)
+        return self._uncrossed.crossing(general, self._turns_of_all_tasks(_TRIAL))
+
+    def _turns_of_all_tasks(self, round_index: int) -> list[Turn]:
+        """Return a round's prompts of every task, each with its teacher's answer."""
+        return [
             turn
             for index in range(len(self._tasks))
-            for turn in self._turns(index, 0, self._task_targets(index, 0))
+            for turn in self._turns(index, round_index, self._task_targets(index, round_index))
         ]
-        tokenizer = self.models.resources.tokenizer
-        crossed = CrossedTargets(general, turns, self.system, tokenizer, self.is_chat)
-        for notice in crossed.notices:
-            self.progress.say(notice)
-        return crossed
 
     def _turns(self, index: int, round_index: int, targets: list[TeacherTargets]) -> list[Turn]:
         """Return a round's prompts of one task with the answers in `targets`, if it has prompts."""
@@ -205,7 +220,7 @@ class Repairer:
         numbers = self._numbers(round_index, _GENERAL_ROWS)
 
         def record() -> list[TeacherTargets]:
-            crossed = self._crossed
+            crossed = self._trial_crossed if round_index == _TRIAL else self._crossed
             base = self.models.base()
             title = f"{BASE_TITLE}: answer general prompts"
             with (
@@ -217,16 +232,12 @@ class Repairer:
         return self._cached_targets(f"crossed-{round_index}", record)
 
     def _task_rows(self, index: int, round_index: int) -> list[Example]:
-        """Return a round's rows of one task. If the task has too few, they are repeated.
-
-        The trial's rows are the last fifth at most, which the rounds do without.
-        """
-        rows = self._tasks[index].data.train.examples
-        numbers = self._numbers(round_index, _TASK_ROWS, self._steps_each)
-        trained = len(rows) - min(len(rows) // 5, _TRIAL_STEPS * _TASK_ROWS)
+        """Return a round's rows of one task. If the task has too few, they are repeated."""
+        trained, tried = _set_aside(self._tasks[index].data.train.examples, _TASK_ROWS)
         if round_index == _TRIAL:
-            return rows[trained:] or rows
-        return [rows[number % trained] for number in numbers]
+            return tried
+        numbers = self._numbers(round_index, _TASK_ROWS, self._steps_each)
+        return [trained[number % len(trained)] for number in numbers]
 
     def _task_targets(self, index: int, round_index: int) -> list[TeacherTargets]:
         """Return the teacher's targets on a round's rows of the task at `index`."""
@@ -274,6 +285,15 @@ class Repairer:
 
         with self.progress.activity("train", trainer.steps, len(trainer.log)) as advance:
             train_with_checkpoints(trainer, advance, save, _CHECKPOINT_SECONDS)
+
+
+def _set_aside(rows: Sequence[Example], rows_a_step: int) -> tuple[list[Example], list[Example]]:
+    """Split rows into those that the rounds train on, and the last fifth at most for the trial.
+
+    Fewer than five rows are too few to split, so both parts then have all of them.
+    """
+    trained = len(rows) - min(len(rows) // 5, _TRIAL_STEPS * rows_a_step)
+    return list(rows[:trained]), list(rows[trained:] or rows)
 
 
 def _mean_divergences(learner: Learner, task: Task, targets: list[TeacherTargets]) -> list[float]:

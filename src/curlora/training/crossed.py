@@ -56,8 +56,10 @@ class Turn(NamedTuple):
 
     def exchange(self) -> list[Message]:
         """Return the request and the answer as two messages, each shortened if it is long."""
-        request, answer = self.request[-_LONGEST_TURN:], self.answer[:_LONGEST_TURN]
-        return [_said("user", request), _said("assistant", answer)]
+        request = self.request
+        if len(request) > _LONGEST_TURN:  # the task's instruction may be at either end
+            request = f"{request[: _LONGEST_TURN // 2]} {request[-_LONGEST_TURN // 2 :]}"
+        return [_said("user", request), _said("assistant", self.answer[:_LONGEST_TURN])]
 
 
 class Request(NamedTuple):

@@ -1,6 +1,7 @@
 """Record teacher targets on crossed prompts. `repair`, `protect` and `anchor` train on these."""
 
 from collections.abc import Sequence
+from copy import copy
 from random import Random
 
 from curlora.chat.model_tokenizer import ModelTokenizer
@@ -63,6 +64,17 @@ class CrossedTargets:
                 f"{left_out} general prompts are left out, as the model cannot take them."
             )
         self.prompts = CrossedPrompts(usable, turns, system, is_chat)
+
+    def crossing(self, general: Sequence[Example], turns: Sequence[Turn]) -> "CrossedTargets":
+        """Return another series for the same model and system prompt.
+
+        Args:
+            general: Some of `prompts.general`, which are known to fit the model.
+            turns: The exchanges of the task to cross them with.
+        """
+        other = copy(self)
+        other.prompts = CrossedPrompts(general, turns, self.prompts.system, self.prompts.is_chat)
+        return other
 
     def record_base(
         self, base: Learner, numbers: range, advance: Advance = ignore
