@@ -26,7 +26,7 @@ from curlora.repair.kept_tasks import TaskScorer
 from curlora.repair.results import Repair, alike_finding, model_problems, task_problems
 from curlora.repair.scaled import Scaled
 from curlora.repair.sources import FineTune
-from curlora.repair.training import RATES, START_SCALE, Repairer
+from curlora.repair.training import RATES, START_SCALE, Repairer, Trial
 from curlora.store.files import LOCK, exclusive, storing, write_atomically, write_json
 from curlora.store.whole_folder import move_into_place, writing_whole_folder
 from curlora.targets.sources import SavedBase
@@ -36,8 +36,11 @@ _CLOSE_TO_BASE = 0.15
 _CLOSE_TO_TEACHER = 0.05
 # Reasons against a model that would stand however it was trained.
 _NOT_IN_THE_WEIGHTS = (
-    *("too-little-asked", "config-differs", "end-token-differs"),
-    *("template-differs", "settings-not-read"),
+    "too-little-asked",
+    "config-differs",
+    "end-token-differs",
+    "template-differs",
+    "settings-not-read",
 )
 
 
@@ -143,6 +146,19 @@ def _as_input_errors(source: FineTune) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
+class _Round:
+    """A finished round of training: its number from 1, its saved model, and its trial."""
+
+    number: int
+    folder: Path
+    trial: Trial
+
+    @property
+    def keeps_tasks(self) -> bool:
+        return self.trial.task_loss <= _CLOSE_TO_TEACHER
+
+
+@dataclass(frozen=True)
 class _Attempts:
     """Writes the attempts at one repair, and checks the one that is chosen.
 
@@ -171,8 +187,8 @@ class _Attempts:
             if not _damage(result.after):
                 return result, folder
         with self._training_precision():
-            folder, rounds = self._train()
-        return self._check(folder, START_SCALE, rounds * self.repairer.steps)
+            chosen = self._train()
+        return self._check(chosen.folder, START_SCALE, chosen.number * self.repairer.steps)
 
     @contextmanager
     def _training_precision(self) -> Iterator[None]:
@@ -189,15 +205,15 @@ class _Attempts:
                 resources.free_model()
                 resources.dtype = exact
 
-    def _train(self) -> tuple[Path, int]:
-        """Train until a round's trial is good enough. Return the best round's folder and number.
+    def _train(self) -> _Round:
+        """Train until a round's trial is good enough, and return the best round.
 
         A round that keeps the tasks is better than any that does not. The check has no part in this
         choice, so it can vouch for the result.
         """
         repairer = self.repairer
         start = self.source.tuned
-        tried: list[tuple[bool, float, Path, int]] = []
+        tried: list[_Round] = []
         for index in range(len(RATES)):
             try:
                 train = partial(repairer.distill, start, index)
@@ -208,17 +224,17 @@ class _Attempts:
                 if not tried:
                     raise
                 break
-            loses_task = trial.task_loss > _CLOSE_TO_TEACHER
-            tried.append((loses_task, trial.damage + trial.task_loss, folder, index + 1))
+            latest = _Round(index + 1, folder, trial)
+            tried.append(latest)
             repairer.progress.say(
-                f"After round {index + 1}, its KL divergence is {format_nats(trial.damage)} from "
-                "the base on the worst kind of request, and "
+                f"After round {latest.number}, its KL divergence is {format_nats(trial.damage)} "
+                "from the base on the worst kind of request, and "
                 f"{format_nats(trial.task_loss)} from the fine-tune on the task."
             )
-            if trial.damage <= _CLOSE_TO_BASE and not loses_task:
+            if trial.damage <= _CLOSE_TO_BASE and latest.keeps_tasks:
                 break
-        *_, folder, rounds = min(tried)
-        return folder, rounds
+        candidates = [each for each in tried if each.keeps_tasks] or tried
+        return min(candidates, key=lambda each: each.trial.damage + each.trial.task_loss)
 
     def _write_scaled(self, scale: float) -> Path:
         """Save the fine-tune with its update multiplied by `scale`, and return the folder."""

@@ -97,7 +97,7 @@ class Repairer:
         by_task = [self._task_targets(index, _TRIAL) for index in range(len(self._tasks))]
         with self.models.open(model) as learner, learner.model.eval_mode():
             by_kind = defaultdict(list)
-            on_general = _mean_divergences(learner, self._crossed.task, general)
+            on_general = _mean_divergences(learner, self._trial_crossed.task, general)
             for number, kl in zip(self._numbers(_TRIAL, _GENERAL_ROWS), on_general, strict=True):
                 by_kind[self._trial_crossed.prompts.kind(number)].append(kl)
             on_tasks = map(partial(_mean_divergences, learner), self._tasks, by_task)

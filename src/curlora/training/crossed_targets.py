@@ -66,7 +66,7 @@ class CrossedTargets:
         self.prompts = CrossedPrompts(usable, turns, system, is_chat)
 
     def crossing(self, general: Sequence[Example], turns: Sequence[Turn]) -> "CrossedTargets":
-        """Return another series for the same model and system prompt.
+        """Return a copy that makes its requests from other general prompts and other turns.
 
         Args:
             general: Some of `prompts.general`, which are known to fit the model.
