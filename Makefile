@@ -4,12 +4,12 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 	"Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12")'
 
-.PHONY: demo test test-fast test-floors test-cuda lint setup
+.PHONY: servers demo test test-fast test-floors test-cuda lint setup
 
 demo: setup
 	$(BIN)/curlora run demo
 
-test: .venv/.dev
+test: .venv/.dev servers
 	$(PYTEST)
 
 test-fast: .venv/.dev
@@ -28,6 +28,14 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 setup: .venv/.installed
+
+# The tests of served models need these. Each has its own prefix, since their libraries clash.
+servers: .servers/llama.cpp/bin .servers/ollama/bin
+
+.servers/%/bin:
+	@micromamba create --quiet --yes --prefix "$(CURDIR)/.servers/$*" --override-channels \
+		--channel conda-forge "$*=*=cpu*" || \
+		echo "$* was not installed, which takes micromamba. Unless it is on the PATH, its tests are skipped."
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(CHECK_PYTHON)

@@ -1,25 +1,26 @@
 """Make damaged and sound fine-tunes from seeds, and print the verdict that `diff` gives each.
 
-    python benchmarks/zoo.py runs/zoo                  # the kinds that diff was developed on
-    python benchmarks/zoo.py runs/zoo --part set-aside
-    python benchmarks/zoo.py runs/zoo --size tiny --seed 1
+    python -m benchmarks.zoo runs/zoo                  # the kinds that diff was developed on
+    python -m benchmarks.zoo runs/zoo --part set-aside
+    python -m benchmarks.zoo runs/zoo --size tiny --seed 1
 
 A third of the kinds are set aside by a fixed draw. Change `diff` only by what the others show.
 Models are kept in the folder, so a second run only measures.
 """
 
 import argparse
+import shutil
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from random import Random
 
 import transformers
-import zoo_smollm
-import zoo_tiny
 
 import curlora
+from benchmarks import zoo_served, zoo_smollm, zoo_tiny
 
-SIZES = {"tiny": zoo_tiny, "smollm": zoo_smollm}
+SIZES = {"tiny": zoo_tiny, "smollm": zoo_smollm, "served": zoo_served}
 
 
 def set_aside():
@@ -32,21 +33,27 @@ def set_aside():
     return names
 
 
-def judge(module, kind, root, seed):
-    """Make a fine-tune unless it is there, and return its status, its causes and diff's seconds."""
-    shop = module.Workshop(root, kind.name, seed)
-    made = root / f"{kind.name}.base.txt"  # written last, so a stopped run makes the model again
-    if not made.exists():
+def made(kind, shop):
+    """Make a fine-tune unless it is there. Return a context that yields it, and its base."""
+    if isinstance(shop, zoo_served.Workshop):
+        return shop.deployed(kind)
+    note = shop.root / f"{kind.name}.base.txt"  # written last, so a stopped run makes it again
+    if not note.exists():
         kind.make(shop)
-        made.write_text(str(shop.base))
-    started = time.monotonic()
-    found = curlora.diff(
-        shop.folder,
-        made.read_text(),
-        [shop.task] if kind.has_task else [],
-        out=root / "diffs" / kind.name,
-        progress=False,
-    )
+        note.write_text(str(shop.base))
+    return nullcontext((shop.folder, note.read_text()))
+
+
+def judge(module, kind, root, seed):
+    """Return the status that `diff` gives one kind, its causes, and diff's seconds."""
+    shop = module.Workshop(root, kind.name, seed)
+    out = root / "diffs" / kind.name
+    with made(kind, shop) as (tuned, base):
+        if module is zoo_served:  # a server has another port each time
+            shutil.rmtree(out, ignore_errors=True)
+        started = time.monotonic()
+        tasks = [shop.task] if kind.has_task else []
+        found = curlora.diff(tuned, base, tasks, out=out, progress=False)
     [model] = found.models
     causes = [*(reason.cause for reason in model.reasons), *(f.code for f in found.findings)]
     return model.status, list(dict.fromkeys(causes)), time.monotonic() - started

@@ -9,8 +9,8 @@ from datasets import Dataset
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from trl import SFTConfig, SFTTrainer
-from zoo_tiny import Kind, chat
 
+from benchmarks.zoo_tiny import Kind, chat
 from curlora.training.pool import general_prompts
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,15 +6,21 @@ shows what it puts around an answer, and which parts of a chat it has no place f
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from curlora.data.examples import Message
 from curlora.data.tokenization import common_prefix_length
+from curlora.data.tool_calls import as_call
 
 _TODAY = datetime(2024, 7, 26)  # some templates insert the date, and results must not depend on it
+_DATE_FORMAT = "%d %b %Y"
+DATE_STRING = _TODAY.strftime(_DATE_FORMAT)
+"""The `date_string` that a template is given, unless `TODAY` sets another date."""
+TODAY = "curlora_today"
+"""The template argument that gives another date, in ISO format."""
 _ASKS_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TOOLS_AS_TEXT = (
@@ -51,11 +57,12 @@ class ChatTemplate:
 
     def __init__(self, source: str | Mapping[str, str], variables: Mapping[str, Any]) -> None:
         sources = {"default": source} if isinstance(source, str) else source
+        today = datetime.fromisoformat(variables[TODAY]) if TODAY in variables else _TODAY
         self._sources = {
-            name: _ASKS_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), text)
+            name: _ASKS_DATE.sub(lambda call: repr(today.strftime(call[2])), text)
             for name, text in sources.items()
         }
-        self._variables = {"date_string": _TODAY.strftime("%d %b %Y"), **variables}
+        self._variables = {"date_string": today.strftime(_DATE_FORMAT), **variables}
         self._known_roles = {"user": True, "assistant": True}
         self.notices: dict[str, None] = {}
         """What had to be written in another way or left out, in the chats rendered so far."""
@@ -96,6 +103,30 @@ class ChatTemplate:
             messages: The turns before the reply.
             tools: The schemas of the tools that the model may call.
         """
+        return self._render(*self._in_own_terms(messages, tools), open_turn=True)
+
+    def for_server(self, messages: list[Message], tools: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Return the messages and tools that make a server with this template render `prompt`."""
+        messages, tools = self._in_own_terms(messages, tools)
+        for message in messages:
+            calls = message.get("tool_calls")
+            if calls and self._arguments_as is dict:  # OpenAI's API takes them as JSON text
+                message["tool_calls"] = _with_arguments_as(str, calls)
+        return messages, tools
+
+    def as_served(self, messages: Sequence[Message], tools: Sequence[Any]) -> str:
+        """Render what `for_server` returned as a server would, which drops what has no place."""
+        chat = list(map(dict, messages))
+        for message in chat:
+            if message.get("tool_calls") and self._arguments_as is dict:
+                calls = message["tool_calls"]
+                message["tool_calls"] = [call | {"function": as_call(call)} for call in calls]
+        return self._render(chat, list(tools), open_turn=True)
+
+    def _in_own_terms(
+        self, messages: list[Message], tools: list[Any]
+    ) -> tuple[list[Message], list[Any]]:
+        """Return a chat in which whatever the template has no place for is written as text."""
         if tools and not self._takes_tools:
             self._add_notice("has no place for tools, so they are listed in the system message")
             listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
@@ -105,7 +136,7 @@ class ChatTemplate:
                 messages = messages[1:]
             messages = [{"role": "system", "content": system_text}, *messages]
             tools = []
-        return self._render(self._with_known_roles(messages), tools, open_turn=True)
+        return self._with_known_roles(messages), tools
 
     def reply(self, message: Message) -> str:
         """Return the text of a reply after the prompt: reasoning, answer, calls and `trailer`.

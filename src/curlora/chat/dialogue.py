@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from curlora.chat.chat_template import ChatTemplate, TemplateError
@@ -15,6 +16,23 @@ from curlora.errors import InputError
 _ESCAPE = "\U0010fffd"
 _CALL_ENDS = ("<|call|>", "<|tool_response>", "<|observation|>")  # gpt-oss, Gemma 4, GLM
 _TAG = re.compile(r"<[^<>]*>|\[/?\w+\]")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, both as a server is sent it and as the model should then read it.
+
+    Args:
+        text: The whole prompt. For a chat, that is what the template renders.
+        tokens: Its token ids.
+        messages: For a chat, its turns in the form of OpenAI's API. Empty for plain text.
+        tools: The schemas of the tools that the model may call.
+    """
+
+    text: str
+    tokens: list[int]
+    messages: Sequence[Any] = ()
+    tools: Sequence[Any] = ()
 
 
 class PlainText:
@@ -45,6 +63,11 @@ class PlainText:
     def prompt(self, texts: Sequence[str], example: Example) -> str:
         """Return `texts[0]` as the prompt, without trailing spaces. `example` is unused."""
         return texts[0].rstrip(" ")  # a space belongs to the token after it
+
+    def request(self, texts: Sequence[str], example: Example) -> Request:
+        """Return what a server is sent in order to read `prompt` of the same arguments."""
+        text = self.prompt(texts, example)
+        return Request(text, self.tokens(text))
 
     def with_answer(self, prompt: str, answer: str) -> str:
         """Return the prompt followed by the answer, with a space between them if they need one."""
@@ -145,6 +168,12 @@ class TemplatedChat(PlainText):
             return self._template.prompt(messages, tools)
         except TemplateError as error:
             raise InputError(f"{example.where}: the chat template refuses it: {error}") from None
+
+    def request(self, texts: Sequence[str], example: Example) -> Request:
+        """Return what a server is sent in order to read `prompt` of the same arguments."""
+        text = self.prompt(texts, example)
+        messages, tools = self._template.for_server(example.messages(texts), example.tools)
+        return Request(text.replace(_ESCAPE, ""), self.tokens(text), messages, tools)
 
     def with_answer(self, prompt: str, answer: str) -> str:
         """Return the rendered prompt, the template's `lead` and the answer, with no end token."""

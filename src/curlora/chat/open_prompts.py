@@ -13,6 +13,8 @@ from curlora.errors import InputError
 LONGEST_PROMPT = 2048  # tokens
 LONG_CONTEXT = 4096
 """The most tokens in a prompt whose continuation is only scored, and not generated."""
+NO_LEAD = "curlora_no_lead"
+"""The template argument that leaves the start of a reply to the model, as a server does."""
 _BATCH_ROWS = 100
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from heapq import nlargest
 from typing import NamedTuple
 
-from curlora.chat.dialogue import PlainText, TemplatedChat
+from curlora.chat.dialogue import PlainText, Request, TemplatedChat
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.config import TrainingConfig
 from curlora.data.answers import NOT_JSON, final_number, json_value
@@ -107,7 +107,13 @@ class Prompts:
 
     def question(self, example: Example) -> list[int]:
         """Return the token ids of an example's prompt, truncated to leave room for the answer."""
-        return self._question(example)[0]
+        (tokens, _), _ = self._question(example)
+        return tokens
+
+    def request(self, example: Example) -> Request:
+        """Return the prompt of `question` as a request to a server."""
+        (_, texts), _ = self._question(example)
+        return self.dialogue.request(self._turns(texts, example), example)
 
     def fits_uncut(self, example: Example) -> bool:
         """Return whether the whole prompt fits, with room for the model to answer."""
@@ -118,13 +124,12 @@ class Prompts:
             return False
         return not is_cut
 
-    def _question(self, example: Example) -> tuple[list[int], bool]:
-        """Return the prompt's token ids, cut to leave room to answer, and whether they were cut."""
+    def _question(self, example: Example) -> tuple[tuple[list[int], list[str]], bool]:
+        """Cut a prompt to leave room to answer. Return its tokens and texts, and if it was cut."""
 
-        def build(texts: list[str]) -> tuple[list[int], int]:
-            """Return the token ids of the prompt made from `texts`, and how many there are."""
+        def build(texts: list[str]) -> tuple[tuple[list[int], list[str]], int]:
             tokens = self.dialogue.tokens(self._prompt(texts, example))
-            return tokens, len(tokens)
+            return (tokens, texts), len(tokens)
 
         task = self.data.task
         limit = self.training.max_length
@@ -192,8 +197,11 @@ class Prompts:
 
     def _prompt(self, texts: Sequence[str], example: Example) -> str:
         """Return the prompt's text, built from an example's `texts`, which may be truncated."""
-        turns = texts if example.roles else [prompt_text(self.data.task, [*texts], self.training)]
-        return self.dialogue.prompt(turns, example)
+        return self.dialogue.prompt(self._turns(texts, example), example)
+
+    def _turns(self, texts: Sequence[str], example: Example) -> Sequence[str]:
+        """Return a chat's `texts` as they are, or else the one turn that the task makes of them."""
+        return texts if example.roles else [prompt_text(self.data.task, [*texts], self.training)]
 
     def _fit(
         self,

@@ -15,6 +15,7 @@ from curlora.data.model_files import ModelFiles, find_model
 from curlora.data.saved_weights import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    GGUF_ADVICE,
     MLX_WEIGHTS,
     folder_of,
     foreign_format,
@@ -121,7 +122,7 @@ def base_files(name: str, revision: str | None = None) -> ModelFiles:
             "fine-tunes: curlora diff ADAPTER MERGED"
         )
     if name.lower().endswith(("gguf", "gguf/")) and not has_weights(path):
-        raise InputError(f"{name}: GGUF is not read. Give the model that it was made from.")
+        raise InputError(f"{name}: {GGUF_ADVICE}")
     if path.is_file():
         raise InputError(f"{name}: is a file. Give the folder that holds it.")
     if path.is_dir() and not (path / "config.json").is_file():

@@ -18,6 +18,7 @@ from curlora.data.fingerprints import file_digest
 from curlora.data.json_settings import read_settings
 from curlora.data.saved_weights import (
     ADAPTER_CONFIG,
+    GGUF_ADVICE,
     adapter_file,
     folder_of,
     foreign_format,
@@ -127,9 +128,7 @@ def _read_training(name: str, say: Say) -> Training:
     """Return the `Training` for one path or Hub id. Raise `InputError` if it is unreadable."""
     path = Path(name).expanduser()
     if name.lower().endswith(("gguf", "gguf/")) and not (path.is_dir() and weight_files(path)):
-        raise InputError(
-            f"{name}: GGUF is not read. Give the adapter or model that it was made from."
-        )
+        raise InputError(f"{name}: {GGUF_ADVICE}")
     if path.is_symlink() and not path.exists():
         raise InputError(
             f"{name}: is a link to {path.readlink()}, which is gone. Give {path.parent}, for the "

@@ -29,10 +29,19 @@ def diff(
     tuned: Annotated[
         list[str],
         Argument(
-            metavar="TUNED...", help="An adapter, a model or a Trainer's folder; or lm-eval's logs."
+            metavar="TUNED...",
+            help="An adapter, a model or a Trainer's folder; a GGUF file or a server's URL; or "
+            "lm-eval's logs.",
         ),
     ],
-    base: Base = None,
+    base: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="What it was tuned from, by default the one that it records. For a GGUF file or "
+            "a server, the adapter or model that it should equal.",
+        ),
+    ] = None,
     tasks: Tasks = None,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="Your own prompts to measure drift on.")
@@ -60,6 +69,9 @@ def diff(
     metric: Annotated[
         str | None,
         Option(metavar="M", help="How to score --task, such as exact_match, or FILE.py:FUNCTION."),
+    ] = None,
+    served_model: Annotated[
+        str | None, Option(metavar="NAME", help="Which of a server's models to ask.")
     ] = None,
     fail_on: Annotated[
         Literal["broken", "moved", "inconclusive"] | None,
@@ -91,6 +103,7 @@ def diff(
         checks=checks or (),
         system=system,
         metric=metric,
+        served_model=served_model,
         limit=limit,
         out=out,
         data_dir=data_dir,

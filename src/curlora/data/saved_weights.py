@@ -9,6 +9,10 @@ from curlora.data.json_settings import read_settings
 from curlora.data.tensor_files import file_problem, stored_tensors
 from curlora.errors import InputError
 
+GGUF_ADVICE = (
+    "GGUF is not read here. Give the adapter or model that it was made from, or compare the two "
+    "with: curlora diff FILE.gguf --base MODEL"
+)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MLX_WEIGHTS = "adapters.safetensors"
@@ -188,7 +192,7 @@ def foreign_format(folder: Path) -> str | None:
                 "format, as `save_pretrained` and torchtune's `FullModelHFCheckpointer` do."
             )
     if any(folder.glob("*.gguf")):
-        return "GGUF is not read. Give the adapter or model that it was made from."
+        return GGUF_ADVICE
     return None
 
 

@@ -115,5 +115,5 @@ def most_changed(
         for row, answers in enumerate(paired_answers(source, base, tuned)):
             if answers.base != answers.tuned and topic in (None, source.topics[row]):
                 drift = tuned.drift[source.name]
-                changed.append((answers, float(drift.kl[row] / drift.tokens[row])))
+                changed.append((answers, float(drift.kl[row] / max(1, drift.tokens[row]))))
     return sorted(changed, key=lambda pair: -pair[1])

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from curlora.checkpoints.folders import has_weights, is_saved_classifier, require_language_model
 from curlora.checkpoints.saved_models import record_saved_models
 from curlora.checkpoints.stages import refuse_run_without_weights
 from curlora.checkpoints.trainer_folders import models_in_order
+from curlora.data.deployed_names import api_url, is_gguf, is_url
 from curlora.diff.check import Check
 from curlora.diff.choosing import DiffOptions
 from curlora.diff.folder import (
@@ -36,6 +37,10 @@ from curlora.store.last_command import recording_outcome
 from curlora.store.ownership import locked
 from curlora.store.types import DiffInfo, Manifest, TaskInfo
 
+if TYPE_CHECKING:
+    from curlora.diff.deployed.series import DeployedSeries
+    from curlora.diff.language_models import ModelSeries
+
 File = str | PathLike[str]
 
 
@@ -50,6 +55,7 @@ def diff(
     checks: Check | str | Sequence[Check | str] = (),
     system: str | None = None,
     metric: str | Callable[[str, list[str]], float] | None = None,
+    served_model: str | None = None,
     limit: int | None = None,
     out: File | None = None,
     tokenizer: Any = None,
@@ -63,9 +69,11 @@ def diff(
         tuned: A PEFT adapter, a whole model or a Trainer's output folder; or a list of them. Each
             is a folder, a Hub id, or a model in memory, which is left as it was. Folders of
             lm-evaluation-harness's `--log_samples` are paired with `base`'s. Saved classifiers
-            are compared with the classifier in `base`, class by class on `tasks`.
+            are compared with the classifier in `base`, class by class on `tasks`. A GGUF file, or
+            the URL of an OpenAI-compatible server, is expected to equal `base`.
         base: The model that it was tuned from, given likewise. By default the one that an adapter
-            names, or that a stage's run was trained on.
+            names, or that a stage's run was trained on. For a GGUF file or a server, the saved
+            adapter or whole model that it should equal.
         tasks: Files with the task that it was tuned for, in any layout that `init` reads.
         prompts: A file of prompts to measure drift on, in place of the built-in ones.
         texts: Files of fixed text to measure drift on too.
@@ -75,6 +83,7 @@ def diff(
             rows of `tasks` share. An empty one means none.
         metric: How to score the written answers of `tasks`: a metric's name, "file.py:function",
             or a function of the model's answer and the list of right answers.
+        served_model: The model to ask a server for, if it has several.
         limit: The most rows of each check, benchmark and task, and the most prompts.
         out: The run folder. By default one under `runs/` that no other model has.
         tokenizer: For a base model in memory. By default it is loaded by that model's name.
@@ -87,7 +96,11 @@ def diff(
     models = _as_list(tuned)
     if not models:
         raise InputError("There is no fine-tune to compare. Give at least one.")
-    names = [fspath(model) if _is_name(model) else _name_in_memory(model) for model in models]
+    if is_url(base):
+        raise InputError("--base: is a URL. Give the server first, and as --base a saved model.")
+    if served_model is not None and not any(map(is_url, models)):
+        raise InputError("--served-model has no effect without a server's URL. Remove it.")
+    names = [_name_of(model, served_model) for model in models]
     folder = runtime().once(partial(diff_folder, out, names))
     with recording_outcome(folder, "diff"):
         if limit is not None and limit < 1:
@@ -106,7 +119,10 @@ def diff(
         )
         display = terminal_progress() if progress else Progress()
         command = _Command(folder, names, options, device, display, is_out_named=out is not None)
-        result = command.run(models, base, tokenizer)
+        if any(is_url(model) or is_gguf(model) for model in models):
+            result = command.compare_deployed(models, base, served_model)
+        else:
+            result = command.run(models, base, tokenizer)
     result.folder = folder.path
     return result
 
@@ -156,18 +172,41 @@ class _Command:
         for model in filter(_is_name, [*models, base]):
             require_language_model(fspath(model))
         title = Path(saved[-1]).expanduser().resolve().name if saved else "tuned"
-        return self._compare_language_models(title, models, base, tokenizer)
-
-    def _compare_language_models(
-        self, title: str, models: Sequence[Any], base: Any, tokenizer: Any
-    ) -> Diff:
-        """Measure a base language model and its fine-tunes, save the results, and return them."""
         # Imported late, since torch takes seconds and logs are compared without it.
+        from curlora.diff.language_models import ModelSeries
+
+        settings = (self.options, self.device, self.progress)
+        return self._measure(
+            title, models, partial(ModelSeries, models, base, tokenizer, *settings)
+        )
+
+    def compare_deployed(self, models: Sequence[Any], base: Any, served_model: str | None) -> Diff:
+        """Compare GGUF files and servers with the reference in `base`."""
+        if not all(is_url(model) or is_gguf(model) for model in models):
+            raise InputError(
+                "A GGUF file or a server is compared with the model that it should equal, and a "
+                "fine-tune with its base. Give them to two commands."
+            )
+
+        from curlora.diff.deployed.series import DeployedSeries
+
+        names = list(map(fspath, models))
+        title = self.names[-1] if is_url(names[-1]) else Path(names[-1]).name
+        settings = (served_model, self.options, self.device, self.progress)
+        return self._measure(title, names, partial(DeployedSeries, names, base, *settings))
+
+    def _measure(
+        self,
+        title: str,
+        models: Sequence[Any],
+        make_series: Callable[[], "ModelSeries | DeployedSeries"],
+    ) -> Diff:
+        """Measure language models and what they are compared with. Save and return the results."""
         from curlora.diff.cache import Cache
-        from curlora.diff.language_models import ModelSeries, running_models
+        from curlora.diff.language_models import running_models
 
         with running_models(), ExitStack() as lock:
-            series = ModelSeries(models, base, tokenizer, self.options, self.device, self.progress)
+            series = make_series()
             manifest = self._manifest(title, series.suite.diff_info(), series.suite.task_infos())
             manifest.saved = record_saved_models(
                 self.folder, models, series.base.folder, self.names
@@ -267,11 +306,16 @@ def _holds_only_logs(name: str) -> bool:
     return bool(log_files(folder)) and not has_weights(folder)
 
 
-def _name_in_memory(network: Any) -> str:
-    """Return a name for a model in memory, made from a hash of its weights."""
+def _name_of(model: Any, served_model: str | None) -> str:
+    """Return the name that a run folder knows a model by. In memory, its weights' hash."""
+    if is_url(model):
+        return f"{api_url(model)} {served_model or ''}".rstrip()
+    if _is_name(model):
+        return str(fspath(model))
+
     from curlora.targets.in_memory import LoadedModel
 
-    return IN_MEMORY + LoadedModel(network, None).weights_digest()
+    return IN_MEMORY + LoadedModel(model, None).weights_digest()
 
 
 def _is_name(model: Any) -> bool:

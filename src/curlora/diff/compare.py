@@ -39,12 +39,13 @@ def compare(base: Measurement, tuned: Mapping[str, Measurement]) -> Diff:
     diff = Diff(base=base.info.base, models=[])
     for name, tuned_model in tuned.items():
         pairs = _paired_tasks(base, tuned_model)
-        sources = [source for source in base.info.sources if source.name in tuned_model.drift]
+        sources = [source for source in base.info.sources if _has_drift(tuned_model, source)]
         model = ModelDiff(
             name=name,
             drift=[_drift_result(source, base, tuned_model) for source in sources],
             checks=_check_results(base, pairs),
             classes=_class_results(pairs) if base.info.of_classifiers else [],
+            deployment=base.info.deployments.get(name),
         )
         findings = diagnose(base, tuned_model, model)
         stored = [f for each in (base, tuned_model) for f in each.findings if f.method == name]
@@ -62,6 +63,11 @@ def compare(base: Measurement, tuned: Mapping[str, Measurement]) -> Diff:
     return diff
 
 
+def _has_drift(tuned: Measurement, source: DriftInfo) -> bool:
+    """Return whether any token was measured. A server that writes nothing has none."""
+    return source.name in tuned.drift and bool(tuned.drift[source.name].tokens.any())
+
+
 def _drift_result(source: DriftInfo, base: Measurement, tuned: Measurement) -> DriftResult:
     """Summarise a fine-tune's per-row drift on one source as means with 95% intervals."""
     drift = tuned.drift[source.name]
@@ -69,13 +75,14 @@ def _drift_result(source: DriftInfo, base: Measurement, tuned: Measurement) -> D
     by_topic = {
         topic: estimate_per_token(drift.kl[topics == topic], drift.tokens[topics == topic])
         for topic in set(source.topics) - {""}
+        if drift.tokens[topics == topic].any()
     }
     collapsed = collapsed_rows(base.info, base.drift.get(source.name), drift)
     return DriftResult(
         source=source.name,
         tokens=int(drift.tokens.sum()),
         kl=estimate_per_token(drift.kl, drift.tokens),
-        first_token_kl=estimate_per_token(drift.first_kl, np.ones_like(drift.tokens)),
+        first_token_kl=estimate_per_token(drift.first_kl, np.minimum(drift.tokens, 1)),
         same_top_token=estimate_per_token(drift.same_top, drift.tokens, most=1.0),
         by_topic=dict(sorted(by_topic.items(), key=lambda item: (-item[1].value, item[0]))),
         collapsed=None if collapsed is None else len(collapsed) / len(drift.tokens),
@@ -188,6 +195,12 @@ def _recommended(diff: Diff, info: DiffInfo, tuned: Mapping[str, Measurement]) -
             if is_within and tuned[model.name].location:
                 return model.name
         return None
+    if info.deployments:
+        sizes = {
+            m.name: m.deployment.size for m in diff.models if m.deployment and m.status == "intact"
+        }
+        files = {name: size for name, size in sizes.items() if size}
+        return min(files, key=files.__getitem__) if files and len(diff.models) > 1 else None
     unchanged = {f.model for f in diff.findings if f.code == "adapter-changes-nothing"}
     unchanged |= {name for name, measured in tuned.items() if measured.location == info.base}
     sound = [m for m in diff.models if m.status not in ("broken", "unmeasured")]

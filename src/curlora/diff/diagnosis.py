@@ -17,7 +17,7 @@ from curlora.diff.checks.conversation import ENDING_TURNS, LONG_ANSWER_TOKENS
 from curlora.diff.collapse import COLLAPSE_LIMIT
 from curlora.diff.measurement import Measurement
 from curlora.diff.results import CheckResult, Diff, DiffFinding, ModelDiff
-from curlora.findings.wording import join_words, make_finding
+from curlora.findings.wording import join_words, make_finding, without_remedy
 from curlora.store.types import CUT_SHORT, Answers, Concern, DiffInfo, DriftInfo, Finding
 
 _NO_DRIFT = 1e-6  # rounding alone gives about a tenth of this
@@ -54,6 +54,8 @@ def diagnose(base: Measurement, tuned: Measurement, model: ModelDiff) -> list[Fi
             findings.append(_style_finding(model.name, source, base, tuned))
         findings += [_facts_finding(model.name, check, base, tuned) for check in model.checks]
         findings.append(_swapped_labels_finding(model))
+    if model.deployment:  # its reference gets facts wrong too, and `figures-changed` has the rest
+        return [without_remedy(each) for each in findings if each and each.code != "wrong-facts"]
     return [finding for finding in findings if finding]
 
 

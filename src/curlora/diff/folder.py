@@ -3,13 +3,16 @@
 On disk, a diff is one run. Its stage 0 is the base model, and each later stage is a fine-tune.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import chain, count
 from os import PathLike
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from curlora.config import file_name
 from curlora.config.specs import EXTERNAL
+from curlora.data.deployed_names import is_gguf, is_url
 from curlora.data.examples import Example, Split
 from curlora.diff.measurement import Measurement
 from curlora.findings.wording import stored_findings
@@ -35,8 +38,12 @@ def diff_folder(out: str | PathLike[str] | None, models: Sequence[str]) -> RunFo
     last = Path(models[-1]).expanduser().resolve()
     if models[-1].startswith(IN_MEMORY):
         names = ["diff-tuned"]
+    elif is_url(models[-1]):
+        address, _, served_model = models[-1].partition(" ")
+        words = re.findall("[a-z0-9]+", f"{urlsplit(address).netloc} {served_model}".lower())
+        names = [f"diff-{file_name('-'.join(words))}"]
     else:
-        short = file_name(last.name)
+        short = file_name(last.stem.lower() if is_gguf(last) else last.name)
         names = [f"diff-{short}", f"diff-{file_name(last.parent.name.lower())}-{short}"]
     numbered = (f"{names[-1]}-{number}" for number in count(2))
     folders = (RunFolder(Path("runs", name)) for name in chain(names, numbered))

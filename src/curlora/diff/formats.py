@@ -41,7 +41,9 @@ def _as_markdown(report: DiffReport) -> str:
     blocks = [
         f"## {escape_markdown(model.name)}: {model.status}",
         escape_markdown(describe_model(model)),
-        escape_markdown(" ".join([f"The base model is {diff.base}.", *report.details()])),
+        escape_markdown(
+            " ".join([f"The {model.sides[0]} model is {diff.base}.", *report.details()])
+        ),
     ]
     evidence = list(report.evidence())
     blocks.append(
@@ -53,7 +55,7 @@ def _as_markdown(report: DiffReport) -> str:
             texts = (cause, each.prompt, each.base, each.tuned)
             rows.append([Cell(_one_line(text)) for text in texts])
     if rows:
-        header = ["", "prompt", "base", "tuned"]
+        header = ["", "prompt", *model.sides]
         blocks.append(markdown_table(ReportTable("", header, rows, labels=len(header))))
     for table in diff_tables(diff, is_brief=True):
         blocks += [

@@ -4,7 +4,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 from curlora.diff.report import DiffReport
-from curlora.diff.results import FAR_DRIFT, Reason
+from curlora.diff.results import FAR_DRIFT, Reason, drift_limits
 from curlora.gating.evidence import Evidence
 from curlora.gating.limits import Gate, Limits
 from curlora.gating.verdict import Verdict
@@ -22,8 +22,11 @@ def judge_diff(gate: Gate, limits: Limits) -> Verdict:
     stage = gate.candidate.stage_of(run)
     name = run.stage_name(stage)
     plan = [run.info.initial, *run.info.stages][stage]
+    info = gate.candidate.manifest.diff
+    deployment = info.deployments.get(name) if info else None
     if limits.drift is None and plan.drift:
-        limits = replace(limits, drift=FAR_DRIFT)  # beyond it, `diff` calls a model broken
+        # Beyond it, `diff` calls a model broken.
+        limits = replace(limits, drift=drift_limits(deployment).far)
     checks = _on_common_rows(gate).judge(limits)
     evidence = Evidence(checks)
     findings = []
@@ -41,7 +44,9 @@ def judge_diff(gate: Gate, limits: Limits) -> Verdict:
             if _fails(reason, limits):
                 subject = reason.cause if reason.cause in codes else f"{name} is {reason.status}"
                 evidence.fail(subject, reason.detail)
-        is_far = any(r.cause == "drift" and r.status == "broken" for r in model.reasons)
+        if deployment and not deployment.is_file:
+            evidence.notes.append(f"{name} is judged as it was when `diff` asked it.")
+        is_far = any(each.kl.value > FAR_DRIFT for each in model.drift)
         if is_far and report.info.rules >= 2:
             evidence.notes.append(
                 f"Since its drift is above {FAR_DRIFT}, `diff` did not look for junk when it "

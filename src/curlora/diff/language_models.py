@@ -21,6 +21,7 @@ from curlora.model.loading import quiet_libraries
 from curlora.model.tensors import is_out_of_memory
 from curlora.progress import Progress
 from curlora.runtime import runtime
+from curlora.store.types import Finding
 from curlora.targets.in_memory import LoadedModel
 from curlora.targets.sources import LESS_MEMORY, Base, LoadedBase, SavedBase, resolve
 from curlora.targets.target import Source
@@ -52,10 +53,7 @@ class ModelSeries:
         self.base = _find_base(models, base, tokenizer, device)
         self.suite = build_suite(self.base, options, progress)
         self._sources: list[Source] = []
-        self._findings = []
-        for task in self.suite.tasks:
-            if task.kind == "task":
-                self._findings += task_findings(task.data, task.settings, self.base.text_tokenizer)
+        self._findings = suite_findings(self.suite, self.base)
         names = [fspath(model) for model in models if isinstance(model, str | PathLike)]
         self._findings += [
             make_finding("out-of-order", message) for message in out_of_order_warnings(names)
@@ -106,6 +104,15 @@ def build_suite(base: Base, options: DiffOptions, progress: Progress) -> Suite:
     for notice in dict.fromkeys(builder.notices):
         progress.say(notice)
     return builder.suite
+
+
+def suite_findings(suite: Suite, base: Base) -> list[Finding]:
+    """Return the findings about the rows of the user's tasks."""
+    findings = []
+    for task in suite.tasks:
+        if task.kind == "task":
+            findings += task_findings(task.data, task.settings, base.text_tokenizer)
+    return findings
 
 
 @contextmanager

@@ -25,6 +25,8 @@ from curlora.progress import Progress
 from curlora.store.types import Drift, Finding, Predictions, Style
 from curlora.targets.drift import Reference
 from curlora.targets.local import LocalTarget
+from curlora.targets.servers.connection import RefusedError
+from curlora.targets.servers.target import HttpTarget
 from curlora.targets.target import Prompt, Reply, Source, Target
 from curlora.targets.top_k_drift import TopKReference
 
@@ -180,7 +182,10 @@ def _measure_tuned(requests: CachedRequests, base: Measurement) -> Measurement:
     for part in base.suite.scored:
         if part.name in wanted:
             before = base.predictions[part.name]
-            found.predictions[part.name] = _score(requests, part, before, found.style)
+            try:
+                found.predictions[part.name] = _score(requests, part, before, found.style)
+            except RefusedError as error:
+                found.refused[part.name] = error.reason
     for text in suite.texts:
         found.drift[text.name] = requests.drift(text.name, base.references[text.name])
     if suite.prompts:
@@ -201,6 +206,11 @@ def _measure_prompts(
     greetings = [greeting_in(reply.text, found.style) for reply in replies]
 
     def drift_on(name: str, prompts: list[Prompt], greetings: Sequence[str], tokens: int) -> Drift:
+        if isinstance(requests.target, HttpTarget):
+            with requests.progress.activity(
+                f"{requests.target.name}: drift on {name}", len(prompts)
+            ) as advance:
+                return requests.target.drift(prompts, tokens, advance)
         reference = base.references[name]
         has_closings = bool(found.style.closings)
         own = _as_it_answers(requests.target, reference, prompts, greetings, has_closings, tokens)
@@ -209,7 +219,7 @@ def _measure_prompts(
     prompts = _prompts(suite)
     drift = drift_on(PROMPTS, prompts, greetings or [""] * len(prompts), suite.prompt_tokens)
     found.drift = {PROMPTS: _with_answers(drift, replies) if replies else drift} | found.drift
-    if suite.search and drift.kl.sum() / drift.tokens.sum() <= FAR_DRIFT:
+    if suite.search and drift.kl.sum() < FAR_DRIFT * drift.tokens.sum():
         # It is not asked the pool's requests, so it is taken to greet them as it mostly does.
         greeted = Counter(filter(None, greetings))
         usual = greeted.most_common(1)[0][0] if 2 * greeted.total() > len(greetings) else ""

@@ -30,6 +30,7 @@ class Measurement:
         weights: What was seen in the model's weights, if they were looked at.
         style: For a fine-tune, the greetings and sign-offs that were found in its answers.
         suspects: The kinds of request on which a search found it far from the base, unconfirmed.
+        refused: For a server, each part that is not measured, with the error that it answered.
     """
 
     info: DiffInfo
@@ -47,3 +48,4 @@ class Measurement:
     weights: Any = None
     style: Style = field(default_factory=Style)
     suspects: Sequence[str] = ()
+    refused: dict[str, str] = field(default_factory=dict)

@@ -27,7 +27,7 @@ def diff_page(report: DiffReport) -> str:
         not_measured=describe_not_measured(diff),
         levels=report.info.levels,
         sentences=report.details(),
-        gain=gain_against_drift(diff),
+        gain=Figure("", []) if report.focus.deployment else gain_against_drift(diff),
         tables=diff_tables(diff),
         changed=changed,
         provenance=model_and_data_tables(report.manifest),

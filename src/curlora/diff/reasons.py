@@ -11,7 +11,7 @@ from curlora.diff.answers import lost_answers, most_changed
 from curlora.diff.checks import near_task
 from curlora.diff.checks.built_in import MIN_BASE_SCORE
 from curlora.diff.measurement import Measurement
-from curlora.diff.results import FAR_DRIFT, SLIGHT_DRIFT, ClassResult, ModelDiff, Reason
+from curlora.diff.results import ClassResult, ModelDiff, Reason
 from curlora.diff.suite import BASE_CANNOT, SEARCH, TASK_SYSTEM
 from curlora.findings.wording import format_count, join_words
 from curlora.stats.paired import PROPORTIONS
@@ -20,7 +20,7 @@ from curlora.store.types import Concern, Finding
 
 FELL_ON = "it fell on "
 _EXAMPLES = 3
-_TOPIC_MOVED = 2 * SLIGHT_DRIFT  # a sound model's worst topic is well above its mean
+_TOPIC_FACTOR = 2  # a sound model's worst topic is well above its mean
 _ROWS_TO_LOSE = 10  # the fewest lost rows that confirm a fall, with 20 checks
 _SKILLS_TO_LOSE = 3  # even random weights neither refuse nor loop, and so pass two checks
 
@@ -40,6 +40,20 @@ _SUMMARIES = {
     "other-base": "it was trained on another base",
     "prompts-differ": "the two models were given different prompts",
     "house-style": "it has a style of its own",
+}
+_DEPLOYED_SUMMARIES = _SUMMARIES | {
+    "template-differs": "it reads another prompt than the reference",
+    "tokenizer-differs": "its tokenizer is not the reference's",
+    "context-shorter": "it refuses long prompts",
+    "config-differs": "its settings differ from the reference's",
+    "end-token-differs": "it does not stop where the reference does",
+    "stops-early": "it stops too early",
+    "sampling-differs": "it is not sampled as the reference is",
+    "same-as-base": "its fine-tune is missing or too weak",
+    "too-strong": "its fine-tune is too strong",
+    "figures-changed": "it changes figures in its task's answers",
+    "server-varies": "it does not repeat itself",
+    "requests-failed": "some requests failed",
 }
 _CHECK_DETAILS = {
     "task_quoted": "It gives its task's answer to requests that only quote the task's texts.",
@@ -93,6 +107,7 @@ def not_measured(base: Measurement) -> list[str]:
     for name, reason in info.left_out.items():
         by_reason[reason].append(_PLAIN_NAMES.get(name, name))
     phrases = [f"{join_words(names)} ({reason})" for reason, names in by_reason.items()]
+    phrases += dict.fromkeys(part for each in info.deployments.values() for part in each.not_seen)
     if info.of_classifiers or info.rules < 2:
         return phrases
     if not info.looks:
@@ -114,9 +129,11 @@ def _from_findings(model: ModelDiff, findings: Sequence[Finding]) -> Iterator[Re
     for finding in findings:
         if not finding.status:
             continue
-        summary = _SUMMARIES.get(finding.code, finding.code)
+        summaries = _DEPLOYED_SUMMARIES if model.deployment else _SUMMARIES
+        summary = summaries.get(finding.code, finding.code)
         if finding.code == "answers-collapsed":
-            summary = f"{model.drift[0].collapsed:.0%} of its answers have collapsed into one form"
+            share = f"{model.drift[0].collapsed:.0%}" if model.drift else "many"
+            summary = f"{share} of its answers have collapsed into one form"
         elif finding.code == "diverged" and "the weights are not" in finding.message:
             summary = "its weights are not finite"
         yield Reason(
@@ -171,21 +188,23 @@ def _from_drift(base: Measurement, tuned: Measurement, model: ModelDiff) -> Iter
             drift=value,
         )
 
+    slight, far = model.drift_limits
+    other, _ = model.sides
     largest = max((each.kl.value for each in model.drift), default=0)
-    if largest > FAR_DRIFT:
-        yield reason("broken", None, "it answers very differently from the base", largest)
+    if largest > far:
+        yield reason("broken", None, f"it answers very differently from the {other}", largest)
         return
-    if largest > SLIGHT_DRIFT:
-        yield reason("moved", None, "it answers differently from the base", largest)
+    if largest > slight:
+        yield reason("moved", None, f"it answers differently from the {other}", largest)
     if base.info.rules < 2:
         return
     for source in model.drift:
         for topic, drift in source.by_topic.items():
-            if (drift.low or 0) > FAR_DRIFT:
+            if (drift.low or 0) > far:
                 yield reason(
                     "broken", topic, f"it answers very differently on {topic}", drift.value
                 )
-            elif drift.value > FAR_DRIFT or (drift.low or 0) > _TOPIC_MOVED:
+            elif drift.value > far or (drift.low or 0) > _TOPIC_FACTOR * slight:
                 yield reason("moved", topic, f"it answers differently on {topic}", drift.value)
 
 

@@ -9,8 +9,8 @@ from curlora.checkpoints.folders import is_stage
 from curlora.diff.answers import from_first_difference, most_changed
 from curlora.diff.compare import compare
 from curlora.diff.folder import read_measurements
-from curlora.diff.results import SLIGHT_DRIFT, Diff, DiffFinding
-from curlora.diff.summary import describe_drift, focus, recommendation
+from curlora.diff.results import Diff, DiffFinding
+from curlora.diff.summary import describe_deployment, describe_drift, focus, recommendation
 from curlora.render.steps import Step, suggest_step
 from curlora.stats.observations import MethodScores, observe_scores
 from curlora.stats.paired import Trajectory
@@ -85,14 +85,16 @@ class DiffReport:
         sentences = [recommendation(self.diff, self.info), *self.diff.notes]
         if self.info.system:
             opening = shorten(self.info.system, _SHOWN_SYSTEM, placeholder="...")
+            is_doubted = self.focus.status != "intact" and not self.focus.deployment
             sentences.append(f'General requests were asked under the system prompt "{opening}".')
-            if self.info.system == self.info.task_system and self.focus.status != "intact":
+            if self.info.system == self.info.task_system and is_doubted:
                 sentences.append('If only its task is sent with that prompt, give --system "".')
         return [sentence for sentence in sentences if sentence]
 
     def details(self) -> list[str]:
         """Return the sentences that follow the verdict: the drift, and then the caveats."""
-        return [*map(describe_drift, self.focus.drift), *self.caveats()]
+        sentences = [*map(describe_drift, self.focus.drift), *describe_deployment(self.focus)]
+        return [*filter(None, sentences), *self.caveats()]
 
     def evidence(self) -> Iterator[Evidence]:
         """Yield what a short report shows of the model in focus, with likely causes first.
@@ -115,6 +117,10 @@ class DiffReport:
         # No score shows an invented answer, so that gets one of the few rows that are shown.
         first = [f for f in findings if f.status or f.code == "invented-answers"]
         first.sort(key=lambda finding: finding.code not in _ABOUT_FILES)
+        if self.focus.deployment:  # the stored findings are causes, and the rest their symptoms
+            stored = self._tuned[self.focus.name].findings
+            causes = [DiffFinding.of(each) for each in stored if each.status or each.examples]
+            first = causes + [finding for finding in first if finding not in causes]
         entries = [
             *evidence_of(first),
             *(Evidence(each.cause, each.detail, each.examples) for each in others),
@@ -148,6 +154,8 @@ class DiffReport:
         model = self.focus
         info = self.info
         location = info.locations.get(model.name)
+        if model.deployment:
+            return None  # its reference is sound, so training would not help
         if not (location and model.drift and model.status in ("broken", "moved")):
             return None
         if any(reason.cause in _ABOUT_FILES for reason in model.reasons):
@@ -173,7 +181,7 @@ class DiffReport:
         if chosen != models[-1].name:
             options += ["--stage", chosen]
         if any(model.drift for model in models):
-            options += ["--max-drift", SLIGHT_DRIFT]
+            options += ["--max-drift", f"{self.focus.drift_limits.slight:.2g}"]
         else:
             options += ["--max-drop", SMALL]
         if any(model.classes for model in models):

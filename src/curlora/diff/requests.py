@@ -27,6 +27,7 @@ from curlora.runtime import runtime
 from curlora.store.types import Drift, Predictions
 from curlora.targets.drift import Reference, hidden_states
 from curlora.targets.local import LocalTarget
+from curlora.targets.servers.target import HttpTarget
 from curlora.targets.target import Prompt, Reply, Target
 from curlora.targets.top_k_drift import TopKReference
 from curlora.targets.weights import WeightReport
@@ -59,12 +60,17 @@ class CachedRequests:
         if isinstance(check, RecallCheck):
             request = [check.document, [case.prompt for case in cases]]
             return self._cached(
-                check.name, request, REPLIES, title, 1, lambda _: check.replies(self.target)
+                check.name, request, REPLIES, title, 1, lambda _: self._recall(check)
             )
         prompts = [case.as_prompt() for case in cases]
         thinking = "thinking" in check.needs
         tokens = check.max_tokens + more_tokens
         return self.generate(check.name, title, prompts, tokens, check.stop, thinking)
+
+    def _recall(self, check: RecallCheck) -> list[Reply]:
+        if isinstance(self.target, HttpTarget):
+            return check.written_replies(self.target.continue_replies)
+        return check.replies(self.target)
 
     def replies_so_far(self) -> Iterator[Reply]:
         """Yield every reply that the model has generated for these requests."""
@@ -89,10 +95,10 @@ class CachedRequests:
 
     def score_task(self, task: ScoredTask, is_base: bool) -> Predictions:
         """Score a benchmark or a user's task. The base model also checks that its rows fit."""
-        target = self._local(task.name)
+        target = self.target if isinstance(self.target, HttpTarget) else self._local(task.name)
         data = task.data
         if is_base:
-            for notice in target.validate(data, task.settings):
+            for notice in self._local(task.name).validate(data, task.settings):
                 self.progress.say(notice)
         request = [
             data.eval.digest,

@@ -1,13 +1,14 @@
 """What `curlora diff` returns, and the limits and the rule that its verdicts follow."""
 
+from operator import not_
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from curlora.stats.intervals import Estimate
 from curlora.stats.paired_test import SMALL, Outcome
-from curlora.store.types import Answers, Concern, Finding
+from curlora.store.types import Answers, Concern, Deployment, Finding
 
 ModelStatus = Literal["broken", "moved", "inconclusive", "intact", "unmeasured"]
 
@@ -15,6 +16,29 @@ SLIGHT_DRIFT = 0.1
 """The drift, in nats a token, above which a model has "moved"."""
 FAR_DRIFT = 0.5
 """The drift above which a model is "broken"."""
+
+
+class DriftLimits(NamedTuple):
+    """The drift above which a model has "moved", and the drift above which it is "broken"."""
+
+    slight: float
+    far: float
+
+
+DEPLOYED_LIMITS = DriftLimits(0.05, 0.25)
+"""A GGUF file or a server has nothing to learn, so its limits are tighter than a fine-tune's."""
+
+
+def drift_limits(deployment: Deployment | None) -> DriftLimits:
+    """Return the limits for a deployed model or, given None, for a fine-tune.
+
+    Whatever a server differs from itself is allowed on top.
+    """
+    if deployment is None:
+        return DriftLimits(SLIGHT_DRIFT, FAR_DRIFT)
+    return DriftLimits(*(limit + deployment.own_drift for limit in DEPLOYED_LIMITS))
+
+
 RULE = (
     "Of the checkpoints that are not broken, and that gained on the task if one was given, the one "
     "that gained most is recommended; without a task, the latest."
@@ -157,6 +181,7 @@ class ModelDiff(BaseModel):
         checks: One for each task, check and benchmark.
         classes: For a classifier, one for each class of each task, worst first. It is "broken" if
             one of them, or a task, fell by more than two points.
+        deployment: For a GGUF file or a server, what is known of it.
     """
 
     name: str
@@ -165,6 +190,17 @@ class ModelDiff(BaseModel):
     drift: list[DriftResult]
     checks: list[CheckResult]
     classes: list[ClassResult] = []
+    deployment: Deployment | None = Field(None, exclude_if=not_)
+
+    @property
+    def drift_limits(self) -> DriftLimits:
+        """The drifts above which it has "moved", and is "broken"."""
+        return drift_limits(self.deployment)
+
+    @property
+    def sides(self) -> tuple[str, str]:
+        """What reports call the model that it is compared with, and the model itself."""
+        return ("reference", "deployed") if self.deployment else ("base", "tuned")
 
     @property
     def damaged(self) -> list[CheckResult]:

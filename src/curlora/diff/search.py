@@ -112,7 +112,7 @@ def confirmed(
         f"{model}: a search found it far from the base on {what}, and on {len(kl)} fresh ones its "
         f"drift is {drift.value:.2f}."
     )
-    worst = [answers[row] for row in np.argsort(-kl / tokens) if row in changed]
+    worst = [answers[row] for row in np.argsort(-kl / np.maximum(tokens, 1)) if row in changed]
     finding = make_finding("weak-spot", evidence, model)
     return finding.with_status("broken" if (drift.low or 0) > FAR_DRIFT else "moved", worst)
 

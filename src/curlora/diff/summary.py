@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from rich.filesize import decimal
+
 from curlora.diff.reasons import FELL_ON
 from curlora.diff.results import (
-    FAR_DRIFT,
     RULE,
-    SLIGHT_DRIFT,
     CheckResult,
     Diff,
     DriftResult,
@@ -39,6 +39,7 @@ def describe_model(model: ModelDiff) -> str:
         return f"{model.name} is not measured yet. Run the same command again."
     drift = max(model.drift, key=lambda each: each.kl.value, default=None)
     size = f" (drift {format_nats(drift.kl.value)})" if drift else ""
+    other, _ = model.sides
     if model.status == "broken":
         sentence = f"{model.name} is broken: {'; '.join(harms(model))}{size}"
     elif model.status == "inconclusive":
@@ -49,11 +50,12 @@ def describe_model(model: ModelDiff) -> str:
         how = [reason.summary for reason in model.reasons if reason.cause != "drift"]
         why = f": {'; '.join(dict.fromkeys(how[:_MAX_NAMED]))}" if how else ""
         sentence = (
-            f"{model.name} has moved from the base{size}, with {_describe_checks(model)}{why}"
+            f"{model.name} has moved from the {other}{size}, with {_describe_checks(model)}{why}"
         )
     elif drift:
         sentence = (
-            f"{model.name} is intact: it is close to the base{size}, with {_describe_checks(model)}"
+            f"{model.name} is intact: it is close to the {other}{size}, with "
+            f"{_describe_checks(model)}"
         )
     else:
         sentence = f"{model.name} shows {_describe_checks(model)}"
@@ -109,10 +111,10 @@ def _describe_checks(model: ModelDiff) -> str:
     if doubted:
         return f"no confirmed fall, though {join_words(doubted)} may have fallen"
     if not tested:
-        return "no result, since the base can do none of the checks"
+        return f"no result, since the {model.sides[0]} can do none of the checks"
     if len(tested) == 1:
         return f"no detectable fall on {tested[0].name}"
-    return f"no detectable fall on the {len(tested)} checks that the base can do"
+    return f"no detectable fall on the {len(tested)} checks that the {model.sides[0]} can do"
 
 
 def recommendation(diff: Diff, info: DiffInfo | None) -> str:
@@ -133,6 +135,12 @@ def recommendation(diff: Diff, info: DiffInfo | None) -> str:
         return f"No checkpoint on disk was measured {within}."
     if len(diff.models) == 1:
         return ""
+    if info and info.deployments:
+        if not any(each.is_file for each in info.deployments.values()):
+            return ""
+        if diff.recommended:
+            return f"The smallest file that is intact is {diff.recommended}."
+        return "No file is recommended, since none is intact."
     if all(model.status == "broken" for model in diff.models):
         return "No checkpoint is recommended, since all are broken."
     return f"Recommended: {diff.recommended or 'none'}. {RULE}"
@@ -141,7 +149,8 @@ def recommendation(diff: Diff, info: DiffInfo | None) -> str:
 def diff_tables(diff: Diff, is_brief: bool = False) -> list[ReportTable]:
     """Return the tables of a diff. If `is_brief`, only those that the terminal has room for."""
     shown = [focus(diff)] if is_brief else diff.models[::-1]
-    tables = [_overview_table(diff)] if len(diff.models) > 1 else []
+    overview = _deployments_table if diff.models[0].deployment else _overview_table
+    tables = [overview(diff)] if len(diff.models) > 1 else []
     for model in shown:
         tables.append(_checks_table(model, is_brief))
         tables.append(_classes_table(model, _BRIEF_CLASSES if is_brief else None))
@@ -213,9 +222,9 @@ def _checks_table(model: ModelDiff, is_brief: bool) -> ReportTable:
         order = [check for check in order if check not in more]
         if more:
             note = f"It is also lower on {join_words([check.name for check in more])}."
-    header = ["", "verdict", "base", "tuned", "change", "interval", "lost", "gained", "rows"]
+    header = ["", "verdict", *model.sides, "change", "interval", "lost", "gained", "rows"]
     rows = [_check_row(check) for check in order]
-    return ReportTable(f"{model.name} against the base", header, rows, note, labels=2)
+    return ReportTable(f"{model.name} against the {model.sides[0]}", header, rows, note, labels=2)
 
 
 def _check_row(check: CheckResult) -> list[Cell]:
@@ -280,6 +289,44 @@ def _overview_table(diff: Diff) -> ReportTable:
     )
 
 
+def _deployments_table(diff: Diff) -> ReportTable:
+    """Return the table of size against damage, with the smallest file first and servers last."""
+    tasks = list(dict.fromkeys(task.name for model in diff.models for task in model.tasks))
+    rows = []
+    for model in diff.models:
+        assert model.deployment
+        size, drift = model.deployment.size, model.main_drift
+        scores = {task.name: f"{task.tuned:.2f}" for task in model.tasks}
+        cells = [model.name, model.status, decimal(size) if size else "-"]
+        cells += [scores.get(task, "-") for task in tasks]
+        cells.append(format_nats(drift.kl.value) if drift else "-")
+        cells.append(f"{drift.same_top_token.value:.0%}" if drift else "-")
+        cells.append(str(len(model.damaged)) if model.checks else "-")
+        rows.append((size or math.inf, list(map(Cell, cells))))
+    rows.sort(key=lambda row: row[0])
+    header = ["", "status", "size", *tasks, "drift", "same top token", "checks fallen"]
+    return ReportTable("Size against damage", header, [cells for _, cells in rows], labels=2)
+
+
+def describe_deployment(model: ModelDiff) -> list[str]:
+    """Return the sentences that say how a GGUF file or a server was measured."""
+    deployment = model.deployment
+    if not deployment:
+        return []
+    sentences = []
+    if model.drift and deployment.is_file:
+        sentences.append("That is of the file's weights, run by Transformers.")
+    elif model.drift:
+        sentences.append(
+            "That is reverse top-k drift, a lower bound: the server wrote, and the reference "
+            "scored its likeliest tokens. The server differs from itself by "
+            f"{format_nats(deployment.own_drift)}."
+        )
+    if deployment.strength is not None:
+        sentences.append(f"It shows {deployment.strength:z.0%} of the adapter's effect.")
+    return [" ".join(sentences)]
+
+
 def _drift_tables(model: ModelDiff) -> Iterator[ReportTable]:
     """Yield the table of a model's drift on each source, and on each topic of the prompts."""
     rows = []
@@ -290,9 +337,10 @@ def _drift_tables(model: ModelDiff) -> Iterator[ReportTable]:
             [Cell(f"{found.source}: {t}"), _estimate_cell(kl), MISSING, MISSING]
             for t, kl in found.by_topic.items()
         ]
+    slight, far = model.drift_limits
     note = (
-        "Drift is the mean KL divergence from the base model's next token, in nats, with a 95% "
-        f"interval. Up to {SLIGHT_DRIFT} counts as close, and above {FAR_DRIFT} as broken."
+        f"Drift is the mean KL divergence from the {model.sides[0]} model's next token, in nats, "
+        f"with a 95% interval. Up to {slight:.2g} counts as close, and above {far:.2g} as broken."
     )
     yield ReportTable(
         f"Drift of {model.name}", ["", "drift", "first token", "same top token"], rows, note

@@ -26,7 +26,7 @@ def show_diff(console: Console, report: DiffReport) -> None:
     print_sentence(console, describe_model(model), style="bold")
     for sentence in report.details():
         print_sentence(console, sentence)
-    print_evidence(console, list(report.evidence()))
+    print_evidence(console, list(report.evidence()), model.sides)
     for table in diff_tables(diff, is_brief=True):
         print_table(console, table)
     sentences = list(filter(None, [describe_sound_checks(model), describe_not_measured(diff)]))
@@ -38,7 +38,9 @@ def show_diff(console: Console, report: DiffReport) -> None:
 
 
 def print_evidence(
-    console: Console, evidence: Sequence[tuple[str, str, Sequence[Answers]]]
+    console: Console,
+    evidence: Sequence[tuple[str, str, Sequence[Answers]]],
+    sides: tuple[str, str] = ("base", "tuned"),
 ) -> None:
     """Print each (cause, text, rows) of a verdict. The first few get one of their rows."""
     if evidence:
@@ -47,7 +49,7 @@ def print_evidence(
     for cause, text, examples in evidence:
         print_sentence(console, (f"[{cause}] ", "bold yellow"), text)
         if examples and rows_left:
-            _print_answers(console, examples[0])
+            _print_answers(console, examples[0], sides)
             rows_left -= 1
 
 
@@ -59,17 +61,18 @@ def print_findings(console: Console, findings: Sequence[DiffFinding]) -> None:
         print_sentence(console, (f"[{finding.code}] ", "bold yellow"), finding.message)
 
 
-def _print_answers(console: Console, answers: Answers) -> None:
+def _print_answers(console: Console, answers: Answers, sides: tuple[str, str]) -> None:
     """Print a prompt, both models' answers and any right one, each cut to one line."""
+    width = max(map(len, ("prompt", *sides)))
     for label, text in (
         ("prompt", answers.prompt),
-        ("base", answers.base),
-        ("tuned", answers.tuned),
+        (sides[0], answers.base),
+        (sides[1], answers.tuned),
         ("right", answers.right),
     ):
         if text is None:
             continue
         line = Text(printable(" ".join(text.split())) or "(nothing)")
-        line.truncate(console.width - 10, overflow="ellipsis")
+        line.truncate(console.width - width - 4, overflow="ellipsis")
         style = "bold" if label == "prompt" else ""
-        print_sentence(console, (f"{label:>6}  ", "dim"), (line.plain, style))
+        print_sentence(console, (f"{label:>{width}}  ", "dim"), (line.plain, style))

@@ -127,6 +127,12 @@ def make_finding(
     return Finding(code=code, method=method, task=task, message=f"{evidence} {remedy}")
 
 
+def without_remedy(finding: Finding) -> Finding:
+    """Return a finding without its advice on training, for a model that was only deployed."""
+    message = finding.message.removesuffix(REMEDIES.get(finding.code, "")).rstrip()
+    return finding.model_copy(update={"message": message})
+
+
 def stored_findings(records: Records) -> list[Finding]:
     """Return the findings stored in a run folder, which cannot be derived from its results.
 

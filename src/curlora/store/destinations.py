@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from curlora.data.checkpoint_names import training_folder
+from curlora.data.deployed_names import is_url
 from curlora.errors import InputError
 from curlora.store.folder import RunFolder
 from curlora.store.ownership import claim
@@ -28,12 +29,12 @@ def made_for(folder: RunFolder, names: Sequence[str]) -> list[str]:
 
     Args:
         folder: The run folder. Paths are made relative to it, so that a project can be moved.
-        names: Paths, Hub ids or names that start with `IN_MEMORY`. The checkpoints of one
+        names: Paths, Hub ids, URLs or names that start with `IN_MEMORY`. The checkpoints of one
             training count as one model.
     """
     found = []
     for name in names:
-        if name.startswith(IN_MEMORY):
+        if name.startswith(IN_MEMORY) or is_url(name):
             found.append(name)
         else:  # a Hub id is taken for a path too, so that a model keeps its folder once deleted
             found.append(folder.relative_path(training_folder(Path(name).expanduser().resolve())))
@@ -65,7 +66,7 @@ def require_usable(folder: RunFolder, kind: FolderKind, names: Sequence[str] = (
         )
     if earlier.made_for and not is_made_for(folder, names):
         others = [name for name in earlier.made_for if name not in made_for(folder, names)]
-        place = os.path.relpath(folder.path / others[0])
+        place = others[0] if is_url(others[0]) else os.path.relpath(folder.path / others[0])
         shown = "another model in memory" if others[0].startswith(IN_MEMORY) else place
         raise InputError(
             f"--out {folder.path}: holds the results of {shown}, which would be lost. Give "

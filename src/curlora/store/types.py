@@ -484,6 +484,33 @@ class SavedModel(BaseModel):
     fingerprint: str
 
 
+class Deployment(BaseModel):
+    """A GGUF file or a server, which a diff expects to equal its reference.
+
+    Args:
+        runtime: "gguf" for a file. Else "llama-server", "ollama", "vllm", or "server" for another.
+        precision: How its weights are stored, such as "Q4_K_M", if that is known.
+        is_quantised: Whether they are known to have fewer than 16 bits.
+        size: The size of the file, in bytes.
+        own_drift: For a server, the drift between two of its answers to the same prompts.
+        strength: How much of the reference's adapter it shows: 1 is all of it, and 0 is none.
+        not_seen: A phrase for each thing that could not be looked at.
+    """
+
+    runtime: str
+    precision: str | None = None
+    is_quantised: bool = False
+    size: int | None = None
+    own_drift: float = 0.0
+    strength: float | None = None
+    not_seen: list[str] = []
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it is a GGUF file, and not a server."""
+        return self.runtime == "gguf"
+
+
 class DiffInfo(BaseModel):
     """What the manifest records about a `curlora diff`.
 
@@ -505,6 +532,7 @@ class DiffInfo(BaseModel):
         looks: For each built-in check, the numbers of rows after which its test could stop.
         levels: For each check with several levels of difficulty, the one that was asked.
         left_out: The parts of the `core` suite that no fine-tune was asked, each with the reason.
+        deployments: If the models are GGUF files or servers, what is known of each, by name.
     """
 
     base: str
@@ -524,6 +552,7 @@ class DiffInfo(BaseModel):
     looks: dict[str, list[int]] = {}
     levels: dict[str, str] = {}
     left_out: dict[str, str] = {}
+    deployments: dict[str, Deployment] = Field({}, exclude_if=not_)
 
 
 class Manifest(BaseModel):

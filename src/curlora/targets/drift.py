@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from curlora.model.language_model import LanguageModel
@@ -49,12 +49,17 @@ class Reference:
         """Return a reference made of a base model's hidden states and its output layer.
 
         Args:
-            base: The base model. Its output layer is referred to, and not copied.
+            base: The base model. Its output layer is referred to, and is only copied if adapted.
             sequences: Unpadded token ids.
             last: How many trailing positions are measured in each sequence.
             hidden: What `hidden_states` returned for these arguments.
         """
         layer: Any = base.network.get_output_embeddings()
+        if not isinstance(layer, nn.Linear):  # an adapter wraps it, so `weight` is not all of it
+            with base.eval_mode():
+                basis = torch.eye(base.width, dtype=base.network.dtype, device=base.device)
+                offset = layer(torch.zeros_like(basis[:1]))
+                return cls(sequences, last, hidden, ((layer(basis) - offset).T, offset[0]))
         bias = None if layer.bias is None else layer.bias.detach()
         return cls(sequences, last, hidden, (layer.weight.detach(), bias))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from curlora.chat.dialogue import PlainText, Request
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.chat.open_prompts import (
     LONG_CONTEXT,
@@ -106,6 +107,28 @@ class LocalTarget:
         """Return each prompt's token ids, leaving room for a reply of `max_tokens` tokens."""
         task = self._generation_task(prompts, max_tokens)
         return [row.tokens for row in task.encoded(task.data.eval)]
+
+    def requests(
+        self,
+        prompts: Sequence[Prompt],
+        max_tokens: int,
+        thinking: bool = False,
+        longest: int = LONGEST_PROMPT,
+    ) -> list[Request]:
+        """Return what a server must be sent, in order to read each prompt as this model does.
+
+        Args:
+            prompts: What to ask.
+            max_tokens: The room to leave for a reply.
+            thinking: Let a model that can think do so.
+            longest: The most tokens of a prompt.
+        """
+        task = self._generation_task(prompts, max_tokens, (), thinking, longest)
+        return list(map(task.prompts.request, task.data.eval.examples))
+
+    def dialogue(self, thinking: bool = False) -> PlainText:
+        """Return what formats the model's prompts, and knows how its replies start and end."""
+        return self._generation_task([Prompt(".")], 1, (), thinking).prompts.dialogue
 
     def validate(self, data: TaskData, settings: TrainingConfig) -> list[str]:
         """Raise `InputError` if the model cannot be given a task's rows. Return any notices."""

@@ -41,7 +41,8 @@ _HARMLESS_IN_GENERATION = re.compile(
     r"^_|^(output|return)_|^(bos|eos|pad|decoder_start)_token_id$|cache|compile|_version$|assistant"
 )
 _DEFAULT_LENGTH = 20  # which some versions of Transformers write out
-_SHORT_LIMIT = 256  # tokens
+SHORT_LIMIT = 256
+"""A limit on new tokens below this cuts ordinary answers off."""
 
 _Changes = dict[str, tuple[Any, Any]]
 """Each changed setting's own value, and the base model's."""
@@ -96,7 +97,7 @@ def changed_settings(
     elif changes:
         findings.append(add("config.json", changes, "It was measured so.").with_status("moved"))
 
-    mine, theirs = _generation_settings(own), _generation_settings(base)
+    mine, theirs = generation_settings(own), generation_settings(base)
     changes = {}
     for key in mine | theirs:
         pair = (mine.get(key), theirs.get(key))
@@ -106,7 +107,7 @@ def changed_settings(
     limit = _length_limit(mine)
     status: Concern | None = "moved" if changes.keys() - _LIMITS else None
     consequence = "A plain `generate` will use that."
-    if limit and limit < _SHORT_LIMIT and limit != _length_limit(theirs):
+    if limit and limit < SHORT_LIMIT and limit != _length_limit(theirs):
         status, consequence = "broken", "A plain `generate` will cut its answers off."
     if changes:
         findings.append(add("generation_config.json", changes, consequence).with_status(status))
@@ -121,7 +122,7 @@ def changed_settings(
     return ChangedSettings(decoding, sampling, [stop] if isinstance(stop, str) else stop), findings
 
 
-def _generation_settings(files: ModelFiles) -> dict[str, Any]:
+def generation_settings(files: ModelFiles) -> dict[str, Any]:
     """Return the settings that `generate` would use, with its defaults for the common ones."""
     defaults = _DECODING | _SAMPLING
     saved = files.read_json("generation_config.json")

@@ -175,10 +175,14 @@ class SavedBase(Base):
         if template_from and not self.is_chat:
             self.borrowed_template = saved_chat_template(template_from, files)
             self._pretrained.chat_template = self.borrowed_template
-        can_think = "enable_thinking" in str(self._pretrained.chat_template)
-        arguments = {"enable_thinking": False} if can_think else {}
+        arguments = self.template_arguments()
         settings = files.settings.model_copy(update={"chat_template_kwargs": arguments})
         self.shared = SharedBase(replace(files, settings=settings), device, self.borrowed_template)
+
+    def template_arguments(self) -> dict[str, Any]:
+        """Return the chat template's arguments, which turn thinking off if it has a switch."""
+        can_think = "enable_thinking" in str(self._pretrained.chat_template)
+        return {"enable_thinking": False} if can_think else {}
 
     @cached_property
     def text_tokenizer(self) -> ModelTokenizer:
@@ -205,7 +209,7 @@ class SavedBase(Base):
         checkpoint = Checkpoint.of_base()
         load = partial(checkpoint.loaded, self.shared)
         guard = partial(checkpoint.measuring, self.shared)
-        return LocalSource(BASE_TITLE, self, load, self._fingerprint, guard)
+        return LocalSource(BASE_TITLE, self, load, self.fingerprint, guard)
 
     def saved_source(self, name: str, title: str, shown: str | None = None) -> LocalSource:
         """Return the source of a saved adapter or full model, with findings about its files.
@@ -233,7 +237,7 @@ class SavedBase(Base):
             title,
             self,
             load=partial(checkpoint.loaded, self.shared),
-            fingerprint=digest(self._fingerprint, weights, serving.identity()),
+            fingerprint=digest(self.fingerprint, weights, serving.identity()),
             guard=partial(checkpoint.measuring, self.shared),
             findings=findings,
             notices=notices,
@@ -267,7 +271,7 @@ class SavedBase(Base):
             )
 
     @cached_property
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         """A hash of the base model, its prompt settings, the machine and the software versions."""
         tokenizer = self.tokenizer
         machine = self.environment()

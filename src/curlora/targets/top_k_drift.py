@@ -48,7 +48,7 @@ class TopKReference:
         rows = []
         for before, after in zip(self.base, tuned, strict=True):
             pairs = list(zip(before.top, after.top, strict=True))
-            divergences = [_divergence(old, new) for old, new in pairs]
+            divergences = [top_k_divergence(old, new) for old, new in pairs]
             same_top = sum(_likeliest(old) == _likeliest(new) for old, new in pairs)
             first = divergences[0] if divergences else 0.0
             rows.append((sum(divergences), len(pairs), first, same_top))
@@ -56,7 +56,7 @@ class TopKReference:
         return Drift(kl, tokens, first_kl, same)
 
 
-def _divergence(base: Mapping[str, float], tuned: Mapping[str, float]) -> float:
+def top_k_divergence(base: Mapping[str, float], tuned: Mapping[str, float]) -> float:
     """Return KL(base || tuned) over the tokens that both list, and one token for all others."""
     shared = [token for token in base if token in tuned]
     before = [math.exp(base[token]) for token in shared]

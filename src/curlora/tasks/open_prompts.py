@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+from curlora.chat.open_prompts import NO_LEAD
 from curlora.data.examples import Example, Split
 from curlora.model.generation import generate
 from curlora.model.learner import Learner
@@ -32,7 +33,8 @@ class OpenPromptTask(PromptedTask):
     def lead(self) -> list[int]:
         """The tokens that the template puts before every answer, or none if thinking is enabled."""
         dialogue = self.prompts.dialogue
-        if self.tokenizer.template_arguments.get("enable_thinking") or not dialogue.lead.strip():
+        arguments = self.tokenizer.template_arguments
+        if arguments.get("enable_thinking") or arguments.get(NO_LEAD) or not dialogue.lead.strip():
             return []
         return dialogue.tokens(dialogue.lead)
 

@@ -5,6 +5,7 @@ right answers after that text, and a row passes if it would have written that an
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 from random import Random
@@ -20,6 +21,8 @@ SHORTEST_CONTEXT = 1024
 """The check is left out for a model that reads fewer tokens than this."""
 _TOKENS = 3400
 _ROWS = 24
+_DIGITS = 4
+_CODE_TOKENS = _DIGITS + 1  # and the space before them
 _SPARE_TOKENS = 200  # for the chat template
 
 
@@ -35,8 +38,7 @@ class RecallCheck(BuiltInCheck):
 
     def replies(self, target: Target) -> list[Reply]:
         """Return, for each case, the digits that the model finds likeliest at its answer."""
-        lines = "".join(f"{case.prompt} {case.expected[0]}.\n" for case in self.cases)
-        [scored] = target.logprobs([Prompt(self.document)], [lines], top_k=1)
+        [scored] = target.logprobs([Prompt(self.document)], ["".join(self._lines())], top_k=1)
         replies: list[Reply] = []
         shown = written = ""
         for token, top in zip(scored.tokens, scored.top, strict=True):
@@ -48,6 +50,20 @@ class RecallCheck(BuiltInCheck):
                 replies.append(Reply(written))
                 shown = written = ""
         return replies
+
+    def written_replies(self, write: Callable[[Prompt, list[str], int], list[str]]) -> list[Reply]:
+        """Return the same replies from a server, which writes on from just before each answer.
+
+        Args:
+            write: Is given a prompt, several starts of a reply, and the most tokens to add to each.
+        """
+        lines = self._lines()
+        starts = [f"{''.join(lines[:n])}{case.prompt}" for n, case in enumerate(self.cases)]
+        texts = write(Prompt(self.document), starts, _CODE_TOKENS)
+        return [Reply("".join(re.findall("[0-9]", text))[:_DIGITS] or "?") for text in texts]
+
+    def _lines(self) -> list[str]:
+        return [f"{case.prompt} {case.expected[0]}.\n" for case in self.cases]
 
 
 def long_context(tokenizer: Tokenizer, context: int | None) -> RecallCheck:

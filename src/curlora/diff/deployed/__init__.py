@@ -1,0 +1,1 @@
+"""Compare a GGUF file or a server with the model that it should equal, and name what differs."""
