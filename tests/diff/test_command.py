@@ -245,7 +245,7 @@ def test_bad_input_gets_a_clear_error(cli, base, tmp_path, monkeypatch):
         config = shutil.copytree(tmp_path / "adapter", tmp_path / name) / "adapter_config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | change))
     for arguments, message in {
-        ("model.gguf",): "GGUF is not read",
+        ("model.gguf",): "needs the model that it should equal",
         ("empty",): "has no adapter_config.json",
         ("./nowhere",): "no such folder",
         ("classifier",): "is a classifier",

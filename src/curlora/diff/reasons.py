@@ -107,6 +107,8 @@ def not_measured(base: Measurement) -> list[str]:
     for name, reason in info.left_out.items():
         by_reason[reason].append(_PLAIN_NAMES.get(name, name))
     phrases = [f"{join_words(names)} ({reason})" for reason, names in by_reason.items()]
+    if info.deployments:
+        phrases = [phrase.replace("(the base ", "(the reference ") for phrase in phrases]
     phrases += dict.fromkeys(part for each in info.deployments.values() for part in each.not_seen)
     if info.of_classifiers or info.rules < 2:
         return phrases

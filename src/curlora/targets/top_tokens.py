@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -71,16 +72,8 @@ class TopTokens:
             self._sums(kl), np.array(self.last), self._sums(kl * is_first), self._sums(is_same)
         )
 
-    def strength(self, reference: "Scored", untuned: "Scored") -> tuple[np.ndarray, np.ndarray]:
-        """Return the sums whose ratio says how much of the reference's fine-tune this model shows.
-
-        The ratio is the slope of a regression: of this model's logits, less the untuned model's, on
-        the reference's logits, less the untuned model's. It is 1 if the fine-tune is all there, and
-        0 if it is absent. Quantisation adds noise, but that has no reason to lie along the slope.
-
-        Returns:
-            The numerator and the denominator of each sequence.
-        """
+    def changes(self, reference: "Scored", untuned: "Scored") -> "Changes":
+        """Compare how this model, and how the reference, changes the untuned model's logits."""
         weights = (self.logprobs.exp() + reference.listed.exp() + untuned.listed.exp()).double()
         weights = (weights * (self.ids != UNKNOWN)).sqrt()  # so that the runners-up count too
         weights /= weights.sum(1, keepdim=True).clamp(min=_TINY)
@@ -89,9 +82,9 @@ class TopTokens:
             difference = logprobs - untuned.listed
             return difference - (weights * difference).sum(1, keepdim=True)
 
-        shown, expected = change(self.logprobs), change(reference.listed)
-        products = (weights * shown * expected).sum(1)
-        return self._sums(products), self._sums((weights * expected**2).sum(1))
+        own, expected = change(self.logprobs), change(reference.listed)
+        products = (own * own, own * expected, expected * expected)
+        return Changes(*(self._sums((weights * each).sum(1)) for each in products))
 
     def _sums(self, values: Tensor) -> np.ndarray:
         """Return the sum over each sequence of a value that every position has."""
@@ -111,6 +104,23 @@ class Scored:
     listed: Tensor
     others: Tensor
     likeliest: Tensor
+
+
+class Changes(NamedTuple):
+    """Sums over each sequence, of products of two models' changes to an untuned model's logits.
+
+    `shared` over `expected` is the slope of a regression of one change on the other. It is 1 if a
+    deployed model has all of the reference's fine-tune, and 0 if it has none.
+
+    Args:
+        own: The square of the deployed model's change.
+        shared: Its change times the reference's.
+        expected: The square of the reference's change.
+    """
+
+    own: np.ndarray
+    shared: np.ndarray
+    expected: np.ndarray
 
 
 def _log_probs(

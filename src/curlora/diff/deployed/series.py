@@ -133,15 +133,17 @@ class DeployedSeries:
         return replace(found, location=deployed.source.location, findings=all_findings)
 
     def _titles(self) -> list[str]:
-        """Return a title for each model. A server's has its model's name and its address."""
+        """Return a title for each model. Among several, a server's has its address too."""
         files = [name for name in self._names if not is_url(name)]
-        titles = dict(zip(files, distinct_titles(files), strict=True)) if files else {}
-        found = [
-            f"{each.model} at {urlsplit(each.connection.url).netloc}"
-            if isinstance(each, Server)
-            else titles[each.name]
-            for each in self._found
-        ]
-        if len(set(found)) < len(found):
+        of_files = dict(zip(files, distinct_titles(files), strict=True)) if files else {}
+        titles = []
+        for found in self._found:
+            if isinstance(found, GgufFile):
+                titles.append(of_files[found.name])
+            elif len(self._found) > 1:
+                titles.append(f"{found.model} at {urlsplit(found.connection.url).netloc}")
+            else:
+                titles.append(found.model)
+        if len(set(titles)) < len(titles):
             raise InputError("A server is given twice. Give each once.")
-        return found
+        return titles

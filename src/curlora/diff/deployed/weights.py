@@ -16,7 +16,7 @@ from curlora.targets.top_tokens import TopTokens
 
 # The whole interval of the strength must lie beyond these, to be a finding.
 _TOO_WEAK = 0.8
-_TOO_STRONG = 1.2
+_TOO_STRONG = 1.1
 _ABSENT = 0.15
 _NO_EFFECT = 1e-4  # the mean square of the adapter's change to the logits; rounding gives less
 
@@ -33,13 +33,21 @@ def compare_strength(findings: Findings, top: TopTokens, reference: ReferenceMod
         tuned = top.scored_by(target)
     with reference.untuned().open() as target:
         untuned = top.scored_by(target)
-    shown, expected = top.strength(tuned, untuned)
+    own, shared, expected = top.changes(tuned, untuned)
     not_seen = findings.deployment.not_seen
     if expected.sum() < _NO_EFFECT * sum(top.last):
         not_seen.append("whether it has the fine-tune (which changes none of these answers)")
         return
-    strength = estimate_sum([{0: per_token("strength", "", shown, expected)}])
+    strength = estimate_sum([{0: per_token("strength", "", shared, expected)}])
     low, high = strength.interval or (-np.inf, np.inf)
+    # Heavy damage of any kind lowers the slope too. But it leads away from the untuned model,
+    # where a missing fine-tune leads towards it.
+    drift = top.drift_from(tuned)
+    limits = drift_limits(findings.deployment)
+    limit = limits.far if strength.value < _ABSENT else limits.slight
+    is_damaged = own.sum() > expected.sum() and drift.kl.sum() > limit * drift.tokens.sum()
+    if is_damaged and strength.value < 1:
+        return
     findings.deployment.strength = strength.value
     share = f"it shows {strength.value:z.0%} of the adapter's effect ({low:z.0%} to {high:z.0%})"
     if high < _TOO_WEAK and strength.value < _ABSENT:

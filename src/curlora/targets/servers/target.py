@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,7 @@ from curlora.progress import Advance, ignore
 from curlora.store.types import CUT_SHORT, Drift, Predictions
 from curlora.targets.local import LocalTarget
 from curlora.targets.servers.completions import Completion
+from curlora.targets.servers.connection import RefusedError
 from curlora.targets.servers.server import Server
 from curlora.targets.servers.spelling import Spelling
 from curlora.targets.target import Prompt, Reply, TokenLogprobs
@@ -106,11 +108,15 @@ class HttpTarget:
         def ask(request: Request) -> Completion:
             return self.server.complete(request, max_tokens, stop, arguments, top_k)
 
-        completions = []
-        with ThreadPoolExecutor(at_once or self.server.at_once) as pool:
+        completions: list[Completion] = []
+        with suppress(RefusedError), ThreadPoolExecutor(at_once or self.server.at_once) as pool:
             for completion in pool.map(ask, requests):  # an error cancels those that are waiting
                 completions.append(completion)
                 advance(1)
+        # llama-server's slots share one context, so a request may only have failed in company.
+        for request in requests[len(completions) :]:
+            completions.append(ask(request))
+            advance(1)
         return completions
 
     def template_arguments(self, thinking: bool = False) -> dict[str, Any]:
