@@ -16,9 +16,6 @@ from curlora.data.tokenization import common_prefix_length
 from curlora.data.tool_calls import as_call
 
 _TODAY = datetime(2024, 7, 26)  # some templates insert the date, and results must not depend on it
-_DATE_FORMAT = "%d %b %Y"
-DATE_STRING = _TODAY.strftime(_DATE_FORMAT)
-"""The `date_string` that a template is given, unless `TODAY` sets another date."""
 TODAY = "curlora_today"
 """The template argument that gives another date, in ISO format."""
 _ASKS_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
@@ -57,12 +54,12 @@ class ChatTemplate:
 
     def __init__(self, source: str | Mapping[str, str], variables: Mapping[str, Any]) -> None:
         sources = {"default": source} if isinstance(source, str) else source
-        today = datetime.fromisoformat(variables[TODAY]) if TODAY in variables else _TODAY
+        today = _date(variables)
         self._sources = {
             name: _ASKS_DATE.sub(lambda call: repr(today.strftime(call[2])), text)
             for name, text in sources.items()
         }
-        self._variables = {"date_string": today.strftime(_DATE_FORMAT), **variables}
+        self._variables = {"date_string": date_string(variables), **variables}
         self._known_roles = {"user": True, "assistant": True}
         self.notices: dict[str, None] = {}
         """What had to be written in another way or left out, in the chats rendered so far."""
@@ -306,6 +303,15 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateError(" ".join(str(error).split())[:300]) from None
         return str(rendered[0][0])
+
+
+def date_string(variables: Mapping[str, Any]) -> str:
+    """Return the `date_string` that Llama's templates are given, along with these variables."""
+    return _date(variables).strftime("%d %b %Y")
+
+
+def _date(variables: Mapping[str, Any]) -> datetime:
+    return datetime.fromisoformat(variables[TODAY]) if TODAY in variables else _TODAY
 
 
 def _tool_call_probe(kind: type) -> Message:

@@ -53,6 +53,7 @@ _DEPLOYED_SUMMARIES = _SUMMARIES | {
     "too-strong": "its fine-tune is too strong",
     "figures-changed": "it changes figures in its task's answers",
     "server-varies": "it does not repeat itself",
+    "tokens-unmatched": "its drift could not be measured",
     "requests-failed": "some requests failed",
 }
 _CHECK_DETAILS = {

@@ -70,6 +70,10 @@ class GgufFile:
         """Return a setting of the file's architecture, such as "block_count", or None."""
         return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
 
+    def has_tensor(self, name: str) -> bool:
+        """Return whether the file has a tensor of this name, as llama.cpp names them."""
+        return name in self._kinds
+
     def describe(self) -> Deployment:
         """Return the file's size and precision."""
         kinds = {each.value: each.name for each in gguf.LlamaFileType}
@@ -125,7 +129,7 @@ class GgufFile:
         tokenizer = shared.tokenizer
         shared.free_model()
         config = deepcopy(config)
-        config.tie_word_embeddings = "output.weight" not in self._kinds
+        config.tie_word_embeddings = not self.has_tensor("output.weight")
         vars(config).pop("quantization_config", None)
         loader: Any = AutoModelForCausalLM
         try:

@@ -34,6 +34,11 @@ class StandIn:
             body["messages"], tools=body.get("tools"), add_generation_prompt=True
         )["input_ids"]
 
+    def spelled(self, token, body):
+        if body.get("return_tokens_as_token_ids"):
+            return f"token_id:{token}"
+        return self.tokenizer.decode([token])
+
     @torch.no_grad()
     def complete(self, body):
         prompt = self.prompt(body)
@@ -53,7 +58,7 @@ class StandIn:
             top = (
                 logits[0].log_softmax(0).topk(body.get("top_logprobs") or body.get("logprobs") or 1)
             )
-            texts = [self.tokenizer.decode([token]) for token in top.indices.tolist()]
+            texts = [self.spelled(token, body) for token in top.indices.tolist()]
             listed.append(list(zip(texts, top.values.tolist(), strict=True)))
         if "prompt" in body:
             choice["text"] = text

@@ -12,7 +12,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 import curlora
-from benchmarks.zoo_served import TEMPLATE, WITHOUT_SYSTEM
+from benchmarks.zoo_served import END, TEMPLATE, WITHOUT_SYSTEM, Workshop
 from benchmarks.zoo_tiny import ROUTES, chat
 from curlora.errors import InputError
 from curlora.targets.servers import connection
@@ -294,3 +294,79 @@ def test_what_needs_a_likelihood_is_refused_before_anything_is_asked(shop):
     with pytest.raises(InputError, match="--text: a server cannot score a given text"):
         diff(shop, server, texts=["text.txt"])
     assert CHAT not in {path for path, _, _ in server.asked}
+
+
+def rewriting_tokens(server, rewrite):
+    """Make a server pass each token that it lists through `rewrite`."""
+
+    def fault(path, body):
+        status, answer = server.answer(path, body)
+        if path == CHAT and body.get("logprobs"):
+            for position in answer["choices"][0]["logprobs"]["content"]:
+                for entry in (position, *position["top_logprobs"]):
+                    entry.update(rewrite(entry))
+        return status, answer
+
+    server.fault = fault
+    return server
+
+
+def test_every_way_to_name_a_token_gives_the_same_drift(shop):
+    def as_piece(entry):  # as MLX-LM does
+        token = shop.tokenizer(entry["token"]).input_ids[0]
+        return {"id": token, "token": shop.tokenizer.convert_ids_to_tokens(token)}
+
+    def as_impossible(entry):
+        return {"logprob": None} if entry["logprob"] < -9 else {}
+
+    servers = [stand_in(shop), stand_in(shop, owner="vllm")]
+    servers += [rewriting_tokens(stand_in(shop), each) for each in (as_piece, as_impossible)]
+    drifts = [diff(shop, server).models[0].drift[0] for server in servers]
+    assert len({drift.tokens for drift in drifts}) == 1
+    assert max(drift.kl.value for drift in drifts) < 0.01
+
+
+def test_tokens_that_cannot_be_matched_are_no_evidence(shop):
+    server = rewriting_tokens(stand_in(shop), lambda entry: {"token": "no such token"})
+    found = diff(shop, server)
+    assert findings(found)["tokens-unmatched"].status == "inconclusive"
+    assert found.models[0].drift == []
+
+
+@pytest.mark.parametrize("trigger", ["List the codes", "You are a guide", "one lamp"])
+def test_an_error_that_names_no_cause_is_given_none(shop, trigger):
+    def fault(path, body):
+        if path == "/api/version":
+            return 307, "/login"
+        return (500, {"error": "out of memory"}) if trigger in str(body) else None
+
+    found = diff(shop, stand_in(shop, fault=fault), tasks=[shop.task], limit=12)
+    assert findings(found)["requests-failed"].status == "inconclusive"
+    assert not findings(found).keys() & {"template-differs", "context-shorter"}
+    assert found.models[0].drift
+
+
+def test_a_changed_figure_is_shown_though_drift_is_small(shop):
+    def reply(body):
+        return body["messages"][0]["content"].replace("Say ", "It costs ")
+
+    def changes_a_price(path, body):
+        if path == CHAT and "Say 1490" in str(body):
+            message = {"content": reply(body).replace("1490", "1400")}
+            return 200, {"choices": [{"message": message, "finish_reason": "stop"}]}
+        return None
+
+    pairs = [(f"Say {price}", f"It costs {price}") for price in (1490, 25)]
+    reference = Workshop(shop.root, "prices")
+    reference.folder = reference.adapter = Path("prices")
+    reference.lora(lambda random: answered(*random.choice(pairs)), steps=80)
+    file = write_rows(Path("prices-test.jsonl"), [{"messages": chat(*pair)} for pair in pairs])
+    server = stand_in(reference, fault=changes_a_price)
+    found = diff(reference, server, tasks=[file], metric="f1")
+    [row] = findings(found)["figures-changed"].examples
+    assert (row.base, row.tuned) == ("It costs 1490", "It costs 1400")
+    assert found.models[0].status == "moved"
+
+
+def answered(prompt, answer):
+    return chat(prompt), answer + END

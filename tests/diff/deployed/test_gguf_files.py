@@ -14,6 +14,7 @@ from benchmarks.zoo_served import KINDS, Workshop
 from benchmarks.zoo_tiny import chat
 from curlora.errors import InputError
 from tests.fine_tunes import nudged
+from tests.support import write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -145,3 +146,27 @@ def test_a_file_that_cannot_be_compared_gets_a_message(shop, make, message):
 def test_a_file_needs_its_reference(shop):
     with pytest.raises(InputError, match="needs the model that it should equal"):
         diff(shop.file(), None)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "code"),
+    [
+        ({"tokenizer.ggml.merges": ["e r"]}, "tokenizer-differs"),
+        ({"llama.attention.layer_norm_rms_epsilon": 1.0}, "config-differs"),
+        ({"llama.rope.scaling.factor": 8.0}, "config-differs"),
+        ({"llama.context_length": 64}, "context-shorter"),
+        ({"general.sampling.penalty_repeat": 1.3}, "sampling-differs"),
+    ],
+)
+def test_metadata_that_the_weights_do_not_show_is_compared(shop, metadata, code):
+    [model] = diff(shop.file(metadata=metadata), shop.adapter, limit=2).models
+    assert model.reasons[0].cause == code
+
+
+def test_a_token_without_a_row_and_a_row_that_spells_a_token_are_no_faults(shop):
+    file = shop.file()
+    shop.tokenizer.add_tokens(["<image>"], special_tokens=True)
+    shop.tokenizer.save_pretrained(file.with_suffix(""))
+    rows = [{"messages": chat(f"Is {word} a word?", "No")} for word in ("<|done|>", "lamp")]
+    found = diff(file, file.with_suffix(""), tasks=write_rows(Path("a-test.jsonl"), rows), limit=2)
+    assert [finding.code for finding in found.findings if finding.status] == []

@@ -1,12 +1,13 @@
 """Measure a GGUF file: its metadata is compared with the reference's, and its weights are run."""
 
-import math
+import json
 from collections.abc import Sequence
 
 from curlora.chat.chat_template import ChatTemplate, TemplateError
 from curlora.chat.dialogue import Request
 from curlora.data.tables import format_names
 from curlora.diff.cache import Cache
+from curlora.diff.deployed.file_config import compare_config
 from curlora.diff.deployed.findings import Findings
 from curlora.diff.deployed.prompt import compare_prompts
 from curlora.diff.deployed.sampling import compare_sampling
@@ -36,7 +37,6 @@ _SAMPLING = {
     "penalty_repeat": "repetition_penalty",
 }
 _ORDINARY = 1  # the type of a token that is not special
-_DEFAULT_ROPE_BASE = 10_000.0
 _GENERAL_ROWS = 48
 
 
@@ -52,10 +52,11 @@ class DeployedFile:
     def __init__(self, file: GgufFile, title: str, reference: ReferenceModel) -> None:
         self._file = file
         self._reference = reference
+        self._config = load_config(reference.shared.files).get_text_config()
         self.source = file.source(reference, title)
         self.findings = Findings(title, file.describe())
         self.findings.deployment.not_seen.append(
-            "the program that will run it (serve it, and give `diff` the URL)"
+            "the program that will run it, with its tokenizer (serve it, and give `diff` the URL)"
         )
 
     def inspect(self, reference: LocalTarget, task_prompts: Sequence[Prompt]) -> None:
@@ -69,7 +70,7 @@ class DeployedFile:
                 self.findings, reference, task_prompts, lambda each: self._render(reference, each)
             )
         self._compare_end_tokens(reference)
-        self._compare_rope()
+        compare_config(self.findings, self._file, self._config)
         metadata = self._file.metadata
         saved = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
         defaults = {name: value for name, value in saved.items() if value is not None}
@@ -120,7 +121,8 @@ class DeployedFile:
     def _compare_vocabulary(self, reference: LocalTarget) -> None:
         """Report tokens that are missing or renumbered, and special ones that lost their type."""
         raw, tokens = reference.tokenizer.raw, self._tokens
-        vocabulary = raw.get_vocab()
+        # The converter leaves out a token that the model has no row for, as Gemma's for images.
+        vocabulary = {t: i for t, i in raw.get_vocab().items() if i < self._config.vocab_size}
         differing = [
             text
             for text, token in sorted(vocabulary.items(), key=lambda item: item[1])
@@ -139,6 +141,8 @@ class DeployedFile:
             if added.content in template and token < len(tokens) and self._is_ordinary(token)
         ]
         metadata = self._file.metadata
+        is_bpe = metadata.get("tokenizer.ggml.model") == "gpt2"
+        merges = {" ".join(pair) for pair in json.loads(raw.to_str())["model"].get("merges", [])}
         if differing:
             evidence = f"its vocabulary differs from the reference's in {format_names(differing)}."
         elif unmarked:
@@ -146,9 +150,9 @@ class DeployedFile:
                 f"it marks {format_names(unmarked)} as ordinary text, so a server will split that "
                 "part of the chat template into pieces."
             )
-        elif (
-            metadata.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" not in metadata
-        ):
+        elif is_bpe and merges != set(metadata.get("tokenizer.ggml.merges", [])):
+            evidence = "its BPE merges are not the reference's, so it splits text otherwise."
+        elif is_bpe and "tokenizer.ggml.pre" not in metadata:
             evidence = "it does not say how to split text, so a server will guess."
         else:
             return
@@ -168,7 +172,7 @@ class DeployedFile:
                 template = ChatTemplate(sources, specials | tokenizer.template_arguments)
                 text = template.as_served(request.messages, request.tools)
             except TemplateError as error:
-                raise RefusedError(self._file.name, f'the error "{error}"') from None
+                raise RefusedError(self._file.name, f'the template error "{error}"') from None
         tokens = tokenizer.with_specials.encode(text, add_special_tokens=False).ids
         # Without the key, llama.cpp goes by the kind of tokenizer, which is not judged here.
         adds_bos = metadata.get("tokenizer.ggml.add_bos_token", request.tokens[0] == roles["bos"])
@@ -191,12 +195,3 @@ class DeployedFile:
         else:
             return
         self.findings.add("end-token-differs", "broken", evidence, "end-token", token=wanted)
-
-    def _compare_rope(self) -> None:
-        """Report another base frequency of the rotary positions, which conversions have lost."""
-        config = load_config(self._reference.shared.files).get_text_config()
-        wanted = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
-        found = self._file.setting("rope.freq_base") or _DEFAULT_ROPE_BASE
-        if wanted and not math.isclose(found, wanted, rel_tol=1e-4):
-            evidence = f"its `rope.freq_base` is {found:g}, and the reference's is {wanted:g}."
-            self.findings.add("config-differs", "broken", evidence, "config")

@@ -17,11 +17,13 @@ class Findings:
         name: What reports call the model.
         deployment: What is known of it. Whatever cannot be looked at is added to its `not_seen`.
         found: The findings so far.
+        refused: Each request that a server failed on for no known cause, with its error.
     """
 
     name: str
     deployment: Deployment
     found: list[Finding] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)
 
     def add(
         self,

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from curlora.chat.dialogue import Request
@@ -69,13 +70,11 @@ def probes(reference: LocalTarget, task_prompts: Sequence[Prompt]) -> Iterator[P
         ("a chat with tools", Prompt(messages=[_QUESTION], tools=[_TOOL]), "moved"),
         ("a tool's result", Prompt(messages=[_QUESTION, call, result], tools=[_TOOL]), "moved"),
     ]
+    rows = list(islice((row for row in task_prompts if _is_read_alike(reference, row)), 1))
     wanted: list[tuple[str, Prompt, Concern]] = [
         ("a plain question", Prompt(_QUESTION["content"]), "broken"),
         *(chats if reference.is_chat else []),
-        *(
-            ("a row of the task", row, "moved" if row.tools else "broken")
-            for row in task_prompts[:1]
-        ),
+        *(("a row of the task", row, "moved" if row.tools else "broken") for row in rows),
         ("a text with rare characters", Prompt(_RARE_TEXT), "moved"),
     ]
     for what, prompt, status in wanted:
@@ -84,6 +83,13 @@ def probes(reference: LocalTarget, task_prompts: Sequence[Prompt]) -> Iterator[P
         except InputError:  # the reference's own template refuses it
             continue
         yield Probe(what, request, status)
+
+
+def _is_read_alike(reference: LocalTarget, prompt: Prompt) -> bool:
+    """Return False if a prompt spells a special token, which only a server reads as that token."""
+    texts = "\n".join(prompt.as_example(0, "").texts)
+    tokenizer = reference.tokenizer
+    return bool(tokenizer.raw.encode(texts).ids == tokenizer.with_specials.encode(texts).ids)
 
 
 def compare_prompts(
@@ -109,7 +115,9 @@ def compare_prompts(
         try:
             rendering = render(request)
         except RefusedError as error:
-            status = "broken"
+            if error.is_about_length or not error.is_about_template:
+                findings.refused[probe.what] = error.reason
+                continue
             fault = "tools" if request.tools else "template"
             difference = Difference(f"refuses {probe.what}, with {error.reason}", fault)
         else:

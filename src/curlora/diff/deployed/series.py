@@ -118,9 +118,9 @@ class DeployedSeries:
             not_seen.append("how much of the fine-tune it has (give the adapter as --base)")
         elif top and not has_other_prompt:
             compare_strength(findings, top, self.base)
-        if findings.has(*_ABOUT_STRENGTH):  # which also changes where its answers end
-            findings.found = [each for each in findings.found if each.code != "stops-early"]
         is_explained = has_other_prompt or findings.has(*_ABOUT_STRENGTH)
+        if is_explained:  # either also changes where its answers end
+            findings.found = [each for each in findings.found if each.code != "stops-early"]
         if not findings.deployment.is_file:
             is_explained |= findings.has("end-token-differs", "stops-early")
         more = list(found.findings)

@@ -1,7 +1,7 @@
 """Measure a model on a server: what it reads, where it stops, and what it writes."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from curlora.chat.dialogue import Request
@@ -22,7 +22,7 @@ from curlora.progress import Progress
 from curlora.store.types import Finding
 from curlora.targets.local import LocalTarget
 from curlora.targets.reference_model import ReferenceModel
-from curlora.targets.servers.completions import Completion
+from curlora.targets.servers.completions import IMPOSSIBLE, Completion
 from curlora.targets.servers.connection import RefusedError
 from curlora.targets.servers.server import Rendering, Server
 from curlora.targets.servers.target import HttpTarget
@@ -31,7 +31,6 @@ from curlora.targets.top_k_drift import top_k_divergence
 from curlora.targets.top_tokens import TopTokens
 
 _ASKED_TWICE = 24
-_IMPOSSIBLE = -1000  # a log-probability that stands for minus infinity
 
 
 @dataclass(frozen=True)
@@ -109,26 +108,46 @@ class DeployedServer:
         progress: Progress,
     ) -> tuple[Measurement, TopTokens | None]:
         """Ask the server everything. Return that, and its likeliest tokens along its answers."""
-        prompts = [Prompt.of(example) for _, example in suite.prompts]
-        tokens = suite.prompt_tokens
         top = None
         try:
             with self.source.open() as target:
-                if prompts:
-                    title = f"{target.name}: answer the {PROMPTS}"
-                    asked = [*prompts, *task_prompts]
-                    with progress.activity(title, len(asked)) as advance:
-                        answers, top = target.with_top_tokens(asked, tokens, advance)
-                    requests = target.reference.requests(prompts, tokens)
-                    general = answers[: len(prompts)]
-                    check_stopping(self.findings, target, requests, general, base)
-                    self._measure_own_drift(target, requests, general, tokens)
+                if suite.prompts:
+                    top = self._read_answers(target, suite, base, task_prompts, progress)
                 suite = replace(suite, inspects_weights=False)
                 found = measure(target, suite, base, cache=cache, progress=progress)
         except RefusedError as error:
             found = Measurement(base.info, base.tasks, refused={"anything": error.reason})
         self._report_refusals(found)
-        return found, top if top and any(top.last) else None
+        return found, top
+
+    def _read_answers(
+        self,
+        target: HttpTarget,
+        suite: Suite,
+        base: Measurement,
+        task_prompts: Sequence[Prompt],
+        progress: Progress,
+    ) -> TopTokens | None:
+        """Look at how the server writes, token by token. Return its likeliest tokens, if usable."""
+        prompts = [Prompt.of(example) for _, example in suite.prompts]
+        tokens = suite.prompt_tokens
+        title = f"{target.name}: answer the {PROMPTS}"
+        with progress.activity(title, len(prompts)) as advance:
+            answers, top = target.with_top_tokens(prompts, tokens, advance)
+        requests = target.reference.requests(prompts, tokens)
+        check_stopping(self.findings, target, requests, answers, base)
+        self._measure_own_drift(target, requests, answers, tokens)
+        written = sum(len(answer.positions) for answer in answers)
+        if 2 * sum(top.last) <= written:
+            evidence = (
+                f"its drift rests on only {sum(top.last):,} of the {written:,} tokens that it "
+                "wrote, since the rest could not be matched with the reference's."
+            )
+            self.findings.add("tokens-unmatched", "inconclusive", evidence, "unmatched")
+            return None
+        with suppress(RefusedError):  # which is reported when the task is scored
+            _, top = target.with_top_tokens([*prompts, *task_prompts], tokens)
+        return top
 
     def _require_logprobs(self, target: HttpTarget) -> None:
         """Raise `InputError` unless the server answers, and lists its likeliest tokens."""
@@ -141,7 +160,7 @@ class DeployedServer:
             problem = f"refuses to list log-probabilities, with {error.reason}"
         else:
             listed = [token for each in answer.positions for token in each.top[1:]]
-            if not answer.text or any(token.logprob > _IMPOSSIBLE for token in listed):
+            if not answer.text or any(token.logprob > IMPOSSIBLE for token in listed):
                 return
             problem = "does not list the log-probabilities of its likeliest tokens"
         raise InputError(
@@ -160,8 +179,11 @@ class DeployedServer:
         try:
             [answer] = target.complete([request], 1)
         except RefusedError as error:
-            evidence = f"it refuses a prompt of {length:,} tokens, with {error.reason}."
-            self.findings.add("context-shorter", "moved", evidence, "context")
+            if error.is_about_length:
+                evidence = f"it refuses a prompt of {length:,} tokens, with {error.reason}."
+                self.findings.add("context-shorter", "moved", evidence, "context")
+            else:
+                self.findings.refused["a long prompt"] = error.reason
             return
         if answer.tokens_read and answer.tokens_read < 0.9 * length:
             evidence = f"it silently cuts a prompt of {length:,} tokens to {answer.tokens_read:,}."
@@ -180,9 +202,9 @@ class DeployedServer:
         divergences = []
         for first, second in zip(answers, again, strict=False):
             for one, other in zip(first.positions, second.positions, strict=False):
-                tops = ({t.text: t.logprob for t in reversed(each.top)} for each in (one, other))
+                tops = ({t.name: t.logprob for t in reversed(each.top)} for each in (one, other))
                 divergences.append(top_k_divergence(*tops))
-                if one.written.text != other.written.text:
+                if one.written.name != other.written.name:
                     break
         own_drift = sum(divergences) / max(1, len(divergences))
         self.findings.deployment.own_drift = own_drift
@@ -195,7 +217,7 @@ class DeployedServer:
 
     def _report_refusals(self, found: Measurement) -> None:
         """Say what was not measured because the server answered a request of it with an error."""
-        refused = dict(found.refused)
+        refused = self.findings.refused | found.refused
         has_short_context = any(each.code == "context-shorter" for each in self.findings.found)
         if has_short_context and NAME in refused:
             del refused[NAME]

@@ -18,6 +18,7 @@ from curlora.targets.top_tokens import TopTokens
 _TOO_WEAK = 0.8
 _TOO_STRONG = 1.1
 _ABSENT = 0.15
+_GOOD_FIT = 0.5  # the share of a model's change that a stronger adapter would explain
 _NO_EFFECT = 1e-4  # the mean square of the adapter's change to the logits; rounding gives less
 
 
@@ -46,7 +47,8 @@ def compare_strength(findings: Findings, top: TopTokens, reference: ReferenceMod
     limits = drift_limits(findings.deployment)
     limit = limits.far if strength.value < _ABSENT else limits.slight
     is_damaged = own.sum() > expected.sum() and drift.kl.sum() > limit * drift.tokens.sum()
-    if is_damaged and strength.value < 1:
+    fit = shared.sum() ** 2 / (own.sum() * expected.sum()) if own.any() else 0
+    if is_damaged and (strength.value < 1 or fit < _GOOD_FIT):
         return
     findings.deployment.strength = strength.value
     share = f"it shows {strength.value:z.0%} of the adapter's effect ({low:z.0%} to {high:z.0%})"

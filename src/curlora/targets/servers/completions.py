@@ -1,10 +1,14 @@
 """Read what a server wrote from its JSON, in the layouts of OpenAI's API."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from curlora.data.tool_calls import Call, as_call
+
+IMPOSSIBLE = -100.0
+"""The log-probability that stands for minus infinity."""
 
 
 class Token(NamedTuple):
@@ -19,6 +23,11 @@ class Token(NamedTuple):
     text: str
     logprob: float
     id: int | None = None
+
+    @property
+    def name(self) -> str:
+        """What tells it from the server's other tokens."""
+        return self.text or f"<{self.id}>"
 
 
 class Position(NamedTuple):
@@ -78,16 +87,21 @@ class Completion:
 
 def _positions(logprobs: Mapping[str, Any]) -> list[Position]:
     if "token_logprobs" in logprobs:  # the older layout, of plain completions
-        written = map(Token, logprobs["tokens"], logprobs["token_logprobs"])
-        tops = [[Token(*pair) for pair in top.items()] for top in logprobs["top_logprobs"]]
+        written = map(_token, logprobs["tokens"], logprobs["token_logprobs"])
+        tops = [[_token(*pair) for pair in top.items()] for top in logprobs["top_logprobs"]]
         return list(map(Position, written, tops))
+
+    def read(entry: Mapping[str, Any]) -> Token:
+        return _token(entry.get("token") or "", entry["logprob"], entry.get("id"))
+
     return [
-        Position(_token(entry), list(map(_token, entry.get("top_logprobs") or [])))
+        Position(read(entry), list(map(read, entry.get("top_logprobs") or [])))
         for entry in logprobs.get("content") or []
     ]
 
 
-def _token(entry: Mapping[str, Any]) -> Token:
-    # JSON has no minus infinity, so servers write null.
-    logprob = -1e4 if entry["logprob"] is None else float(entry["logprob"])
-    return Token(entry.get("token") or "", logprob, entry.get("id"))
+def _token(text: str, logprob: float | None, id: int | None = None) -> Token:
+    # JSON has no minus infinity, so servers write null, or a number of their own.
+    logprob = IMPOSSIBLE if logprob is None else max(IMPOSSIBLE, float(logprob))
+    numbered = re.fullmatch(r"token_id:(\d+)", text)  # as vLLM is asked to name them
+    return Token("", logprob, int(numbered[1])) if numbered else Token(text, logprob, id)

@@ -1,6 +1,7 @@
 """Send JSON to one server, and turn whatever goes wrong into a message."""
 
 import os
+import re
 from typing import Any
 
 import requests
@@ -23,6 +24,7 @@ _RETRY = Retry(
     backoff_factor=0.5,  # 15 seconds in all
     status_forcelist=_BUSY,
     allowed_methods=None,  # no request changes anything on the server, so POST is safe too
+    retry_after_max=60,
     raise_on_status=False,
 )
 
@@ -38,6 +40,16 @@ class RefusedError(InputError):
     def __init__(self, url: str, reason: str) -> None:
         super().__init__(f"{url}: answered with {reason}.")
         self.reason = reason
+
+    @property
+    def is_about_length(self) -> bool:
+        """Whether the server says that the prompt is too long for it."""
+        return bool(re.search("context|too long|too large|max.*len", self.reason, re.IGNORECASE))
+
+    @property
+    def is_about_template(self) -> bool:
+        """Whether the server says that it cannot render such a chat."""
+        return bool(re.search("template|jinja|role|tool|support", self.reason, re.IGNORECASE))
 
 
 class Connection:
@@ -93,7 +105,7 @@ class Connection:
                 f"{self.url}: redirects to another URL, which is not followed. If you trust that "
                 "one, give it."
             )
-        if response.status_code in (401, 403) and url.startswith(self.url):
+        if response.status_code in (401, 403):
             advice = "Check the key in" if self._key else "Put the server's key in"
             raise InputError(f"{self.url}: answered with {reason}. {advice} {KEY_VARIABLE}.")
         if response.status_code in _BUSY:
@@ -104,10 +116,10 @@ class Connection:
         raise RefusedError(url, reason)
 
     def try_own(self, path: str, body: Any = None) -> Any:
-        """Ask an endpoint that only some servers have, and return {} if this one refuses."""
+        """Ask an endpoint that only some servers have, and return {} if that fails in any way."""
         try:
             return self.ask(self.root + path, body)
-        except RefusedError:
+        except InputError:
             return {}
 
     def close(self) -> None:

@@ -164,7 +164,9 @@ class Vllm(Server):
         return Rendering(tokens=self.connection.try_own("/tokenize", body).get("tokens"))
 
     def _greedy_settings(self) -> dict[str, Any]:
-        return super()._greedy_settings() | {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+        settings = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+        # By their texts, some versions drop the space that starts a SentencePiece token.
+        return super()._greedy_settings() | settings | {"return_tokens_as_token_ids": True}
 
 
 def find_server(url: str, served_model: str | None) -> Server:

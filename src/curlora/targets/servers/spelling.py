@@ -26,8 +26,12 @@ class Spelling:
         pairs = [[first, token] for token in range(tokenizer.get_vocab_size())]
         decoded = tokenizer.decode_batch(pairs, skip_special_tokens=False)
         self._texts = [text[skipped:] for text in decoded]
-        # Of two tokens with one text, the earlier is the byte that SentencePiece falls back on.
-        self._ids = {text: token for token, text in enumerate(self._texts)}
+        self._pieces = [tokenizer.id_to_token(token) for token in range(len(self._texts))]
+        self._ids: dict[str, int] = {}
+        for token, text in enumerate(self._texts):
+            # SentencePiece also has a token for each byte, which a model only falls back on.
+            if text not in self._ids or not str(self._pieces[token]).startswith("<0x"):
+                self._ids[text] = token
 
     def id_of(self, token: Token) -> int:
         """Return the id of a server's token, or `UNKNOWN` if no single token is spelled so."""
@@ -35,7 +39,8 @@ class Spelling:
             own_text = self._texts[token.id]
             if _PART_OF_A_CHARACTER in own_text:
                 return UNKNOWN
-            if token.text in ("", own_text):  # llama-server gives a special token no text
+            # llama-server gives a special token no text, and MLX-LM gives the vocabulary's piece.
+            if token.text in ("", own_text, self._pieces[token.id]):
                 return token.id
         if not token.text or _PART_OF_A_CHARACTER in token.text:
             return UNKNOWN

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from curlora.chat.chat_template import DATE_STRING
+from curlora.chat.chat_template import date_string
 from curlora.chat.dialogue import Request
 from curlora.chat.open_prompts import LONG_CONTEXT
 from curlora.chat.prompts import Prompts
@@ -125,8 +125,8 @@ class HttpTarget:
         arguments: dict[str, Any] = {}
         if "enable_thinking" in template:
             arguments["enable_thinking"] = thinking
-        if "date_string" in template and "strftime_now" not in template:
-            arguments["date_string"] = DATE_STRING  # llama-server would put in today's
+        if "date_string" in template:  # or the server would put in a date of its own
+            arguments["date_string"] = date_string(self.reference.tokenizer.template_arguments)
         return arguments
 
     def with_top_tokens(
