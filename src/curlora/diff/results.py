@@ -25,7 +25,7 @@ class DriftLimits(NamedTuple):
     far: float
 
 
-DEPLOYED_LIMITS = DriftLimits(0.05, 0.25)
+DEPLOYED_LIMITS = DriftLimits(0.05, 0.2)
 """A GGUF file or a server has nothing to learn, so its limits are tighter than a fine-tune's."""
 
 

@@ -12,7 +12,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 import curlora
-from benchmarks.zoo_served import END, TEMPLATE, WITHOUT_SYSTEM, Workshop
+from benchmarks.zoo_served import TEMPLATE, WITHOUT_SYSTEM
 from benchmarks.zoo_tiny import ROUTES, chat
 from curlora.errors import InputError
 from curlora.targets.servers import connection
@@ -346,27 +346,23 @@ def test_an_error_that_names_no_cause_is_given_none(shop, trigger):
     assert found.models[0].drift
 
 
-def test_a_changed_figure_is_shown_though_drift_is_small(shop):
-    def reply(body):
-        return body["messages"][0]["content"].replace("Say ", "It costs ")
+def test_a_changed_figure_is_shown_though_drift_is_small(shop, monkeypatch):
+    said = {"Price?": ("It costs 1490", "It costs 1400"), "Size?": ("It is 25 cm", "About 25 cm")}
 
-    def changes_a_price(path, body):
-        if path == CHAT and "Say 1490" in str(body):
-            message = {"content": reply(body).replace("1490", "1400")}
+    def reference_says(task, learner, examples):
+        return [(said[example.texts[0]][0], False) for example in examples]
+
+    def server_says(path, body):
+        question = body["messages"][0]["content"] if path == CHAT else None
+        if question in said and body["max_tokens"] > 1 and not body.get("logprobs"):
+            message = {"content": said[question][1]}
             return 200, {"choices": [{"message": message, "finish_reason": "stop"}]}
         return None
 
-    pairs = [(f"Say {price}", f"It costs {price}") for price in (1490, 25)]
-    reference = Workshop(shop.root, "prices")
-    reference.folder = reference.adapter = Path("prices")
-    reference.lora(lambda random: answered(*random.choice(pairs)), steps=80)
-    file = write_rows(Path("prices-test.jsonl"), [{"messages": chat(*pair)} for pair in pairs])
-    server = stand_in(reference, fault=changes_a_price)
-    found = diff(reference, server, tasks=[file], metric="f1")
+    monkeypatch.setattr("curlora.tasks.generation.GenerationTask._generate", reference_says)
+    rows = [{"messages": chat(question, right)} for question, (right, _) in said.items()]
+    file = write_rows(Path("prices-test.jsonl"), rows)
+    found = diff(shop, stand_in(shop, fault=server_says), tasks=[file])
     [row] = findings(found)["figures-changed"].examples
     assert (row.base, row.tuned) == ("It costs 1490", "It costs 1400")
     assert found.models[0].status == "moved"
-
-
-def answered(prompt, answer):
-    return chat(prompt), answer + END

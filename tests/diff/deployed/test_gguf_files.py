@@ -18,7 +18,8 @@ from tests.support import write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-FILES = [kind for kind in KINDS if kind.name.startswith("file")]
+# Twice the zoo's adapter ruins the tiny model, so that fault is tested with a gentler adapter.
+FILES = [k for k in KINDS if k.name.startswith("file") and k.name != "file-merged-twice"]
 
 
 def diff(file, base, **options):
@@ -30,6 +31,14 @@ def test_a_faulty_file_is_broken_for_its_cause(shop, kind):
     with shop.deployed(kind) as (file, reference):
         [model] = diff(file, reference, tasks=[shop.task], limit=16).models
     assert (model.status, model.reasons[0].cause) == ("broken", *kind.causes)
+
+
+@pytest.mark.parametrize(("scale", "code"), [(0.5, "same-as-base"), (2, "too-strong")])
+def test_the_strength_of_a_gentle_adapter_is_its_scale(shop, scale, code):
+    shop.adapter = nudged(shop.base, Path("gentle"), LoraConfig(target_modules="all-linear"), 0.01)
+    [model] = diff(shop.file(scale=scale), shop.adapter, limit=16).models
+    assert model.deployment.strength == pytest.approx(scale, rel=0.1)
+    assert (model.status, model.reasons[0].cause) == ("broken", code)
 
 
 def test_drift_is_the_kl_of_the_dequantised_weights(shop):

@@ -36,7 +36,7 @@ def served(*names):
         *("server-with-other-template", "server-drops-system", "server-adds-bos"),
         *("server-with-other-end", "server-ignores-eos", "server-too-hot"),
         *("server-with-short-context", "server-of-the-base", "server-lora-too-weak"),
-        *("server-lora-on-merged", "server-with-other-rope"),
+        "server-with-other-rope",
         *("ollama-guesses-template", "ollama-cuts-prompts", "ollama-stops-early"),
     ),
 )
@@ -57,7 +57,7 @@ def test_a_sound_server_is_intact_and_passes_the_gate(shop, kind, cli):
         outcome = cli("diff", url, "--base", reference, "--task", shop.task, "--out", "out")
     assert " is intact: it is close to the reference (drift 0.000)" in " ".join(outcome.out.split())
     assert "It shows 100% of the adapter's effect." in " ".join(outcome.out.split())
-    assert cli("gate", "out", "--max-drift", 0.05, "--min-score", "orders=0.3").code == 0
+    assert cli("gate", "out", "--max-drift", 0.05, "--max-drop", 0.1).code == 0
 
 
 @needs("llama-server")

@@ -1,12 +1,12 @@
 """The last causes to look for: the fine-tune is missing or scaled, or the weights are rounded."""
 
-import numpy as np
+import math
 
 from curlora.data.facts import figures
 from curlora.diff.answers import most_changed, paired_answers, scored_answers
 from curlora.diff.deployed.findings import Findings
 from curlora.diff.measurement import Measurement
-from curlora.diff.results import drift_limits
+from curlora.diff.results import FAR_DRIFT, drift_limits
 from curlora.diff.suite import PROMPTS
 from curlora.findings.wording import format_count
 from curlora.stats.intervals import estimate_sum
@@ -14,11 +14,11 @@ from curlora.stats.paired import per_token
 from curlora.targets.reference_model import ReferenceModel
 from curlora.targets.top_tokens import TopTokens
 
-# The whole interval of the strength must lie beyond these, to be a finding.
-_TOO_WEAK = 0.8
-_TOO_STRONG = 1.1
-_ABSENT = 0.15
-_GOOD_FIT = 0.5  # the share of a model's change that a stronger adapter would explain
+# The whole interval of the strength must lie outside one of these ranges, to be a finding.
+_SOUND = (0.8, 1.1)
+_SOUND_IF_QUANTISED = (0.55, 1.25)  # Q2_K alone brought a small model's down to 0.7
+_ABSENT = 0.2
+_EXPLAINS = 0.5  # the share of the difference from the reference that the strength must account for
 _NO_EFFECT = 1e-4  # the mean square of the adapter's change to the logits; rounding gives less
 
 
@@ -35,29 +35,34 @@ def compare_strength(findings: Findings, top: TopTokens, reference: ReferenceMod
     with reference.untuned().open() as target:
         untuned = top.scored_by(target)
     own, shared, expected = top.changes(tuned, untuned)
-    not_seen = findings.deployment.not_seen
+    deployment = findings.deployment
     if expected.sum() < _NO_EFFECT * sum(top.last):
-        not_seen.append("whether it has the fine-tune (which changes none of these answers)")
+        deployment.not_seen.append("whether it has the fine-tune (which changes no answer here)")
         return
     strength = estimate_sum([{0: per_token("strength", "", shared, expected)}])
-    low, high = strength.interval or (-np.inf, np.inf)
-    # Heavy damage of any kind lowers the slope too. But it leads away from the untuned model,
-    # where a missing fine-tune leads towards it.
+
+    # Damage of any kind lowers the slope too, but then leaves most of the difference unexplained.
+    difference = (own - 2 * shared + expected).sum()
+    is_explained = (1 - strength.value) ** 2 * expected.sum() >= _EXPLAINS * difference
     drift = top.drift_from(tuned)
-    limits = drift_limits(findings.deployment)
-    limit = limits.far if strength.value < _ABSENT else limits.slight
-    is_damaged = own.sum() > expected.sum() and drift.kl.sum() > limit * drift.tokens.sum()
-    fit = shared.sum() ** 2 / (own.sum() * expected.sum()) if own.any() else 0
-    if is_damaged and (strength.value < 1 or fit < _GOOD_FIT):
+    if not is_explained and drift.kl.sum() > FAR_DRIFT * drift.tokens.sum():
         return
-    findings.deployment.strength = strength.value
+    deployment.strength = strength.value
+    if is_explained:
+        least, most = _SOUND
+    elif deployment.is_quantised or deployment.precision is None:
+        least, most = _SOUND_IF_QUANTISED
+    else:
+        least, most = -math.inf, _SOUND[1]  # other damage has only been seen to lower it
+
+    low, high = strength.interval or (-math.inf, math.inf)
     share = f"it shows {strength.value:z.0%} of the adapter's effect ({low:z.0%} to {high:z.0%})"
-    if high < _TOO_WEAK and strength.value < _ABSENT:
+    if high < least and strength.value < _ABSENT:
         evidence = f"it answers as the model under the adapter does: {share}."
         findings.add("same-as-base", "broken", evidence, "absent")
-    elif high < _TOO_WEAK:
+    elif high < least:
         findings.add("same-as-base", "broken", f"its fine-tune is too weak: {share}.", "scale")
-    elif low > _TOO_STRONG:
+    elif low > most:
         findings.add("too-strong", "broken", f"its fine-tune is too strong: {share}.", "scale")
 
 
