@@ -93,7 +93,7 @@ class DiffReport:
 
     def details(self) -> list[str]:
         """Return the sentences that follow the verdict: the drift, and then the caveats."""
-        sentences = [*map(describe_drift, self.focus.drift), *describe_deployment(self.focus)]
+        sentences = [*map(describe_drift, self.focus.drift), describe_deployment(self.focus)]
         return [*filter(None, sentences), *self.caveats()]
 
     def evidence(self) -> Iterator[Evidence]:

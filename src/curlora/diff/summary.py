@@ -269,14 +269,23 @@ def _classes_table(model: ModelDiff, most: int | None) -> ReportTable:
     )
 
 
+def _task_names(diff: Diff) -> list[str]:
+    return list(dict.fromkeys(task.name for model in diff.models for task in model.tasks))
+
+
+def _task_scores(model: ModelDiff, tasks: list[str]) -> list[str]:
+    """Return a model's score on each of these tasks, or "-" where it has none."""
+    scores = {task.name: f"{task.tuned:.2f}" for task in model.tasks}
+    return [scores.get(task, "-") for task in tasks]
+
+
 def _overview_table(diff: Diff) -> ReportTable:
     """Return a table with a row for each checkpoint: its status, task scores and drift."""
-    tasks = list(dict.fromkeys(task.name for model in diff.models for task in model.tasks))
+    tasks = _task_names(diff)
     rows = []
     for model in diff.models:
         drift = model.main_drift
-        scores = {task.name: f"{task.tuned:.2f}" for task in model.tasks}
-        cells = [model.name, model.status, *(scores.get(task, "-") for task in tasks)]
+        cells = [model.name, model.status, *_task_scores(model, tasks)]
         cells.append(format_nats(drift.kl.value) if drift else "-")
         cells.append("-" if not drift or drift.collapsed is None else f"{drift.collapsed:.0%}")
         cells.append(str(len(model.damaged)) if model.checks else "-")
@@ -291,14 +300,13 @@ def _overview_table(diff: Diff) -> ReportTable:
 
 def _deployments_table(diff: Diff) -> ReportTable:
     """Return the table of size against damage, with the smallest file first and servers last."""
-    tasks = list(dict.fromkeys(task.name for model in diff.models for task in model.tasks))
+    tasks = _task_names(diff)
     rows = []
     for model in diff.models:
         assert model.deployment
         size, drift = model.deployment.size, model.main_drift
-        scores = {task.name: f"{task.tuned:.2f}" for task in model.tasks}
         cells = [model.name, model.status, decimal(size) if size else "-"]
-        cells += [scores.get(task, "-") for task in tasks]
+        cells += _task_scores(model, tasks)
         cells.append(format_nats(drift.kl.value) if drift else "-")
         cells.append(f"{drift.same_top_token.value:.0%}" if drift else "-")
         cells.append(str(len(model.damaged)) if model.checks else "-")
@@ -308,11 +316,11 @@ def _deployments_table(diff: Diff) -> ReportTable:
     return ReportTable("Size against damage", header, [cells for _, cells in rows], labels=2)
 
 
-def describe_deployment(model: ModelDiff) -> list[str]:
-    """Return the sentences that say how a GGUF file or a server was measured."""
+def describe_deployment(model: ModelDiff) -> str:
+    """Return the sentences that say how a GGUF file or a server was measured, or ""."""
     deployment = model.deployment
     if not deployment:
-        return []
+        return ""
     sentences = []
     if model.drift and deployment.is_file:
         sentences.append("That is of the file's weights, run by Transformers.")
@@ -324,7 +332,7 @@ def describe_deployment(model: ModelDiff) -> list[str]:
         )
     if deployment.strength is not None:
         sentences.append(f"It shows {deployment.strength:z.0%} of the adapter's effect.")
-    return [" ".join(sentences)]
+    return " ".join(sentences)
 
 
 def _drift_tables(model: ModelDiff) -> Iterator[ReportTable]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,7 +17,7 @@ from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.model.gelu import fuse_activations
 from curlora.model.learner import Learner
-from curlora.model.loading import load_config, prepare_model
+from curlora.model.loading import prepare_model
 from curlora.model.tensors import is_out_of_memory
 from curlora.store.types import Deployment
 from curlora.targets.reference_model import ReferenceModel
@@ -91,7 +90,7 @@ class GgufFile:
         Raises:
             InputError: The file is of another model than the reference.
         """
-        config = load_config(reference.shared.files).get_text_config()
+        config = reference.config
         for key, name in _SHAPE.items():
             if self.setting(key) != getattr(config, name):
                 raise InputError(
@@ -104,15 +103,11 @@ class GgufFile:
             title,
             reference,
             load=lambda: self._loaded(reference.shared, config),
-            fingerprint=digest(own.fingerprint, self._digest),
+            fingerprint=digest(own.fingerprint, file_digest(self.path)),
             guard=self._unchanged,
             location=Path(self.name).as_posix(),
             serving=own.serving,
         )
-
-    @cached_property
-    def _digest(self) -> str:
-        return file_digest(self.path)
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:

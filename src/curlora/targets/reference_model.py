@@ -9,11 +9,12 @@ from typing import Any
 
 from curlora.chat.chat_template import TODAY
 from curlora.chat.open_prompts import NO_LEAD
-from curlora.checkpoints.folders import base_files, is_stage, local_folder, local_path
+from curlora.checkpoints.folders import base_files, is_stage, local_path
 from curlora.checkpoints.stages import find_base_model
 from curlora.checkpoints.trainer_folders import last_model
-from curlora.data.saved_weights import ADAPTER_CONFIG
+from curlora.data.saved_weights import ADAPTER_CONFIG, folder_of
 from curlora.errors import InputError
+from curlora.model.loading import load_config
 from curlora.targets.settings import generation_settings
 from curlora.targets.sources import LocalSource, SavedBase
 
@@ -31,9 +32,8 @@ class ReferenceModel(SavedBase):
 
     def __init__(self, name: str, device: str, say: Callable[[str], None]) -> None:
         name = last_model(name, say)
-        self.is_adapter = (local_folder(name) / ADAPTER_CONFIG).is_file() or is_stage(
-            local_path(name)
-        )
+        path = local_path(name)
+        self.is_adapter = (folder_of(path) / ADAPTER_CONFIG).is_file() or is_stage(path)
         try:
             files = find_base_model(name) if self.is_adapter else base_files(name)
         except InputError as error:
@@ -53,6 +53,11 @@ class ReferenceModel(SavedBase):
         """The adapter's or the whole model's local folder, or None if it comes from the Hub."""
         path = Path(self.name).expanduser()
         return path if path.exists() else None
+
+    @cached_property
+    def config(self) -> Any:
+        """The Transformers configuration of the reference's language model."""
+        return load_config(self.shared.files).get_text_config()
 
     def template_arguments(self) -> dict[str, Any]:
         """Return the arguments that make the chat template render what a server's would."""

@@ -209,7 +209,7 @@ class SavedBase(Base):
         checkpoint = Checkpoint.of_base()
         load = partial(checkpoint.loaded, self.shared)
         guard = partial(checkpoint.measuring, self.shared)
-        return LocalSource(BASE_TITLE, self, load, self.fingerprint, guard)
+        return LocalSource(BASE_TITLE, self, load, self._fingerprint, guard)
 
     def saved_source(self, name: str, title: str, shown: str | None = None) -> LocalSource:
         """Return the source of a saved adapter or full model, with findings about its files.
@@ -237,7 +237,7 @@ class SavedBase(Base):
             title,
             self,
             load=partial(checkpoint.loaded, self.shared),
-            fingerprint=digest(self.fingerprint, weights, serving.identity()),
+            fingerprint=digest(self._fingerprint, weights, serving.identity()),
             guard=partial(checkpoint.measuring, self.shared),
             findings=findings,
             notices=notices,
@@ -271,7 +271,7 @@ class SavedBase(Base):
             )
 
     @cached_property
-    def fingerprint(self) -> str:
+    def _fingerprint(self) -> str:
         """A hash of the base model, its prompt settings, the machine and the software versions."""
         tokenizer = self.tokenizer
         machine = self.environment()

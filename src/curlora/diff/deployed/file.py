@@ -15,7 +15,6 @@ from curlora.diff.measure import measure
 from curlora.diff.measurement import Measurement
 from curlora.diff.suite import PROMPTS, Suite
 from curlora.errors import InputError
-from curlora.model.loading import load_config
 from curlora.progress import Progress
 from curlora.targets.gguf_file import GgufFile
 from curlora.targets.local import LocalTarget
@@ -52,7 +51,6 @@ class DeployedFile:
     def __init__(self, file: GgufFile, title: str, reference: ReferenceModel) -> None:
         self._file = file
         self._reference = reference
-        self._config = load_config(reference.shared.files).get_text_config()
         self.source = file.source(reference, title)
         self.findings = Findings(title, file.describe())
         self.findings.deployment.not_seen.append(
@@ -70,7 +68,7 @@ class DeployedFile:
                 self.findings, reference, task_prompts, lambda each: self._render(reference, each)
             )
         self._compare_end_tokens(reference)
-        compare_config(self.findings, self._file, self._config)
+        compare_config(self.findings, self._file, self._reference.config)
         metadata = self._file.metadata
         saved = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
         defaults = {name: value for name, value in saved.items() if value is not None}
@@ -122,7 +120,8 @@ class DeployedFile:
         """Report tokens that are missing or renumbered, and special ones that lost their type."""
         raw, tokens = reference.tokenizer.raw, self._tokens
         # The converter leaves out a token that the model has no row for, as Gemma's for images.
-        vocabulary = {t: i for t, i in raw.get_vocab().items() if i < self._config.vocab_size}
+        size = self._reference.config.vocab_size
+        vocabulary = {text: token for text, token in raw.get_vocab().items() if token < size}
         differing = [
             text
             for text, token in sorted(vocabulary.items(), key=lambda item: item[1])

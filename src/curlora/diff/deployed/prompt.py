@@ -48,7 +48,7 @@ class Probe(NamedTuple):
 
     what: str
     request: Request
-    status: Concern = "broken"
+    status: Concern
 
 
 class Difference(NamedTuple):
@@ -145,30 +145,22 @@ def compare_prompts(
 
 def _difference(reference: LocalTarget, probe: Probe, seen: Rendering) -> Difference | None:
     """Return how a rendering differs from the reference's, by the most telling part that shows."""
-    request, raw = probe.request, reference.tokenizer.raw
-    bos = reference.tokenizer.pretrained.special_tokens_map.get("bos_token") or ""
-    expected = raw.decode(request.tokens, skip_special_tokens=False)
+    request = probe.request
     fault = "tools" if request.tools else "template"
-    renders_otherwise = f"renders {probe.what} otherwise than the reference"
-
-    # A server may take BOS off the text, and add it as a token. So the tokens decide on BOS.
-    is_same_text = seen.text is None or seen.text.removeprefix(bos) == request.text.removeprefix(
-        bos
-    )
-    if not is_same_text and seen.tokens != request.tokens:
-        return Difference(
-            renders_otherwise, fault, _around_difference(request.text, str(seen.text))
-        )
+    if seen.text is not None and seen.tokens != request.tokens:
+        # A server may take BOS off the text, and add it as a token. So the tokens decide on BOS.
+        bos = reference.tokenizer.pretrained.special_tokens_map.get("bos_token") or ""
+        if seen.text.removeprefix(bos) != request.text.removeprefix(bos):
+            return _renders_otherwise(probe, fault, request.text, seen.text)
     if seen.tokens is not None and seen.tokens != request.tokens:
+        raw = reference.tokenizer.raw
+        expected = raw.decode(request.tokens, skip_special_tokens=False)
         text = raw.decode(seen.tokens, skip_special_tokens=False)
-        sides = _around_difference(expected, text)
-        if seen.tokens[1:] == request.tokens:
-            twice = "a second" if seen.tokens[0] == seen.tokens[1] else "a"
-            return Difference(f"starts the prompt with {twice} BOS token", "bos", sides)
-        if seen.tokens == request.tokens[1:]:
-            return Difference("leaves out the BOS token that starts the prompt", "bos", sides)
+        bos_problem = _bos_problem(request.tokens, seen.tokens)
+        if bos_problem:
+            return Difference(bos_problem, "bos", _around_difference(expected, text))
         if seen.text is None and text != expected:
-            return Difference(renders_otherwise, fault, sides)
+            return _renders_otherwise(probe, fault, expected, text)
         start = common_prefix_length(request.tokens, seen.tokens)
         own, other = (
             " | ".join(str(raw.id_to_token(token)) for token in tokens[start : start + 8])
@@ -183,6 +175,22 @@ def _difference(reference: LocalTarget, probe: Probe, seen: Rendering) -> Differ
         if abs(seen.length - len(request.tokens)) == 1 and probe.what == "a plain question":
             return Difference(f"{counts}, so BOS may be doubled or missing", "bos")
         return Difference(counts, fault if seen.text is None else "tokenizer")
+    return None
+
+
+def _renders_otherwise(probe: Probe, fault: str, expected: str, seen: str) -> Difference:
+    evidence = f"renders {probe.what} otherwise than the reference"
+    return Difference(evidence, fault, _around_difference(expected, seen))
+
+
+def _bos_problem(expected: list[int], seen: list[int]) -> str | None:
+    """Return a phrase if two prompts differ only in that one has an extra token at its start."""
+    seen_without_first, expected_without_first = seen[1:], expected[1:]
+    if seen_without_first == expected:
+        which = "a second" if seen[0] == expected[0] else "a"
+        return f"starts the prompt with {which} BOS token"
+    if seen == expected_without_first:
+        return "leaves out the BOS token that starts the prompt"
     return None
 
 

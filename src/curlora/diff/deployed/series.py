@@ -27,9 +27,6 @@ from curlora.targets.servers.kinds import find_server
 from curlora.targets.servers.server import Server
 from curlora.targets.target import Prompt
 
-_ABOUT_PROMPT = ("template-differs",)
-_ABOUT_STRENGTH = ("same-as-base", "too-strong")
-
 
 class DeployedSeries:
     """A reference, and the GGUF files and servers that should equal it.
@@ -61,7 +58,6 @@ class DeployedSeries:
             )
         if runtime().world_size > 1:
             raise InputError(f"{names[0]}: is checked in one process. Run this without torchrun.")
-        self._names = names
         self._progress = progress
         self._found = [
             find_server(api_url(name), served_model) if is_url(name) else GgufFile(name)
@@ -113,12 +109,12 @@ class DeployedSeries:
         found, top = deployed.measure(self.suite, base, self._task_prompts, cache, progress)
         not_seen = findings.deployment.not_seen
         # A file's weights are measured in the reference's template, whatever its own says.
-        has_other_prompt = not findings.deployment.is_file and findings.has(*_ABOUT_PROMPT)
+        has_other_prompt = not findings.deployment.is_file and findings.has("template-differs")
         if not self.base.is_adapter:
             not_seen.append("how much of the fine-tune it has (give the adapter as --base)")
         elif top and not has_other_prompt:
             compare_strength(findings, top, self.base)
-        is_explained = has_other_prompt or findings.has(*_ABOUT_STRENGTH)
+        is_explained = has_other_prompt or findings.has("same-as-base", "too-strong")
         if is_explained:  # either also changes where its answers end
             findings.found = [each for each in findings.found if each.code != "stops-early"]
         if not findings.deployment.is_file:
@@ -134,7 +130,7 @@ class DeployedSeries:
 
     def _titles(self) -> list[str]:
         """Return a title for each model. Among several, a server's has its address too."""
-        files = [name for name in self._names if not is_url(name)]
+        files = [found.name for found in self._found if isinstance(found, GgufFile)]
         of_files = dict(zip(files, distinct_titles(files), strict=True)) if files else {}
         titles = []
         for found in self._found:

@@ -145,8 +145,9 @@ class DeployedServer:
             )
             self.findings.add("tokens-unmatched", "inconclusive", evidence, "unmatched")
             return None
-        with suppress(RefusedError):  # which is reported when the task is scored
-            _, top = target.with_top_tokens([*prompts, *task_prompts], tokens)
+        if task_prompts:
+            with suppress(RefusedError):  # which is reported when the task is scored
+                _, top = target.with_top_tokens([*prompts, *task_prompts], tokens)
         return top
 
     def _require_logprobs(self, target: HttpTarget) -> None:

@@ -36,10 +36,11 @@ def task_prompts(suite: Suite, reference: LocalTarget) -> list[Prompt]:
             continue
         prompts = Prompts(part.data, part.settings, reference.tokenizer)
         for row in spread(part.data.eval.examples, _PROMPTS_EACH):
-            request = prompts.request(row)
             if row.roles:
                 found.append(Prompt.of(row))
-            elif request.messages:
+                continue
+            request = prompts.request(row)
+            if request.messages:
                 found.append(Prompt(messages=request.messages, tools=request.tools))
             elif not reference.is_chat:
                 found.append(Prompt(request.text))

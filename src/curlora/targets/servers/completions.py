@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from curlora.data.tool_calls import Call, as_call
+from curlora.targets.servers.connection import RefusedError
 
 IMPOSSIBLE = -100.0
 """The log-probability that stands for minus infinity."""
@@ -48,7 +49,6 @@ class Completion:
         is_cut_off: Whether it stopped at a limit on the reply's length.
         positions: The tokens that it wrote. Empty if it gives no log-probabilities.
         tokens_read: How many tokens the prompt had, if it says.
-        tokens_written: How many it wrote, if it says.
     """
 
     text: str
@@ -57,14 +57,13 @@ class Completion:
     is_cut_off: bool
     positions: list[Position]
     tokens_read: int | None
-    tokens_written: int | None
 
     @classmethod
-    def of(cls, answer: Mapping[str, Any]) -> "Completion":
-        """Read the JSON of a chat completion, or of a plain one.
+    def of(cls, answer: Mapping[str, Any], url: str) -> "Completion":
+        """Read the JSON of a chat completion, or of a plain one, that came from `url`.
 
         Raises:
-            ValueError: It is neither, or the server gave up on the request.
+            RefusedError: It is neither, or the server gave up on the request.
         """
         try:
             choice = answer["choices"][0]
@@ -79,10 +78,11 @@ class Completion:
                 is_cut_off=choice["finish_reason"] == "length",
                 positions=_positions(choice.get("logprobs") or {}),
                 tokens_read=usage.get("prompt_tokens"),
-                tokens_written=usage.get("completion_tokens"),
             )
         except (LookupError, TypeError, AttributeError):
-            raise ValueError("JSON that is no completion") from None
+            raise RefusedError(url, "JSON that is no completion") from None
+        except ValueError as error:
+            raise RefusedError(url, str(error)) from None
 
 
 def _positions(logprobs: Mapping[str, Any]) -> list[Position]:

@@ -133,10 +133,7 @@ class Ollama(Server):
             "logprobs": {"content": answer.get("logprobs")},
         }
         usage = {"prompt_tokens": answer.get("prompt_eval_count")}
-        try:
-            return Completion.of({"choices": [choice], "usage": usage})
-        except ValueError as error:
-            raise RefusedError(url, str(error)) from None
+        return Completion.of({"choices": [choice], "usage": usage}, url)
 
     def _chat(self, request: Request, template_arguments: Mapping[str, Any]) -> dict[str, Any]:
         body = super()._chat(request, {})

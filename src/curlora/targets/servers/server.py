@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from curlora.chat.dialogue import Request
 from curlora.store.types import Deployment
 from curlora.targets.servers.completions import Completion
-from curlora.targets.servers.connection import Connection, RefusedError
+from curlora.targets.servers.connection import Connection
 
 
 class Rendering(NamedTuple):
@@ -92,10 +92,7 @@ class Server:
             body |= {"model": self.model, "prompt": request.text}
             logprobs = {"logprobs": top_k}
         answer = self.connection.ask(url, body | logprobs if top_k else body)
-        try:
-            return Completion.of(answer)
-        except ValueError as error:
-            raise RefusedError(url, str(error)) from None
+        return Completion.of(answer, url)
 
     def _greedy_settings(self) -> dict[str, Any]:
         """Return each sampling setting that the server takes, since its defaults are its own."""
