@@ -68,6 +68,6 @@ def _written(part: ScoredTask, progress: Progress) -> ScoredTask:
         written = replace(data, task=task.model_copy(update=changes), classes=[], eval=Split(rows))
         return replace(part, data=written)
     raise InputError(
-        f"{part.name}: is scored by the likelihood of given texts, which a server does not give. "
-        "Leave it out, or give a GGUF file."
+        f"{part.name}: public benchmarks and tasks of multiple choice cannot be scored through a "
+        "server. Leave it out, or give a GGUF file."
     )
