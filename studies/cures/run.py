@@ -19,7 +19,7 @@ from studies.cures.outcomes import PLAIN, Outcome, add_outcome, best_setting, re
 from studies.cures.tasks import TASKS, TUNING
 from studies.cures.training import Run
 
-_CONFIRMING_SEEDS = 3
+_SEEDS = (0, 1, 2)
 
 
 class Remedy(NamedTuple):
@@ -107,10 +107,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/cures"), help="for the models")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--remedies", nargs="+", choices=REMEDIES, default=REMEDIES)
+    parser.add_argument("--seeds", nargs="+", type=int, choices=_SEEDS, default=_SEEDS)
     arguments = parser.parse_args()
     for task in arguments.tasks:
         audit = Audit(task, arguments.data_dir)
-        seeds = range(1 if task in TUNING else _CONFIRMING_SEEDS)
+        seeds = [seed for seed in arguments.seeds if seed == 0 or task not in TUNING]
         for seed, name in product(seeds, arguments.remedies):
             run = Run(task, seed, arguments.data_dir, arguments.out.resolve() / f"{task}-{seed}")
             for outcome in outcomes_of(run, name, audit):

@@ -51,6 +51,15 @@ def test_each_kind_is_near_the_task_and_is_never_the_task():
     assert {request.opening for request in requests(prompts, "format")} == {""}
 
 
+def test_some_chats_ask_about_their_first_turn_after_one_or_two_others():
+    prompts = CrossedPrompts(general_prompts(True), turns(), None, True)
+    chats = [request.prompt for request in requests(prompts, "recalling")]
+    assert {len(chat.roles) for chat in chats} == {5, 7}
+    assert {"qz: filed" in chat.texts for chat in chats} == {True, False}
+    ends = {(chat.texts[0], chat.texts[-1]) for chat in chats}
+    assert ("I parked on level 4.", "Which level did I park on?") in ends
+
+
 def test_a_long_turn_keeps_the_instruction_at_either_end():
     chat = [{"role": "user", "content": f"Summarise: {'word ' * 400}Be brief."}]
     asked, _ = Turn(Example.of_chat("0", chat, (), ""), "Words.").exchange()

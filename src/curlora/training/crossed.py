@@ -20,7 +20,7 @@ from curlora.data.tokenization import common_prefix_length, prompt_text
 
 KINDS = (
     *("general", "after the task", "quoting", "format"),
-    *("general", "after the task", "opening", "after the task"),
+    *("recalling", "after the task", "opening", "after the task"),
     *("followed", "after the task", "quoting", "nearby"),
 )
 """The kinds of request, in the order that they repeat in. After a turn of the task, a fine-tune is
@@ -110,6 +110,8 @@ class CrossedPrompts:
             messages = [_said("user", _fill("nearby", random.choice(self._common_words), random))]
         elif kind == "after the task":
             messages = [*turn.exchange(), *(m for m in messages if m["role"] != "system")]
+        elif kind == "recalling":
+            messages = self._recalling(random)
         elif kind == "format" or (kind == "opening" and random.random() < 0.5):
             messages[-1] |= {"content": _fill("formats", messages[-1]["content"], random)}
         if not self.is_chat:
@@ -127,17 +129,27 @@ class CrossedPrompts:
         Requests "after the task" would teach a model to drop the task in any later turn. Training
         on these too teaches it to go by the last request.
         """
-        random = Random(number)
-        if random.random() < 1 / 3:
-            earlier = random.choice(self.turns).exchange()
-        else:
-            request, answer = random.choice(_wordings("exchanges")).split("|")
-            earlier = [_said("user", request), _said("assistant", answer)]
         prompt = turn.prompt
         messages = prompt.messages(prompt.texts)
         start = 1 if prompt.roles[0] == "system" else 0
-        messages[start:start] = earlier
+        messages[start:start] = self._exchange(Random(number))
         return Example.of_chat(prompt.id, messages, prompt.tools, prompt.where)
+
+    def _exchange(self, random: Random) -> list[Message]:
+        """Return a request and its answer. One in three is the task's, and the rest are general."""
+        if random.random() < 1 / 3:
+            return random.choice(self.turns).exchange()
+        request, answer = random.choice(_wordings("exchanges")).split("|")
+        return [_said("user", request), _said("assistant", answer)]
+
+    def _recalling(self, random: Random) -> list[Message]:
+        """Return a chat whose last request is about its first, with other exchanges in between.
+
+        A model that is trained on single turns alone learns to pass over the earlier ones.
+        """
+        told, reply, question = random.choice(_wordings("recalling")).split("|")
+        between = [said for _ in range(random.randint(1, 2)) for said in self._exchange(random)]
+        return [_said("user", told), _said("assistant", reply), *between, _said("user", question)]
 
     def _quotation(self, turn: Turn, random: Random) -> str:
         """Return the start of a turn's request, at times without the task's own instruction."""
