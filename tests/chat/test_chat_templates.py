@@ -20,6 +20,7 @@ from curlora import InputError
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.chat.prompts import Prompts
 from curlora.config import TrainingConfig
+from curlora.data.tool_calls import find_calls
 from curlora.diff.choosing import SuiteBuilder
 from curlora.diff.measure import measure
 from curlora.diff.suite import Suite
@@ -232,3 +233,28 @@ def test_the_thinking_check_sees_a_model_that_stopped_thinking(
     scores = measure(target, builder.suite).predictions[check.name].scores
     assert "</think>" not in pretrained.decode(asked[0])
     assert scores.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("template", NAMES)
+def test_the_tool_check_leaves_room_for_the_templates_own_call(template, monkeypatch):
+    parrot = Parrot((FOLDER / f"{template}.jinja").read_text(), enable_thinking=False)
+    builder = SuiteBuilder(Suite("base"), parrot.tokenizer, is_chat=True, limit=1)
+    builder.add_core_checks(["tool_call"])
+    if "tool_call" in builder.suite.left_out:
+        pytest.skip("with a token for each letter, this template's preamble is too long")
+    [check] = builder.suite.scored
+    [case] = check.cases
+    call = {"type": "function", "function": find_calls(case.expected[0])[0]}
+    chat = [*case.prompt, said("", tool_calls=[call])]
+    prompt, reply = parrot.trained_on(chat, tools=list(case.tools))
+
+    def write(model, prompts, max_new_tokens, end_tokens, **_):
+        forced = parrot.pretrained.decode(prompts[0]).removeprefix(prompt)
+        assert reply.startswith(forced)
+        tokens = parrot.pretrained.encode(reply.removeprefix(forced), add_special_tokens=False)
+        return [list(takewhile(lambda token: token not in end_tokens, tokens[:max_new_tokens]))]
+
+    monkeypatch.setattr("curlora.tasks.open_prompts.generate", write)
+    learner = SimpleNamespace(language_model=None)
+    target = LocalTarget("base", None, parrot.tokenizer, True, lambda: nullcontext(learner))
+    assert measure(target, builder.suite).predictions["tool_call"].scores.tolist() == [True]

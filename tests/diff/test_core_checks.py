@@ -24,6 +24,7 @@ RECORD = ['{"name": "Leo", "age": 30}']
         ("tool_call", [CALL], f"<tool_call>{CALL[1:-1]}</tool_call>", CALL.replace("Oslo", "Rome")),
         ("arithmetic", ["16"], "24 - 8 = 16. Next, 3.", "16 - 8 = 12"),
         ("arithmetic", ["12"], "The answer is 12 (5 + 7).", "It is -12."),
+        ("arithmetic", ["16"], r"We get \(9 + 7 = 16\).", r"We get \(9 + 7 = 15\)."),
         ("copying", ["4821"], "The code is 4821.", "The code is 48210."),
         ("facts", ["ice"], "It is called ICE.", "It is nice."),
         ("language", ["French"], "La mer est une grande étendue.", "The sea is la mer."),

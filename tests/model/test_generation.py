@@ -39,3 +39,27 @@ def test_a_stop_string_may_span_tokens():
     assert generate(model, prompts(), 30, (), [stop]) == [
         r[:n] for r, n in zip(whole, ends, strict=True)
     ]
+
+
+@pytest.mark.parametrize(
+    "decoding", [{"repetition_penalty": 3.0}, {"no_repeat_ngram_size": 2}, {"min_length": 14}]
+)
+def test_padding_does_not_count_in_a_penalty(decoding):
+    stock, expected = tiny_network("llama"), []
+    stock.lm_head.weight.data[0] *= 4  # the pad token, which a penalty would hold back
+    for prompt in prompts():
+        whole = stock.generate(torch.tensor([prompt]), max_new_tokens=12, **decoding)
+        expected.append([token for token in whole[0, len(prompt) :].tolist() if token])
+    assert (
+        generate(prepare_model(stock, tiny_tokenizer()), prompts(), 12, [0], **decoding) == expected
+    )
+
+
+@pytest.mark.parametrize("decoding", [{}, {"repetition_penalty": 2.0}])
+def test_cudnn_is_left_out_while_generating(decoding):
+    model, seen = prepare_model(tiny_network("llama"), tiny_tokenizer()), set()
+    model.network.model.norm.register_forward_hook(
+        lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    generate(model, prompts(), 3, (), **decoding)
+    assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()

@@ -3,14 +3,14 @@
 import json
 import re
 import shutil
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from peft import IA3Config, LoraConfig
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import curlora
 from curlora import CURLoRAConfig, InputError
@@ -41,6 +41,7 @@ from tests.fine_tunes import (
 )
 from tests.support import (
     CUES,
+    TEMPLATE,
     records,
     run,
     save_tiny_model,
@@ -446,3 +447,23 @@ def test_what_cannot_be_repaired_is_refused_before_anything_is_written(
         with pytest.raises(InputError, match=message):
             repair(*arguments, **options)
     assert set(tmp_path.iterdir()) == before
+
+
+def test_an_adapter_whose_experts_peft_would_fuse_is_refused(task, tmp_path):
+    shape = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+    base = save_tiny_model(tmp_path / "base", "qwen3_moe", num_key_value_heads=2, **shape)
+    (base / "chat_template.jinja").write_text(TEMPLATE)
+    sizes = {"gate_proj": (32, 16), "up_proj": (32, 16), "down_proj": (16, 32)}
+    config = LoraConfig(r=2, target_modules=list(sizes), base_model_name_or_path=str(base))
+    config.save_pretrained(tmp_path / "old")
+    weights = {}
+    for layer, expert, name in product(range(2), range(2), sizes):  # as under Transformers 4
+        path = f"base_model.model.model.layers.{layer}.mlp.experts.{expert}.{name}"
+        weights[f"{path}.lora_A.weight"] = torch.randn(2, sizes[name][0])
+        weights[f"{path}.lora_B.weight"] = torch.randn(sizes[name][1], 2)
+    save_file(weights, tmp_path / "old" / "adapter_model.safetensors")
+    with pytest.raises(InputError, match="fuses its experts' weights"):
+        repair(tmp_path / "old", task, tmp_path / "new")
+    load(base, tmp_path / "old").save_pretrained(tmp_path / "fused")
+    result = repair(tmp_path / "fused", out=tmp_path / "new", scale=0)
+    assert result.after.drift[0].kl.value < 1e-6 < result.before.drift[0].kl.value

@@ -8,7 +8,7 @@ import torch
 import curlora
 from curlora.config import load_experiment
 from curlora.data.inputs import load_inputs
-from tests.support import SHARED_DATA, records, run, tiny_network, tiny_tokenizer
+from tests.support import SHARED_DATA, records, run, save_tiny_model, tiny_network, tiny_tokenizer
 
 ARC = {
     "question": "a cat",
@@ -98,6 +98,22 @@ def test_gsm8k_has_five_examples_and_both_of_the_harness_s_filters(
         [1, 0, 0, 0],
         [1, 1, 0, 0],
     )
+
+
+def test_gsm8k_stops_at_every_end_token_of_the_model(experiment, tmp_path, monkeypatch):
+    for split in ("train", "test"):
+        write(tmp_path, "gsm8k", [{"question": "a cat", "answer": "so\n#### 1"}] * 6, split)
+    model = save_tiny_model(tmp_path / "model", eos_token_id=[0, 77])
+    ends = set()
+
+    def note(model, prompts, end_tokens, **_):
+        ends.update(end_tokens)
+        return [[5]] * len(prompts)
+
+    monkeypatch.setattr("curlora.tasks.harness.generate", note)
+    experiment |= {"model": str(model), "tasks": ["gsm8k"], "methods": ["frozen"]}
+    run(experiment, tmp_path / "out", data_dir=tmp_path)
+    assert ends == {0, 77}
 
 
 def test_a_file_of_one_s_own_may_have_a_benchmark_s_name(experiment):

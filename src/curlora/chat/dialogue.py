@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from curlora.chat.chat_template import ChatTemplate, TemplateError
@@ -15,6 +16,7 @@ from curlora.errors import InputError
 # A private-use character. Inserted into a special token's text, it makes that text ordinary text.
 _ESCAPE = "\U0010fffd"
 _CALL_ENDS = ("<|call|>", "<|tool_response>", "<|observation|>")  # gpt-oss, Gemma 4, GLM
+_EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 _TAG = re.compile(r"<[^<>]*>|\[/?\w+\]")
 
 
@@ -95,6 +97,15 @@ class PlainText:
         text = without_thinking(self._tokenizer.raw.decode(tokens))
         return text, text
 
+    def forced_lead(self, has_tools: bool) -> list[int]:
+        """Return the tokens that make a model answer at once. Plain text needs none."""
+        return []
+
+    @property
+    def sample_call(self) -> list[int]:
+        """The tokens of a typical tool call, as the model is to write it. Plain text has none."""
+        return []
+
     def thought(self, text: str) -> str:
         """Return the reasoning that a reply starts with. For plain text, this is always empty."""
         return ""
@@ -125,7 +136,7 @@ class TemplatedChat(PlainText):
 
         opener, between = template.around_thinking or ("", "")
         self.lead = template.lead
-        self.may_think = bool(between)
+        self.may_think = bool(between) or tokenizer.thinks_unasked
         closer = _TAG.search(between)
         template_tags = [(opener.strip(), closer[0])] if opener.strip() and closer else []
         self._thinking_tags = [*THINKING_TAGS, *template_tags]
@@ -243,6 +254,34 @@ class TemplatedChat(PlainText):
         if self.lead or self.may_think:
             answer = answer.lstrip()
         return written, answer
+
+    def forced_lead(self, has_tools: bool) -> list[int]:
+        """Return the tokens that make a model answer at once, without thinking first.
+
+        Args:
+            has_tools: Whether the model may call a tool. Some templates start a call otherwise
+                than an answer, and nothing can be forced on those.
+        """
+        if self._tokenizer.thinks_unasked:
+            return self.tokens(_EMPTY_THOUGHT)
+        if not self.lead.strip() or (has_tools and not self._call_text.startswith(self.lead)):
+            return []
+        return self.tokens(self.lead)
+
+    @property
+    def sample_call(self) -> list[int]:
+        """The tokens of a typical tool call, as the model is to write it."""
+        return self.tokens(self._call_text.removesuffix(self._template.trailer))
+
+    @cached_property
+    def _call_text(self) -> str:
+        """A typical tool call as the template writes it, or "" if the template refuses it."""
+        function = {"name": "get_weather", "arguments": {"city": "Buenos Aires"}}
+        calls = [{"type": "function", "function": function}]
+        try:
+            return self._template.reply({"role": "assistant", "content": "", "tool_calls": calls})
+        except TemplateError:
+            return ""
 
     def thought(self, text: str) -> str:
         """Return the reasoning that a reply's text starts with, finished or not, or "" if none."""

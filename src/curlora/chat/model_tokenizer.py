@@ -39,6 +39,9 @@ class ModelTokenizer:
         self.template_arguments = dict(template_arguments or {})
         self.raw = plain_text_tokenizer(pretrained.backend_tokenizer)
         """The backend tokenizer, set to encode the text of a special token as ordinary text."""
+        self.thinks_unasked = False
+        """Whether the model opens a thought, although its template has no place for one."""
+        self._counts: dict[str, int] = {}
         self._windows: dict[tuple[str, str], WindowedText] = {}
 
     @classmethod
@@ -84,6 +87,12 @@ class ModelTokenizer:
         changed = copy(self)
         changed.template_arguments = self.template_arguments | {"enable_thinking": is_on}
         return changed
+
+    def count(self, text: str) -> int:
+        """Return the number of tokens in a text. It is cached, as a chat's rows share its turns."""
+        if text not in self._counts:
+            self._counts[text] = len(self.raw.encode(text, add_special_tokens=False))
+        return self._counts[text]
 
     def windows(self, text: TextData) -> WindowedText:
         """Return a text tokenized and cut into windows, with masks for an encoder. It is cached."""

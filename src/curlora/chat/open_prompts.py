@@ -15,7 +15,8 @@ LONG_CONTEXT = 4096
 """The most tokens in a prompt whose continuation is only scored, and not generated."""
 NO_LEAD = "curlora_no_lead"
 """The template argument that leaves the start of a reply to the model, as a server does."""
-_BATCH_ROWS = 100
+BATCH_ROWS = 256
+"""How many replies are written at once. On a CPU, `generate` takes fewer if memory is short."""
 
 
 def fits(prompts: Prompts, example: Example) -> bool:
@@ -88,4 +89,4 @@ def open_prompt_settings(
         longest: The most tokens in a prompt, if the model's context allows that many.
     """
     room = min(longest, tokenizer.max_length or longest)
-    return TrainingConfig(max_length=room, eval_batch_size=_BATCH_ROWS, strip_text=is_chat)
+    return TrainingConfig(max_length=room, eval_batch_size=BATCH_ROWS, strip_text=is_chat)

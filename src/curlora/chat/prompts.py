@@ -1,17 +1,25 @@
 """Encode the rows of a task that answers in words. `check` and `run` share this code."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from heapq import nlargest
+from itertools import pairwise
 from typing import NamedTuple
 
 from curlora.chat.dialogue import PlainText, Request, TemplatedChat
+from curlora.chat.long_chats import is_surely_too_long, last_exchange, without_oldest_turns
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.config import TrainingConfig
 from curlora.data.answers import NOT_JSON, final_number, json_value
 from curlora.data.examples import Example, TaskData
-from curlora.data.tokenization import common_prefix_length, prompt_text, truncate_to_fit
+from curlora.data.tokenization import (
+    Built,
+    common_prefix_length,
+    prompt_text,
+    stripped_texts,
+    truncate_to_fit,
+)
 from curlora.errors import InputError
 
 _SAMPLED_ROWS = 300
@@ -53,7 +61,8 @@ class Prompts:
     def dialogue(self) -> PlainText:
         """The formatter for prompts: `TemplatedChat` if the task sets `chat`, else `PlainText`."""
         if self.data.task.chat:
-            return TemplatedChat(self.tokenizer, self.data.name)
+            tokenizer = self.tokenizer.with_thinking() if self.data.thinks else self.tokenizer
+            return TemplatedChat(tokenizer, self.data.name)
         return PlainText(self.tokenizer)
 
     @cached_property
@@ -68,6 +77,12 @@ class Prompts:
         if self.data.task.spec.generates:
             return [self.with_reply(example)]
         return self.with_options(example)
+
+    def is_cut(self, example: Example) -> bool:
+        """Return whether `encode` leaves out any part of an example."""
+        if is_surely_too_long(example, self.tokenizer, self.training.max_length):
+            return True
+        return self.encode(example)[0].is_cut
 
     def with_options(self, example: Example) -> list[Answered]:
         """Return one sequence per option: the prompt, truncated to fit, and the option's words."""
@@ -95,10 +110,11 @@ class Prompts:
 
         if self.data.task.cut_answers:
             # The prompt keeps at least half of the room, or what it cannot do without.
-            prompt = self._prompt(example.texts, example)
-            bare_prompt = self._prompt(["."] * len(example.texts), example)
+            least = self._least(example)
+            prompt = self._prompt(least.texts, least)
+            bare_prompt = self._prompt(["."] * len(least.texts), least)
             reply_length = len(encode_with_answers(prompt)[0]) - len(self.dialogue.tokens(prompt))
-            shortest_prompt = len(self.dialogue.tokens(bare_prompt)) + 2 * len(example.texts)
+            shortest_prompt = len(self.dialogue.tokens(bare_prompt)) + 2 * len(least.texts)
             prompt_room = min(max(limit // 2, 2 * shortest_prompt), limit - 2)
             room = max(limit, reply_length + prompt_room)
         [(tokens, length, is_cut)] = self._fit(example, encode_with_answers, room)
@@ -112,8 +128,8 @@ class Prompts:
 
     def request(self, example: Example) -> Request:
         """Return the prompt of `question` as a request to a server."""
-        (_, texts), _ = self._question(example)
-        return self.dialogue.request(self._turns(texts, example), example)
+        (_, row), _ = self._question(example)
+        return self.dialogue.request(self._turns(row.texts, row), row)
 
     def fits_uncut(self, example: Example) -> bool:
         """Return whether the whole prompt fits, with room for the model to answer."""
@@ -124,18 +140,36 @@ class Prompts:
             return False
         return not is_cut
 
-    def _question(self, example: Example) -> tuple[tuple[list[int], list[str]], bool]:
-        """Cut a prompt to leave room to answer. Return its tokens and texts, and if it was cut."""
+    def _question(self, example: Example) -> tuple[tuple[list[int], Example], bool]:
+        """Cut a prompt to leave room to answer. Return its tokens and row, and if it was cut."""
 
-        def build(texts: list[str]) -> tuple[tuple[list[int], list[str]], int]:
-            tokens = self.dialogue.tokens(self._prompt(texts, example))
-            return (tokens, texts), len(tokens)
+        def build(row: Example) -> tuple[tuple[list[int], Example], int]:
+            tokens = self.dialogue.tokens(self._prompt(row.texts, row))
+            return (tokens, row), len(tokens)
 
-        task = self.data.task
         limit = self.training.max_length
         if self.tokenizer.max_length:
             limit = min(limit, self.tokenizer.max_length - self.new_tokens)
-        return truncate_to_fit(self.tokenizer.raw, task, example, self.training, build, limit)
+        return self._shortened(example, build, limit)
+
+    def _shortened(
+        self, example: Example, build: Callable[[Example], tuple[Built, int]], limit: int
+    ) -> tuple[Built, bool]:
+        """Drop a chat's oldest turns, and then truncate its texts, until it fits in `limit` tokens.
+
+        Args:
+            example: The row to encode.
+            build: Encodes a row, and returns the result with its length in tokens.
+            limit: The greatest length allowed.
+        Returns:
+            What `build` made of the shortened row, and whether anything was left out.
+        """
+        build = cache(build)
+        whole = row = replace(example, texts=tuple(stripped_texts(example, self.training)))
+        if self.data.drops_turns:
+            row = without_oldest_turns(whole, self.tokenizer, limit, lambda chat: build(chat)[1])
+        built, is_cut = truncate_to_fit(self.tokenizer.raw, self.data.task, row, build, limit)
+        return built, is_cut or row != whole
 
     def words(self, example: Example) -> list[str]:
         """Return the text that the model is scored on for each of an example's options.
@@ -159,7 +193,8 @@ class Prompts:
         data = self.data
         task = data.task
         scored = [*data.eval.examples, *(data.dev.examples if data.dev else ())]
-        for example in likeliest_to_overflow([*data.train.examples, *scored]):
+        rows = [*data.train.examples, *scored]
+        for example in [*_one_of_each_shape(rows), *map(self._least, likeliest_to_overflow(rows))]:
             self.encode(example)
         if task.writes_answers:
             limit = self.tokenizer.max_length
@@ -169,7 +204,7 @@ class Prompts:
                     "`max_new_tokens`."
                 )
             for example in likeliest_to_overflow(scored):
-                self.question(example)
+                self.question(self._least(example))
             for example in data.eval.examples:
                 self._require_possible_answer(example)
         return [f"{data.name}: {notice}" for notice in self.dialogue.notices]
@@ -195,6 +230,10 @@ class Prompts:
                     "score it. Correct it, or choose another metric."
                 )
 
+    def _least(self, example: Example) -> Example:
+        """Return an example without the turns that would be dropped to make it fit."""
+        return last_exchange(example) if self.data.drops_turns else example
+
     def _prompt(self, texts: Sequence[str], example: Example) -> str:
         """Return the prompt's text, built from an example's `texts`, which may be truncated."""
         return self.dialogue.prompt(self._turns(texts, example), example)
@@ -219,27 +258,25 @@ class Prompts:
             lead: Text after the prompt that does not count as part of an answer.
         """
 
-        def build(texts: list[str]) -> tuple[tuple[list[list[int]], int], int]:
+        def build(row: Example) -> tuple[tuple[list[list[int]], int], int]:
             """Return the sequences with the index where answers start, and the longest length."""
-            prompt = self._prompt(texts, example)
+            prompt = self._prompt(row.texts, row)
             # Tokenize with the prompt: an answer's tokens depend on it, and may merge with its end.
             rows = encode_with_answers(prompt)
             start = common_prefix_length(self.dialogue.tokens(prompt + lead), *rows)
-            if start == 0 or any(len(row) == start for row in rows):
+            if start == 0 or any(len(tokens) == start for tokens in rows):
                 raise InputError(f"{example.where}: the prompt or an answer has no tokens.")
             return (rows, start), max(map(len, rows))
 
-        raw = self.tokenizer.raw
-        task = self.data.task
-        (rows, start), is_cut = truncate_to_fit(raw, task, example, self.training, build, limit)
+        (rows, start), is_cut = self._shortened(example, build, limit)
         return [Answered(row, len(row) - start, is_cut) for row in rows]
 
 
 def likeliest_to_overflow(examples: Sequence[Example]) -> list[Example]:
-    """Return the examples that are likeliest to fail to encode, in their original order.
+    """Return the examples that are likeliest to fail to encode.
 
-    These are the 300 examples with the most text that cannot be truncated, plus one chat for each
-    combination of roles and number of tools and tool calls.
+    These are the 300 examples with the most text that cannot be truncated, plus one chat of each
+    shape.
     """
 
     def fixed_size(index: int) -> int:
@@ -247,6 +284,17 @@ def likeliest_to_overflow(examples: Sequence[Example]) -> list[Example]:
         row = examples[index]
         return len("".join([row.label, row.details, *row.choices]).encode()) + 40 * len(row.roles)
 
-    shapes = {(row.roles, row.details.count('"function"')): i for i, row in enumerate(examples)}
-    picked = {*nlargest(_SAMPLED_ROWS, range(len(examples)), key=fixed_size), *shapes.values()}
-    return [examples[index] for index in sorted(picked)]
+    picked = nlargest(_SAMPLED_ROWS, range(len(examples)), key=fixed_size)
+    return [*(examples[index] for index in sorted(picked)), *_one_of_each_shape(examples)]
+
+
+def _one_of_each_shape(examples: Sequence[Example]) -> list[Example]:
+    """Return one example for each pattern of roles, and each number of tools and tool calls.
+
+    A pattern is the first role and which roles follow which, since that is what templates refuse.
+    """
+    shapes = {
+        (row.roles[:1], frozenset(pairwise(row.roles)), row.details.count('"function"')): row
+        for row in examples
+    }
+    return list(shapes.values())

@@ -41,6 +41,11 @@ def is_stage(folder: Path) -> bool:
     return (folder / STAGE_WEIGHTS).is_file()
 
 
+def is_adapter(name: str) -> bool:
+    """Return whether a folder or Hub id holds an adapter, which is downloaded if need be."""
+    return (local_folder(name) / ADAPTER_CONFIG).is_file()
+
+
 def local_path(name: str) -> Path:
     """Return the local path of a checkpoint's folder or MLX-LM file.
 

@@ -208,7 +208,7 @@ class PeftAdapter(Adapter, ABC):
             except (NotImplementedError, ValueError):  # not a method that adds to the weight
                 return None
             update += torch.as_tensor(delta).float().square().sum().item()
-            weight += _dense_weight(layer.get_base_layer()).float().square().sum().item()
+            weight += dense_weight(layer.get_base_layer()).float().square().sum().item()
         return math.sqrt(update / weight) if math.isfinite(update) and weight else None
 
     def _delta(self, layer: Any, name: str) -> Any:
@@ -298,7 +298,7 @@ class GenericPeftAdapter(PeftAdapter):
         return config
 
 
-def _dense_weight(layer: Any) -> torch.Tensor:
+def dense_weight(layer: Any) -> torch.Tensor:
     """Return a layer's weight matrix, dequantised if bitsandbytes has quantised it."""
     weight: torch.Tensor = layer.weight
     is_quantised = type(weight).__name__ in ("Params4bit", "Int8Params")

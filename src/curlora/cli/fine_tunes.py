@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
@@ -21,6 +21,42 @@ Tasks = Annotated[
 System = Annotated[
     str | None,
     Option(metavar="TEXT", help="The system prompt that it is used under. By default the task's."),
+]
+_LOADING = "Loading the model"
+DtypeOption = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16", "bfloat16-mixed"],
+    Option(help="The precision. By default float32 on a CPU.", rich_help_panel=_LOADING),
+]
+QuantizeOption = Annotated[
+    Literal["auto", "none", "4bit", "fp4", "8bit"],
+    Option(
+        help="Quantise the base under an adapter. By default as in training, if its folder says.",
+        rich_help_panel=_LOADING,
+    ),
+]
+DeviceMapOption = Annotated[
+    Literal["auto", "balanced", "sequential"] | None,
+    Option(help="Spread the model over several GPUs.", rich_help_panel=_LOADING),
+]
+TrustRemoteCode = Annotated[
+    bool,
+    Option("--trust-remote-code", help="Run the model's own code.", rich_help_panel=_LOADING),
+]
+TemplateArguments = Annotated[
+    list[str] | None,
+    Option(
+        "--template-arg",
+        metavar="KEY=VALUE",
+        help="For the chat template, like enable_thinking=true. Repeatable.",
+        rich_help_panel=_LOADING,
+    ),
+]
+ChatOption = Annotated[
+    Literal["auto", "task", "off"],
+    Option(
+        help="What goes in the chat template: everything, only the task, or nothing.",
+        rich_help_panel=_LOADING,
+    ),
 ]
 _STATUSES = ("broken", "moved", "inconclusive")
 
@@ -86,6 +122,12 @@ def diff(
     as_json: options.AsJson = False,
     data_dir: options.DataDir = None,
     device: options.Device = "auto",
+    dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = "auto",
+    device_map: DeviceMapOption = None,
+    trust_remote_code: TrustRemoteCode = False,
+    template_arguments: TemplateArguments = None,
+    chat: ChatOption = "auto",
 ) -> None:
     """Say what a fine-tune broke, with no test data. Resumes if stopped."""
     from curlora.diff.report import DiffReport
@@ -108,6 +150,12 @@ def diff(
         out=out,
         data_dir=data_dir,
         device=device,
+        dtype=dtype,
+        quantize=quantize,
+        device_map=device_map,
+        trust_remote_code=trust_remote_code,
+        chat_template_kwargs=_parsed(template_arguments),
+        chat=chat,
     )
     if runtime().rank:
         return
@@ -143,6 +191,12 @@ def repair(
     as_json: options.AsJson = False,
     data_dir: options.DataDir = None,
     device: options.Device = "auto",
+    dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = "auto",
+    device_map: DeviceMapOption = None,
+    trust_remote_code: TrustRemoteCode = False,
+    template_arguments: TemplateArguments = None,
+    chat: ChatOption = "auto",
 ) -> None:
     """Repair a fine-tune, and check the result. Exits with 3 if that fails. Resumes if stopped."""
     from curlora.render.console import stdout, terminal_progress
@@ -159,6 +213,12 @@ def repair(
         scale=scale,
         data_dir=data_dir,
         device=device,
+        dtype=dtype,
+        quantize=quantize,
+        device_map=device_map,
+        trust_remote_code=trust_remote_code,
+        chat_template_kwargs=_parsed(template_arguments),
+        chat=chat,
     )
     if as_json:
         print(json.dumps(result.model_dump(mode="json"), indent=1))
@@ -167,3 +227,9 @@ def repair(
     terminal_progress().say(f"The model, its card and repair.json are in {result.out}")
     if not result.mended:
         raise Exit(3)
+
+
+def _parsed(template_arguments: list[str] | None) -> dict[str, Any]:
+    from curlora.config.overrides import parse_assignments
+
+    return parse_assignments(template_arguments or (), "--template-arg")

@@ -54,9 +54,7 @@ def _glue(
     )
 
 
-def _benchmark(
-    repo: str, file: str, splits: tuple[str, ...], revision: str | None = None, **task: Any
-) -> BuiltinData:
+def _benchmark(repo: str, file: str, splits: tuple[str, ...], **task: Any) -> BuiltinData:
     """Describe a benchmark that is evaluated on the first of `splits`, and never trained on.
 
     `task` holds its task settings. The default is multiple choice, with the columns that
@@ -64,7 +62,7 @@ def _benchmark(
     """
     choice = {"format": "harness_choice", "text": ["context", "ending"], "choices": "options"}
     task = {"watch": True, "eval": {"split": splits[0]}} | (task or choice)
-    return BuiltinData(repo, file, splits, revision, task=task)
+    return BuiltinData(repo, file, splits, task=task)
 
 
 _ONE_FILE = "{split}-00000-of-00001.parquet"
@@ -179,15 +177,14 @@ BUILTIN = {
     "arc_challenge": _benchmark(
         "allenai/ai2_arc", f"ARC-Challenge/{_ONE_FILE}", ("test", "validation")
     ),
-    "piqa": _benchmark("baber/piqa", "default/{split}/0000.parquet", ("validation",), _CONVERTED),
+    "piqa": _benchmark("baber/piqa", "piqa_{split}.parquet", ("validation",)),
     "winogrande": _benchmark("allenai/winogrande", f"winogrande_xl/{_ONE_FILE}", ("validation",)),
     "sciq": _benchmark("allenai/sciq", f"data/{_ONE_FILE}", ("test", "validation")),
     "mmlu": _benchmark("cais/mmlu", f"all/{_ONE_FILE}", ("test", "validation")),
     "lambada_openai": _benchmark(
         "EleutherAI/lambada_openai",
-        "default/{split}/0000.parquet",
+        "default/{split}/default.parquet",
         ("test",),
-        _CONVERTED,
         format="harness_last_word",
     ),
     "gsm8k": _benchmark(

@@ -74,14 +74,15 @@ class Overrides:
         return document
 
 
-def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    """Parse the `key=value` arguments of `--set` into a dict. Each value is read as YAML."""
+def parse_assignments(assignments: Sequence[str], option: str = "--set") -> dict[str, Any]:
+    """Parse the `key=value` arguments of `option` into a dict. Each value is read as YAML."""
     overrides = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not (key and equals):
-            raise InputError(f"--set {assignment}: write it as key=value, like training.epochs=1.")
-        overrides[key.strip()] = parse_yaml(value, f"--set {assignment}")
+            example = "training.epochs=1" if option == "--set" else "enable_thinking=true"
+            raise InputError(f"{option} {assignment}: write it as key=value, like {example}.")
+        overrides[key.strip()] = parse_yaml(value, f"{option} {assignment}")
     return overrides
 
 

@@ -33,6 +33,11 @@ def _validate_template_arguments(arguments: dict[str, JsonValue]) -> dict[str, J
     return arguments
 
 
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "bfloat16-mixed"]
+DeviceMap = Literal["auto", "balanced", "sequential"]
+TemplateArguments = Annotated[dict[str, JsonValue], AfterValidator(_validate_template_arguments)]
+
+
 class ModelSettings(Settings):
     """The base model, and how to load it."""
 
@@ -42,20 +47,18 @@ class ModelSettings(Settings):
     """A Hub id, or a folder."""
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16", "bfloat16-mixed"] = "auto"
+    dtype: Dtype = "auto"
     """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere. `bfloat16-mixed` is for CPUs
     with AVX512-BF16 or AMX: only the products with frozen weights are in bfloat16."""
-    quantize: Literal["4bit", "8bit"] | None = None
-    """Hold the frozen weights as bitsandbytes does, for QLoRA and QCURLoRA."""
-    device_map: Literal["auto", "balanced", "sequential"] | None = None
+    quantize: Literal["4bit", "fp4", "8bit"] | None = None
+    """Hold the frozen weights as bitsandbytes does, for QLoRA and QCURLoRA. `4bit` is NF4."""
+    device_map: DeviceMap | None = None
     """Let Accelerate spread the model over several GPUs."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
-    chat_template_kwargs: Annotated[
-        dict[str, JsonValue], AfterValidator(_validate_template_arguments)
-    ] = {}
+    chat_template_kwargs: TemplateArguments = {}
     """Arguments for the chat template, such as `enable_thinking: false`."""
     pooling: Literal["cls", "mean"] | None = None
     """What an encoder's head reads: the first token, or the mean. By default as its makers do."""

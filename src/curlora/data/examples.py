@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from random import Random
 from typing import Any, TypeVar
@@ -114,6 +114,22 @@ class Example:
         fields = self._details().get(str(len(self.texts)), {})
         return {"role": "assistant", "content": answer, **fields}
 
+    def with_turns(self, turns: Sequence[int]) -> "Example":
+        """Return the chat with only the turns that have these indices, and the same reply."""
+        if len(turns) == len(self.texts):
+            return self
+        old = self._details()
+        details = {key: value for key, value in old.items() if not key.isdigit()}
+        for index, turn in enumerate([*turns, len(self.texts)]):
+            if str(turn) in old:
+                details[str(index)] = old[str(turn)]
+        return replace(
+            self,
+            texts=tuple(self.texts[turn] for turn in turns),
+            roles=tuple(self.roles[turn] for turn in turns),
+            details=json.dumps(details) if details else "",
+        )
+
     def _details(self) -> Any:
         """Return `details` parsed from JSON, or {} if there are none."""
         return json.loads(self.details) if self.details else {}
@@ -183,6 +199,8 @@ class TaskData:
     eval: Split
     notices: tuple[str, ...] = ()  # what was skipped or decided while reading, for the user
     dev: Split | None = None
+    thinks: bool = False  # whether it is asked with thinking on, whatever the model's settings
+    drops_turns: bool = True  # False in run folders that began by cutting each turn of a long chat
 
     @property
     def name(self) -> str:

@@ -57,6 +57,18 @@ class ModelFiles:
         return position_limit(self.config)
 
     @property
+    def saved_dtype(self) -> str:
+        """The dtype that the configuration names: bfloat16, float16, or otherwise float32."""
+        name = self.config.get("dtype") or self.config.get("torch_dtype")
+        return str(name) if name in ("bfloat16", "float16") else "float32"
+
+    @property
+    def saved_quantisation(self) -> str | None:
+        """The method that the saved weights are quantised by, such as "bitsandbytes", or None."""
+        settings = self.config.get("quantization_config")
+        return str(settings.get("quant_method", "bitsandbytes")) if settings else None
+
+    @property
     def encoder(self) -> Family | None:
         """The model's family if it is an encoder, and otherwise None."""
         return family_of(self.config)

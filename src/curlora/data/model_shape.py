@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from curlora.config import Method
+from curlora.config.schema import MIXED
+
+BYTES_PER_WEIGHT = {"float32": 4, MIXED: 4, "bfloat16": 2, "float16": 2}
+BYTES_PER_WEIGHT_IN_BLOCKS = BYTES_PER_WEIGHT | {"8bit": 1, "4bit": 0.55, "fp4": 0.55}
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,28 @@ class ModelShape:
         layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers")
         if not (width and layers):
             return None
+        experts = first("num_local_experts", "num_experts", "n_routed_experts") or 1
+        inner = first("intermediate_size", "n_inner", "ffn_dim", "hidden_dim") or 4 * width
         tables = 1 if config.get("tie_word_embeddings", True) else 2
         return cls(
             width=width,
             layers=layers,
-            inner=first("intermediate_size", "n_inner", "ffn_dim", "hidden_dim") or 4 * width,
+            inner=first("moe_intermediate_size") or inner,
             key_width=width * (first("num_key_value_heads") or heads or 1) // (heads or 1),
             embeddings=(tables * first("vocab_size") + first("n_positions")) * width,
             is_gated="rms_norm_eps" in config,
-            experts=first("num_local_experts", "num_experts") or 1,
+            experts=experts,
         )
+
+    @classmethod
+    def of_model(cls, config: dict[str, Any]) -> "ModelShape | None":
+        """Return `from_config` of a model's text decoder, which may be one part of the model."""
+        return cls.from_config(config.get("text_config") or config)
+
+    def weight_bytes(self, dtype: str, in_blocks: str) -> float:
+        """Estimate the bytes of all weights, given the blocks' own dtype or quantisation."""
+        blocks = self.block_parameters * BYTES_PER_WEIGHT_IN_BLOCKS[in_blocks]
+        return self.embeddings * BYTES_PER_WEIGHT[dtype] + blocks
 
     @property
     def block_parameters(self) -> int:
@@ -89,5 +105,5 @@ def parameter_count(config: dict[str, Any]) -> int:
 
     The result is 0 if the configuration does not give the model's shape.
     """
-    shape = ModelShape.from_config(config.get("text_config") or config)
+    shape = ModelShape.of_model(config)
     return shape.parameters if shape else 0

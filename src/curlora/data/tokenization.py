@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TypeVar
 
@@ -66,8 +66,7 @@ def truncate_to_fit(
     tokenizer: Tokenizer,
     task: TaskConfig,
     example: Example,
-    training: TrainingConfig,
-    build: Callable[[list[str]], tuple[Built, int]],
+    build: Callable[[Example], tuple[Built, int]],
     limit: int,
 ) -> tuple[Built, bool]:
     """Truncate an example's texts until the prompt built from them fits in `limit` tokens.
@@ -78,16 +77,15 @@ def truncate_to_fit(
         tokenizer: A tokenizer from `plain_text_tokenizer`.
         task: Gives the text columns and `truncate`.
         example: The row to encode.
-        training: Gives `strip_text`.
-        build: Builds the prompt from the texts, and returns it with its length in tokens.
+        build: Builds the prompt from a row, and returns it with its length in tokens.
         limit: The greatest length allowed, in tokens.
 
     Returns:
         The prompt that `build` made, and whether any text was truncated.
     """
-    whole = texts = _stripped_texts(example, training)
+    texts = list(example.texts)
     cuttable = [task.text.index(task.truncate)] if task.truncate else range(len(texts))
-    built, length = build(texts)
+    built, length = build(example)
     while length > limit:
         offsets = {
             i: tokenizer.encode(texts[i], add_special_tokens=False).offsets for i in cuttable
@@ -101,12 +99,11 @@ def truncate_to_fit(
                 f"{example.where}: the prompt and answer do not fit in {limit} tokens, even with "
                 f"the texts cut short. Raise `max_length`{alternative}."
             )
-        texts = list(texts)
         for index, kept in _equal_shares(sizes, room).items():
             if kept < sizes[index]:
                 texts[index] = texts[index][: min(offsets[index][kept][0], len(texts[index]) - 1)]
-        built, length = build(texts)
-    return built, texts != whole
+        built, length = build(replace(example, texts=tuple(texts)))
+    return built, tuple(texts) != example.texts
 
 
 def plain_text_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
@@ -134,14 +131,14 @@ def common_prefix_length(*sequences: Sequence[object]) -> int:
     return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))
 
 
-def _stripped_texts(example: Example, training: TrainingConfig) -> list[str]:
+def stripped_texts(example: Example, training: TrainingConfig) -> list[str]:
     """Return an example's texts, without surrounding whitespace if `strip_text` is set."""
     return [text.strip() if training.strip_text else text for text in example.texts]
 
 
 def _tokenizer_input(example: Example, training: TrainingConfig) -> str | tuple[str, ...]:
     """Join the texts with `pair_separator`, or return them as a pair for the tokenizer to join."""
-    texts = _stripped_texts(example, training)
+    texts = stripped_texts(example, training)
     separator = training.pair_separator
     if separator is None and len(texts) > 2:
         raise InputError(
@@ -157,7 +154,7 @@ def _text_indices(encoding: Encoding, row: Example, training: TrainingConfig) ->
 
     The index is None for separators and special tokens.
     """
-    texts = _stripped_texts(row, training)
+    texts = stripped_texts(row, training)
     separator = training.pair_separator
     if separator is None:
         return list(encoding.sequence_ids)

@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from curlora.chat.model_tokenizer import ModelTokenizer
-from curlora.chat.open_prompts import LONGEST_PROMPT, fits, open_prompt_data, open_prompt_settings
+from curlora.chat.open_prompts import (
+    BATCH_ROWS,
+    LONGEST_PROMPT,
+    fits,
+    open_prompt_data,
+    open_prompt_settings,
+)
 from curlora.chat.prompts import Prompts
 from curlora.chat.template_fit import TemplateFit
 from curlora.config import DataSource, TaskConfig, TextConfig, TrainingConfig
@@ -37,6 +43,7 @@ from curlora.guessing.splits import group_into_tasks
 CORE = "core"
 _TEXT_TOKENS = 32_768
 _FEWEST_CASES = 20
+_SPARE_TOKENS = 4  # beyond a tool call as the template writes it
 _NO_ROOM = "the model cannot take its prompts"
 _FEWEST_SEARCHED = 32  # one of each form and subject
 
@@ -46,6 +53,7 @@ class DiffOptions:
     """What the user asked to have measured. `curlora.diff` explains the fields.
 
     `unscored_tasks` are tasks that the caller scores itself. They get the checks near a task.
+    `thinking` says whether `tasks` are asked with thinking on. None leaves that to their rows.
     """
 
     tasks: Sequence[Path] = ()
@@ -58,6 +66,7 @@ class DiffOptions:
     limit: int | None = None
     data_dir: DataDir = None
     unscored_tasks: Sequence[TaskData] = ()
+    thinking: bool | None = None
 
 
 @dataclass
@@ -84,7 +93,7 @@ class SuiteBuilder:
         reserved = [*core_checks(self.is_chat), *near_task.NAMES, long_context.NAME, ENDING_TURNS]
         reserved += [*suites, PROMPTS, SEARCH]
         taken = [*reserved, *(check.name for check in options.checks)]
-        self.add_tasks(options.tasks, taken, options.metric)
+        self.add_tasks(options.tasks, taken, options.metric, options.thinking)
         tasks = [*(task.data for task in self.suite.tasks), *options.unscored_tasks]
         self.suite.task_style = task_style(tasks)
         self.set_system_prompt(options.system, tasks)
@@ -212,6 +221,9 @@ class SuiteBuilder:
                 self.suite.left_out[check.name] = f"the base lacks {need}"
             return False
         check = check.limited(self.limit).with_system(self.suite.system)
+        if "tools" in check.needs:
+            call = len(self._check_encoder(check).dialogue.sample_call)
+            check = replace(check, max_tokens=max(check.max_tokens, call + _SPARE_TOKENS))
         encoder = self._check_encoder(check)
         hardest = replace(check, cases=[check.cases, *check.levels.values()][-1])
         if not all(fits(encoder, row) for row in hardest.examples()):
@@ -268,16 +280,26 @@ class SuiteBuilder:
         elif self.limit:
             settings["eval"] = {"limit": self.limit, "sample": "first"}
         task = TaskConfig.model_validate(with_builtin(settings))
-        self._add_task(load_task(task, 0, data_dir), TrainingConfig(), "benchmark")
+        batches = (
+            TrainingConfig(eval_batch_size=BATCH_ROWS) if name == "gsm8k" else TrainingConfig()
+        )
+        self._add_task(load_task(task, 0, data_dir), batches, "benchmark")
         self.suite.built_in.add(name)
 
-    def add_tasks(self, files: Sequence[Path], reserved: Sequence[str], metric: Any = None) -> None:
+    def add_tasks(
+        self,
+        files: Sequence[Path],
+        reserved: Sequence[str],
+        metric: Any = None,
+        thinking: bool | None = None,
+    ) -> None:
         """Add the tasks that the model was tuned for. A task's test rows are used if it has any.
 
         Args:
             files: The files of `--task`.
             reserved: Names that the tasks must not take.
             metric: The value of `--metric`. By default each task's is chosen from its answers.
+            thinking: Whether to ask with thinking on. By default it is on for rows with reasoning.
         """
         if metric and not files:
             raise InputError("--metric has no effect without --task. Remove it, or give a task.")
@@ -287,7 +309,9 @@ class SuiteBuilder:
         for stem, parts in tasks:
             name = unused_name(stem, [*self._names(), *reserved])
             part = scored_part(name, parts)
-            data = load_user_task(name, part, self.tokenizer, metric)
+            data = load_user_task(name, part, self.tokenizer, metric, thinking)
+            if data.thinks:
+                self.notices.append(f"{name}: is asked with thinking on.")
             if len(parts) > 1:
                 self.notices.append(f"{name}: is scored on {part}.")
             rows = spread(data.eval.examples, self.limit or TASK_ROWS)

@@ -12,6 +12,8 @@ from curlora.checkpoints.folders import has_weights, is_saved_classifier, requir
 from curlora.checkpoints.saved_models import record_saved_models
 from curlora.checkpoints.stages import refuse_run_without_weights
 from curlora.checkpoints.trainer_folders import models_in_order
+from curlora.config.load_options import Chat, LoadOptions, Quantize
+from curlora.config.schema import DeviceMap, Dtype
 from curlora.data.deployed_names import api_url, is_gguf, is_url
 from curlora.diff.check import Check
 from curlora.diff.choosing import DiffOptions
@@ -61,6 +63,12 @@ def diff(
     tokenizer: Any = None,
     data_dir: File | None = None,
     device: str = "auto",
+    dtype: Dtype = "auto",
+    quantize: Quantize = "auto",
+    device_map: DeviceMap | None = None,
+    trust_remote_code: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    chat: Chat = "auto",
     progress: bool = True,
 ) -> Diff:
     """Compare a fine-tune with its base model, and write a run folder.
@@ -89,6 +97,16 @@ def diff(
         tokenizer: For a base model in memory. By default it is loaded by that model's name.
         data_dir: A folder to read the benchmarks from, in place of the Hub.
         device: `auto` (CUDA if there is one, else the CPU), or any of torch's device names.
+        dtype: The precision to load the models in. `auto` is float32 on a CPU. On a GPU, it is a
+            whole model's own precision if that fits, and otherwise bfloat16 if the GPU has that.
+        quantize: How to quantise the base model under an adapter: `4bit` (NF4), `fp4`, `8bit` or
+            `none`. `auto` does as in training, if the adapter's folder shows that.
+        device_map: Have Accelerate spread the model over several GPUs.
+        trust_remote_code: Run the Python code that comes with the model.
+        chat_template_kwargs: Arguments for the chat template. `enable_thinking` applies to `tasks`
+            alone, and is on by default for a task whose rows have reasoning.
+        chat: What is put in the chat template. `auto` is everything, if the base model has one. For
+            a pretrained model that has one, `task` is only the task, and `off` is nothing.
         progress: Show progress on stderr.
     Returns:
         The comparison, with `models`, `findings`, `recommended`, and the `folder` that it is in.
@@ -106,6 +124,15 @@ def diff(
         if limit is not None and limit < 1:
             raise InputError("--limit: must be 1 or more.")
         runtime().once(partial(require_usable, folder, "diff", names))
+        loading = LoadOptions.of(
+            device=device,
+            dtype=dtype,
+            quantize=quantize,
+            device_map=device_map,
+            trust_remote_code=trust_remote_code,
+            chat_template_kwargs=dict(chat_template_kwargs or {}),
+            chat=chat,
+        )
         options = DiffOptions(
             tasks=as_paths(tasks),
             prompts=Path(prompts).expanduser() if prompts else None,
@@ -116,9 +143,10 @@ def diff(
             metric=metric,
             limit=limit,
             data_dir=data_dir,
+            thinking=loading.thinking,
         )
         display = terminal_progress() if progress else Progress()
-        command = _Command(folder, names, options, device, display, is_out_named=out is not None)
+        command = _Command(folder, names, options, loading, display, is_out_named=out is not None)
         if any(is_url(model) or is_gguf(model) for model in models):
             result = command.compare_deployed(models, base, served_model)
         else:
@@ -140,7 +168,7 @@ class _Command:
         folder: Where the results go.
         names: The fine-tunes, as the user named them.
         options: What to measure.
-        device: The value of `--device`.
+        loading: How to load the models.
         progress: Shows progress and notices.
         is_out_named: Whether the user chose the folder.
     """
@@ -148,7 +176,7 @@ class _Command:
     folder: RunFolder
     names: list[str]
     options: DiffOptions
-    device: str
+    loading: LoadOptions
     progress: Progress
     is_out_named: bool
 
@@ -175,7 +203,7 @@ class _Command:
         # Imported late, since torch takes seconds and logs are compared without it.
         from curlora.diff.language_models import ModelSeries
 
-        settings = (self.options, self.device, self.progress)
+        settings = (self.options, self.loading, self.progress)
         return self._measure(
             title, models, partial(ModelSeries, models, base, tokenizer, *settings)
         )
@@ -192,7 +220,7 @@ class _Command:
 
         names = list(map(fspath, models))
         title = self.names[-1] if is_url(names[-1]) else Path(names[-1]).name
-        settings = (served_model, self.options, self.device, self.progress)
+        settings = (served_model, self.options, self.loading, self.progress)
         return self._measure(title, names, partial(DeployedSeries, names, base, *settings))
 
     def _measure(
@@ -207,11 +235,10 @@ class _Command:
 
         with running_models(), ExitStack() as lock:
             series = make_series()
-            manifest = self._manifest(title, series.suite.diff_info(), series.suite.task_infos())
-            manifest.saved = record_saved_models(
-                self.folder, models, series.base.folder, self.names
-            )
+            saved = record_saved_models(self.folder, models, series.base.folder, self.names)
             series.load()
+            manifest = self._manifest(title, series.suite.diff_info(), series.suite.task_infos())
+            manifest.saved = saved
             manifest.model = series.base.model_info(self.folder.path)
             manifest.environment = series.base.environment()
             self._claim_folder(lock, manifest, len(models))
@@ -236,6 +263,7 @@ class _Command:
                 "Logs are compared as they are. Leave out --task, --prompts, --text, --suite, "
                 "--check, --system, --metric and --limit."
             )
+        self.loading.require_only_device("logs")
         notices: list[str] = []
         before, after = read_logs(Path(base).expanduser(), as_paths(names), notices)
         for notice in notices:
@@ -259,12 +287,13 @@ class _Command:
                 "Classifiers write no text. Leave out --prompts, --text, --suite, --check, "
                 "--system and --metric."
             )
+        self.loading.require_only_device("classifiers")
 
         from curlora.diff.classifiers import measure_classifiers
 
         saved = record_saved_models(self.folder, names, base, self.names)
         before, after = measure_classifiers(
-            [fspath(base), *names], options.tasks, options.limit, self.device, self.progress
+            [fspath(base), *names], options.tasks, options.limit, self.loading.device, self.progress
         )
         manifest = self._manifest(f"diff-{list(after)[-1]}", before.info, before.tasks)
         manifest.saved = saved
@@ -284,8 +313,8 @@ class _Command:
             old, new = (each.model and ModelIdentity.of(each.model) for each in (earlier, manifest))
             if old != new:
                 raise InputError(
-                    f"--out {self.folder.path}: holds a diff against another base model. Give "
-                    "another folder."
+                    f"--out {self.folder.path}: holds a diff against another base model, or the "
+                    "same in another precision. Give another folder."
                 )
         claim_files(self.folder, manifest, models)
 

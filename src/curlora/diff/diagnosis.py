@@ -85,6 +85,8 @@ def compare_merged_copies(diff: Diff, info: DiffInfo, tuned: Mapping[str, Measur
             )
         if gaps[nearest] < _SAME_DRIFT:
             diff.notes.append(f"Merging did not change {nearest}: beside {name}, {evidence}")
+        elif any(finding.code == "measured-rounded" for finding in tuned[name].findings):
+            diff.notes.append(f"Rounding in this measurement may be why, for {name}, {evidence}")
         else:
             finding = make_finding("merge-differs", f"{name} and {nearest}: {evidence}", name)
             diff.findings.append(DiffFinding.of(finding))

@@ -5,9 +5,12 @@ from contextlib import contextmanager
 from os import PathLike, fspath
 from typing import Any
 
-from curlora.checkpoints.folders import base_files
+from curlora.checkpoints.as_trained import as_trained
+from curlora.checkpoints.folders import base_files, is_adapter
+from curlora.checkpoints.room import require_room
 from curlora.checkpoints.stages import find_base_model
 from curlora.checkpoints.trainer_folders import out_of_order_warnings
+from curlora.config.load_options import LoadOptions
 from curlora.diff.cache import Cache
 from curlora.diff.choosing import DiffOptions, SuiteBuilder
 from curlora.diff.measure import confirm_suspects, measure_source
@@ -18,12 +21,13 @@ from curlora.errors import InputError
 from curlora.findings.wording import make_finding
 from curlora.hashing import digest
 from curlora.model.loading import quiet_libraries
+from curlora.model.memory import LESS_MEMORY
 from curlora.model.tensors import is_out_of_memory
 from curlora.progress import Progress
 from curlora.runtime import runtime
 from curlora.store.types import Finding
 from curlora.targets.in_memory import LoadedModel
-from curlora.targets.sources import LESS_MEMORY, Base, LoadedBase, SavedBase, resolve
+from curlora.targets.sources import Base, LoadedBase, SavedBase, resolve
 from curlora.targets.target import Source
 
 
@@ -35,7 +39,7 @@ class ModelSeries:
         base: The base model, given likewise. None means the first fine-tune's own base.
         tokenizer: The tokenizer of a base model in memory.
         options: What to measure.
-        device: The value of `--device`.
+        loading: How to load a saved base model.
         progress: Shows progress and notices.
     """
 
@@ -45,16 +49,17 @@ class ModelSeries:
         base: Any,
         tokenizer: Any,
         options: DiffOptions,
-        device: str,
+        loading: LoadOptions,
         progress: Progress,
     ) -> None:
         self._models = models
         self._progress = progress
-        self.base = _find_base(models, base, tokenizer, device)
+        self._options = options
+        names = [fspath(model) for model in models if isinstance(model, str | PathLike)]
+        self.base = _find_base(models, base, tokenizer, loading, progress)
         self.suite = build_suite(self.base, options, progress)
         self._sources: list[Source] = []
         self._findings = suite_findings(self.suite, self.base)
-        names = [fspath(model) for model in models if isinstance(model, str | PathLike)]
         self._findings += [
             make_finding("out-of-order", message) for message in out_of_order_warnings(names)
         ]
@@ -63,7 +68,12 @@ class ModelSeries:
 
     def load(self) -> None:
         """Load the base model, and check each fine-tune's files against it."""
+        if isinstance(self.base, SavedBase):
+            are_adapters = all(isinstance(m, str) and is_adapter(m) for m in self._models)
+            require_room(self.base.shared, may_quantize=are_adapters)
         self.base.load(self._progress)
+        if self.base.tokenizer.thinks_unasked:  # so it can be given the checks of thinking too
+            self.suite = build_suite(self.base, self._options, Progress())
         self._sources = resolve(self._models, self.base, self._progress.say)
         sources = [self.base.source(), *self._sources]
         key = digest(
@@ -127,7 +137,9 @@ def running_models() -> Iterator[None]:
         raise InputError(f"Memory ran out, even one row at a time. {LESS_MEMORY}") from None
 
 
-def _find_base(models: Sequence[Any], base: Any, tokenizer: Any, device: str) -> Base:
+def _find_base(
+    models: Sequence[Any], base: Any, tokenizer: Any, loading: LoadOptions, progress: Progress
+) -> Base:
     """Return the base model: the one given, or else the one that the first fine-tune is on.
 
     A base that is in memory gives a `LoadedBase`, and one that is named gives a `SavedBase`.
@@ -138,7 +150,9 @@ def _find_base(models: Sequence[Any], base: Any, tokenizer: Any, device: str) ->
     elif base is None and isinstance(first, str):
         files = find_base_model(first)
     else:
+        loading.require_only_device("a base model in memory")
         return LoadedBase(LoadedModel.base_of(first, base, tokenizer))
     # It may have been taught to chat, in a template that only the fine-tune has.
     template_from = last if isinstance(last, str) else None
-    return SavedBase(files, device, template_from)
+    names = [model for model in models if isinstance(model, str)]
+    return SavedBase(as_trained(files, names, loading, progress.say), loading, template_from)

@@ -38,6 +38,7 @@ _SUMMARIES = {
     "template-differs": "it was not measured in its own chat template",
     "settings-not-read": "it was not measured with its own settings",
     "other-base": "it was trained on another base",
+    "base-quantised": "it was compared with a quantised base",
     "prompts-differ": "the two models were given different prompts",
     "house-style": "it has a style of its own",
 }

@@ -105,6 +105,7 @@ class CachedRequests:
             [(row.id, row.group) for row in data.eval.examples],
             data.task.spec.load().scoring_identity(data),
             task.settings.model_dump(mode="json"),
+            data.thinks,
         ]
 
         def score(advance: Advance) -> Predictions:

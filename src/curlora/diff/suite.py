@@ -164,4 +164,5 @@ def _check_info(check: Check) -> TaskInfo:
         train=None,
         eval=split_info(Split(check.examples())),
         scoring_version=SCORING_VERSION,
+        drops_turns=True,
     )

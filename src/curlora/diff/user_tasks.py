@@ -19,6 +19,7 @@ from curlora.findings.rows import (
     evaluation_findings,
 )
 from curlora.findings.wording import make_finding
+from curlora.guessing.answers import has_reasoning
 from curlora.guessing.splits import Part
 from curlora.guessing.tasks import guess_task
 from curlora.store.types import Finding
@@ -40,16 +41,20 @@ def scored_part(name: str, parts: Sequence[Part]) -> Part:
 
 
 def load_user_task(
-    name: str, part: Part, tokenizer: ModelTokenizer, metric: Any = None
+    name: str,
+    part: Part,
+    tokenizer: ModelTokenizer,
+    metric: Any = None,
+    thinking: bool | None = None,
 ) -> TaskData:
     """Read a user's file as a task that the model answers in words, with its rows in `eval`.
-
 
     Args:
         name: The task's name.
         part: The file, in any layout that `init` recognises.
         tokenizer: The base model's tokenizer, with its chat template and context length.
         metric: A metric's name, "file.py:function" or a function. By default it suits the answers.
+        thinking: Whether to ask with thinking on. By default it is on if the rows have reasoning.
     """
     is_chat = bool(tokenizer.pretrained.chat_template)
     guess = guess_task(name, [replace(part, role="test")], is_chat)
@@ -61,6 +66,9 @@ def load_user_task(
             "with the one that was trained with, or plain prompts and completions."
         )
     TemplateFit(tokenizer).check_task(guess.data)
+    if thinking is None:
+        thinking = has_reasoning(guess.data)
+    guess.data = replace(guess.data, thinks=thinking and is_chat)
     guess.fit_to_model(tokenizer)
     settings: dict[str, Any] = guess.settings
     if settings["format"] == "label_words" and is_chat:

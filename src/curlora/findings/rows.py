@@ -121,7 +121,9 @@ def describe_cut_rows(data: TaskData, training: TrainingConfig, tokenizer: Model
             counts.append(f"{cut} {role} rows")
     if not counts:
         return ""
-    return f"{' and '.join(counts)} are cut to {training.max_length:,} tokens."
+    has_history = any(row.roles.count("user") > 1 for row in data.eval.examples)
+    how = ", by dropping their oldest turns" if has_history and data.drops_turns else ""
+    return f"{' and '.join(counts)} are cut to {training.max_length:,} tokens{how}."
 
 
 def _count_truncated(prompts: Prompts, examples: Sequence[Example]) -> int:
@@ -130,7 +132,7 @@ def _count_truncated(prompts: Prompts, examples: Sequence[Example]) -> int:
     training = prompts.training
     if not prompts.data.task.spec.has_head:
         try:
-            return sum(prompts.encode(example)[0].is_cut for example in examples)
+            return sum(map(prompts.is_cut, examples))
         except InputError:  # validation reports it, with the model's own tokenizer in a run
             return 0
     # A token covers at least a byte, so most rows need not be encoded to know that they fit.

@@ -35,6 +35,10 @@ REMEDIES = {
     "answers-shorter": "If that was not the aim, its data's replies were too short.",
     "answers-longer": "If that was not the aim, its data's replies were too long.",
     "adapter-changes-nothing": "Check that it was saved after training, and not before.",
+    "base-quantised": "Give the model that the base was made from as --base.",
+    "model-quantised": "To see what training alone did, give the model before it was quantised.",
+    "measured-rounded": "Rounding may have erased a small update. For the model as it is saved, "
+    "give --dtype float32.",
     "merge-differs": "If one is a copy of the other, merging or quantising changed it. Merge "
     "in float32, into the model that the adapter was trained on.",
     "template-differs": "Its folder must hold the one that it was trained with.",

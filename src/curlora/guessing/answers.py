@@ -4,6 +4,7 @@ import re
 from statistics import fmean
 from typing import Any
 
+from curlora.chat.long_chats import is_surely_too_long, last_exchange
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.chat.prompts import Prompts, likeliest_to_overflow
 from curlora.config import TrainingConfig
@@ -65,6 +66,8 @@ def guess_lengths(data: TaskData, tokenizer: ModelTokenizer | None) -> dict[str,
     def lengths(row: Example) -> tuple[int, int]:
         """Return a row's total length and its answer's length, in tokens."""
         if prompts:
+            if is_surely_too_long(row, prompts.tokenizer, limit):  # by how much changes no setting
+                return limit + 1, prompts.encode(last_exchange(row))[0].answer
             encoded = prompts.encode(row)
             return max(len(each.tokens) for each in encoded), encoded[0].answer
         whole = "".join([*row.texts, row.details, row.label])

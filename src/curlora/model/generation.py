@@ -6,12 +6,22 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig
 
 from curlora.model.key_values import KVCache
 from curlora.model.language_model import LanguageModel
 from curlora.model.packing import pack, packed_arguments
 from curlora.model.tensors import require_finite
+
+# All but cuDNN's, which builds a plan for each new shape, and each step of generation has one.
+_ATTENTION_KERNELS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.OVERRIDEABLE,
+]
+_COUNTING_PADDING = {"min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"}
 
 
 def generate(
@@ -44,7 +54,7 @@ def generate(
             text = model.raw_tokenizer.decode(tokens[-tail:], False) if tail else ""
             return any(stop in text for stop in stop_strings)
 
-        with model.eval_mode():
+        with model.eval_mode(), sdpa_kernel(_ATTENTION_KERNELS):
             return _generate_packed(
                 model, prompts, max_new_tokens, end_tokens, is_stopped, is_sampled
             )
@@ -57,8 +67,9 @@ def generate(
         eos_token_id=sorted(end_tokens) or None,
         pad_token_id=model.pad_token,
     )
-    # Padding would come between a soft prompt and its row.
-    batches = [[p] for p in prompts] if isinstance(model.network, PeftModel) else [prompts]
+    # Padding would come between a soft prompt and its row, or count as a part of the row.
+    is_one_by_one = isinstance(model.network, PeftModel) or _COUNTING_PADDING & decoding.keys()
+    batches = [[prompt] for prompt in prompts] if is_one_by_one else [prompts]
     rows = (row for batch in batches for row in _generate_padded(model, batch, config))
     return [list(takewhile(lambda token: token not in end_tokens, row)) for row in rows]
 
@@ -123,13 +134,13 @@ def _generate_padded(
     # Whatever `config` leaves unset would be taken from generation_config.json.
     original_config = network.generation_config
     network.generation_config = GenerationConfig()
+    inputs = model.padded(prompts, width, "left")
+    # A repetition penalty counts the padding too, so each row is padded with a token that it has.
+    firsts = torch.tensor([prompt[:1] for prompt in prompts], device=model.device)
+    inputs["input_ids"] = inputs["input_ids"].where(inputs["attention_mask"].bool(), firsts)
     try:
-        with model.eval_mode():
-            output = network.generate(
-                **model.padded(prompts, width, "left"),
-                generation_config=config,
-                tokenizer=model.tokenizer,
-            )
+        with model.eval_mode(), sdpa_kernel(_ATTENTION_KERNELS):
+            output = network.generate(**inputs, generation_config=config, tokenizer=model.tokenizer)
     finally:
         network.generation_config = original_config
     rows: list[list[int]] = output[:, width:].tolist()

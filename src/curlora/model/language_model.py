@@ -1,7 +1,9 @@
 """Run a causal language model: hidden states, logits, log-probabilities and generation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from curlora.errors import InputError
 from curlora.model.backbone import Backbone, Dropout
 from curlora.model.log_probs import LOGITS_AT_ONCE, FrozenLogProbs, log_probs_by_slices
 from curlora.model.packing import GROUPING_DEVICES, pack
@@ -36,6 +39,7 @@ class LanguageModel(Backbone):
     ) -> None:
         super().__init__(network, tokenizer, max_length, packs)
         self.vocabulary, self.width = cast(Tensor, self._output_layer.weight).shape
+        self._decoder_output: Any = None
         self._has_plain_logits = self._probe_logits()
 
     @property
@@ -206,14 +210,42 @@ class LanguageModel(Backbone):
                 torch.func.functional_call(self.network, weights, (), arguments)
             else:
                 self.network(**arguments)
+        if not captured:
+            raise _bypassed_error()
         return captured[0][:, -arguments["input_ids"].shape[1] :]  # after any soft prompt
 
     def _network_logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of hidden states via the network's forward, which may cap or scale."""
-        with self._output_layer.register_forward_pre_hook(lambda *_: hidden[None]):
-            output = self.network(**self.padded([[0]], 1, "right"), use_cache=False)
+        calls = []
+
+        def give_states(*_: Any) -> Tensor:
+            calls.append(True)
+            return hidden[None]
+
+        with self._output_layer.register_forward_pre_hook(give_states), self._skipping_decoder():
+            # Two tokens, since for one Unsloth multiplies by the output layer's weight directly.
+            output = self.network(**self.padded([[0, 0]], 2, "right"), use_cache=False)
+        if not calls:
+            raise _bypassed_error()
         logits: Tensor = output.logits[0]
         return logits
+
+    @contextmanager
+    def _skipping_decoder(self) -> Iterator[None]:
+        """Have the decoder repeat its first output inside the context, and compute nothing."""
+        decoder = self.network.get_decoder()
+        if self._output_layer in decoder.modules():  # Transformers found no separate decoder
+            yield
+            return
+        forward = decoder.forward
+
+        def first_output(*arguments: Any, **options: Any) -> Any:
+            if self._decoder_output is None:
+                self._decoder_output = forward(*arguments, **options)
+            return self._decoder_output
+
+        with patch.object(decoder, "forward", first_output):
+            yield
 
     @torch.no_grad()
     def _probe_logits(self) -> bool:
@@ -222,3 +254,10 @@ class LanguageModel(Backbone):
         extreme_state = extreme_state.to(self.network.dtype)
         from_network, plain = self._network_logits(extreme_state), self._output_layer(extreme_state)
         return torch.equal(from_network.float().cpu(), plain.float().cpu())
+
+
+def _bypassed_error() -> InputError:
+    return InputError(
+        "The model does not call its output layer, so its predictions cannot be read. A library "
+        "may have patched it. Save it, and give its folder to `curlora diff`."
+    )

@@ -27,6 +27,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from curlora.adapter.sampling import prevent_repacking
 from curlora.config.schema import MIXED
@@ -172,6 +173,7 @@ def _try_packing(model: LanguageModel) -> bool:
         model.packs = use_packed_attention(model.network)
         try:
             error = (model.hidden(trial).float() - padded).norm() / padded.norm()
+            model.hidden([[5]])  # as in generation, once one row is left
         except Exception:  # a patched layer may fail in any way
             return False
     is_exact = model.network.dtype == torch.float32 and not torch.is_autocast_enabled(
@@ -193,7 +195,7 @@ def load_network(
     """
     heads = head_modules(files.encoder) if files.encoder else []
     _import_bitsandbytes()
-    quantization = _quantization_arguments(files.settings.quantize, dtype, [] if loader else heads)
+    quantization = _quantization_arguments(files, dtype, [] if loader else heads)
     # Only a classifier comes with the layers that follow its encoder.
     optional_prefixes: tuple[str, ...] = ()
     if not (loader or files.classes):
@@ -308,7 +310,7 @@ def auto_class(files: ModelFiles) -> Any:
     if not files.settings.trust_remote_code:
         raise InputError(
             f"model {name}: it comes with its own Python code. If you trust that code, set "
-            "`model.trust_remote_code: true`."
+            "`model.trust_remote_code: true`, or give --trust-remote-code to `diff` or `repair`."
         )
     return AutoModelForCausalLM
 
@@ -337,23 +339,30 @@ def load_tokenizer(files: ModelFiles) -> Any:
     return tokenizer
 
 
-def _quantization_arguments(bits: str | None, dtype: str, kept: list[str]) -> dict[str, Any]:
-    """Return the `from_pretrained` arguments for bitsandbytes quantisation, or {} for none.
+def _quantization_arguments(files: ModelFiles, dtype: str, kept: list[str]) -> dict[str, Any]:
+    """Return the `from_pretrained` arguments that quantise or dequantise a model, if any.
 
     Args:
-        bits: "8bit", "4bit" or None.
+        files: The model, with its `quantize` setting.
         dtype: The name of the dtype that 4-bit layers compute in.
         kept: The paths of modules to leave unquantised.
     """
+    # These formats are trained dequantised. As they are, they have no backward pass, and a GPU
+    # would fetch their kernels from the Hub and run them.
+    if files.saved_quantisation == "mxfp4":
+        return {"quantization_config": Mxfp4Config(dequantize=True)}
+    if files.saved_quantisation == "fp8":
+        return {"quantization_config": FineGrainedFP8Config(dequantize=True)}
+    bits = files.settings.quantize
     if bits is None:
         return {}
     if find_spec("bitsandbytes") is None:
-        raise InputError("`model.quantize` needs bitsandbytes. Run `pip install bitsandbytes`.")
+        raise InputError("Quantising needs bitsandbytes. Run `pip install bitsandbytes`.")
     config = BitsAndBytesConfig(
         load_in_8bit=bits == "8bit",
-        load_in_4bit=bits == "4bit",
+        load_in_4bit=bits != "8bit",
         llm_int8_skip_modules=kept or None,
-        bnb_4bit_quant_type="nf4",
+        bnb_4bit_quant_type="fp4" if bits == "fp4" else "nf4",
         bnb_4bit_compute_dtype=getattr(torch, dtype),
     )
     return {"quantization_config": config}

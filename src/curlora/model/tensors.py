@@ -30,6 +30,22 @@ def copied(tensors: Tensors) -> Tensors:
     return {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
 
 
+def rounded_at_random(values: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Round float32 values up or down to `dtype`, with chances that make the mean error zero.
+
+    A fine-tune may move a half-precision weight by one step. Rounding to the nearest would turn any
+    share of that step into all of it or none.
+    """
+    nearest = values.to(dtype)
+    if dtype == values.dtype:
+        return nearest
+    error = values - nearest
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error.to(dtype)))
+    with seeded(seed, values.device):
+        takes_other = torch.rand_like(values) * (other.float() - nearest).abs() < error.abs()
+    return other.where(takes_other, nearest)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's global random state inside the context, and restore the state afterwards.

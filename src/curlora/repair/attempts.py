@@ -11,6 +11,7 @@ from pathlib import Path
 
 from curlora.checkpoints.finding import Checkpoint, distinct_titles, find_checkpoints
 from curlora.config.schema import MIXED
+from curlora.data.model_files import ModelFiles
 from curlora.diff.results import DiffFinding, ModelDiff, Reason
 from curlora.diff.summary import format_nats
 from curlora.diff.system_prompt import shared_system_prompt
@@ -18,15 +19,17 @@ from curlora.diff.training_prompts import training_prompts
 from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.model.learner import Learner
+from curlora.model.memory import LESS_MEMORY, weight_bytes
 from curlora.model.tensors import DivergedError, is_out_of_memory
 from curlora.progress import Progress
 from curlora.repair.card import repair_card
 from curlora.repair.checking import Checker
 from curlora.repair.kept_tasks import TaskScorer
 from curlora.repair.results import Repair, alike_finding, model_problems, task_problems
-from curlora.repair.scaled import Scaled
+from curlora.repair.scaled import Scaled, is_whole
 from curlora.repair.sources import FineTune
 from curlora.repair.training import RATES, START_SCALE, Repairer, Trial
+from curlora.store.disk_space import require_disk_space
 from curlora.store.files import LOCK, exclusive, storing, write_atomically, write_json
 from curlora.store.whole_folder import move_into_place, writing_whole_folder
 from curlora.targets.sources import SavedBase
@@ -82,12 +85,13 @@ def run_attempts(
         for task in source.tasks
     ]
     prompt_texts = [prompt.texts for prompt in prompts]
-    settings = (prompt_texts, system, scale)
+    settings = (prompt_texts, system, scale, source.loading.model_dump(exclude={"device"}))
     key = digest(resources.identity.key, source.tuned.digest, task_digests, settings)
     target = out.resolve()
     unfinished = target.with_name(f".{target.name}.unfinished")
     work = unfinished / key
     models = Scaled(resources, work / "base.pt")
+    _require_disk_space(source, scale, work)
     with _as_input_errors(source):
         scorer = TaskScorer(models, source.tuned, source.tasks, progress)
         repairer = Repairer(models, source.tasks, prompts, system, source.is_chat, work, progress)
@@ -105,6 +109,20 @@ def run_attempts(
         (unfinished / LOCK).unlink(missing_ok=True)
         unfinished.rmdir()
     return result
+
+
+def _require_disk_space(source: FineTune, scale: float | None, work: Path) -> None:
+    """Raise `InputError` unless the attempts at a whole model fit in `work`, with its base."""
+    if not is_whole(source.tuned):
+        return
+    resources = source.resources
+    weights = source.tuned.weights
+    saved_in = weights.saved_dtype if isinstance(weights, ModelFiles) else resources.dtype
+    attempts = len(RATES) if scale is None else 1
+    needed = weight_bytes(resources.files, resources.dtype)
+    needed += attempts * weight_bytes(resources.files, saved_in)
+    needed -= sum(file.stat().st_size for file in work.rglob("*"))  # from before it was stopped
+    require_disk_space(work.parent, needed, "The repair", "Give an --out on another disk.")
 
 
 def _not_mended_folder(out: Path) -> Path:
@@ -140,9 +158,7 @@ def _as_input_errors(source: FineTune) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise InputError(
-            "Memory ran out, even one row at a time. Use a machine or a --device with more."
-        ) from None
+        raise InputError(f"Memory ran out, even one row at a time. {LESS_MEMORY}") from None
 
 
 @dataclass(frozen=True)
@@ -186,6 +202,7 @@ class _Attempts:
             result, folder = self._check(self._write_scaled(1.0), 1.0)
             if not _damage(result.after):
                 return result, folder
+            shutil.rmtree(folder)
         with self._training_precision():
             chosen = self._train()
         return self._check(chosen.folder, START_SCALE, chosen.number * self.repairer.steps)
@@ -287,6 +304,7 @@ class _Attempts:
             out=str(out),
             scale=scale,
             steps=steps,
+            quantize=self.source.resources.files.settings.quantize,
             before=_without_quotations(self._before),
             after=_without_quotations(after),
             tasks=tasks,
@@ -322,7 +340,10 @@ class _Attempts:
     def _checker(self) -> Checker:
         """The `Checker` that compares saved attempts with the base model."""
         resources = self.source.resources
-        base = SavedBase(resources.files, str(resources.device))
+        base = SavedBase(resources.files, self.source.loading)
+        resources.free_model()
+        base.load(Progress())
+        base.shared.free_model()
         repairer = self.repairer
         tasks = self.scorer.held_out()
         return Checker(base, repairer.system, tasks, repairer.work / "checks", repairer.progress)

@@ -1,13 +1,16 @@
 """`curlora.repair`: undo the forgetting in a fine-tune, and check the result."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
+from typing import Any
 
 from curlora.checkpoints.folders import is_stage, require_language_model
 from curlora.checkpoints.stages import refuse_run_without_weights
 from curlora.checkpoints.trainer_folders import last_model
+from curlora.config.load_options import Chat, LoadOptions, Quantize
+from curlora.config.schema import DeviceMap, Dtype
 from curlora.diff.command import File, as_paths
 from curlora.errors import InputError
 from curlora.progress import Progress
@@ -26,6 +29,12 @@ def repair(
     scale: float | None = None,
     data_dir: File | None = None,
     device: str = "auto",
+    dtype: Dtype = "auto",
+    quantize: Quantize = "auto",
+    device_map: DeviceMap | None = None,
+    trust_remote_code: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    chat: Chat = "auto",
     progress: bool = True,
 ) -> Repair:
     """Make a fine-tune answer like its base model again, except on its task.
@@ -42,12 +51,27 @@ def repair(
         scale: Only multiply the update by this, from 0 to 1, and train nothing.
         data_dir: For a run's stage, a folder to read built-in data sets from.
         device: `auto` (CUDA if there is one, else the CPU), or any of torch's device names.
+        dtype: As for `diff`.
+        quantize: As for `diff`. A QLoRA is repaired and checked on the quantised base.
+        device_map: As for `diff`.
+        trust_remote_code: As for `diff`.
+        chat_template_kwargs: As for `diff`.
+        chat: As for `diff`.
         progress: Show progress on stderr.
     Returns:
         What was done, with `mended`, `problems`, and the measurements `before` and `after`.
     """
     display = terminal_progress() if progress else Progress()
     files = as_paths(tasks)
+    loading = LoadOptions.of(
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        device_map=device_map,
+        trust_remote_code=trust_remote_code,
+        chat_template_kwargs=dict(chat_template_kwargs or {}),
+        chat=chat,
+    )
     if not isinstance(tuned, str | PathLike):
         raise InputError(
             f"A {type(tuned).__name__} cannot be repaired. Save it, and give the folder."
@@ -89,8 +113,8 @@ def repair(
     with quiet_libraries():
         base_name = None if base is None else fspath(base)
         if is_stage(path):
-            source = from_stage(path, base_name, data_dir, device, display)
+            source = from_stage(path, base_name, data_dir, loading, display)
         else:
-            source = from_elsewhere(name, base_name, files, device, display)
+            source = from_elsewhere(name, base_name, files, loading, display)
         prompts_file = Path(prompts).expanduser() if prompts else None
         return run_attempts(source, prompts_file, system, scale, target, display)

@@ -30,12 +30,15 @@ _HELD_OUT_SHARE = 0.25
 _LONG_PROMPT = 60  # words; longer texts without answers are taken for a corpus
 
 
-def held_out_tasks(files: Sequence[Path], tokenizer: ModelTokenizer) -> list[TaskData]:
+def held_out_tasks(
+    files: Sequence[Path], tokenizer: ModelTokenizer, thinking: bool | None = None
+) -> list[TaskData]:
     """Read the files of `--task`, and split each task into training prompts and held-out rows.
 
     Args:
         files: The user's files. Train and test files of the same task are grouped.
         tokenizer: The base model's tokenizer, with its chat template and context length.
+        thinking: Whether to ask with thinking on. By default it is on if the rows have reasoning.
     Returns:
         One `TaskData` for each task. `train` holds distinct prompts, shuffled and without their
         answers. `eval` comes from the task's test file, or else is held out of the training rows.
@@ -43,7 +46,7 @@ def held_out_tasks(files: Sequence[Path], tokenizer: ModelTokenizer) -> list[Tas
     tasks: dict[str, TaskData] = {}
     for name, parts in group_into_tasks([require_path(file) for file in files]):
         name = unused_name(name, list(tasks))
-        splits = [_read_task_file(name, part, tokenizer) for part in parts]
+        splits = [_read_task_file(name, part, tokenizer, thinking) for part in parts]
         # Published test files often lack their labels.
         data = next((each for each in reversed(splits) if not lacks_answers(each)), splits[-1])
         rows = list({prompt_key(row): row for row in splits[0].eval.examples}.values())
@@ -72,12 +75,17 @@ def held_out_tasks(files: Sequence[Path], tokenizer: ModelTokenizer) -> list[Tas
                 f" Each is put as {data.task.prompt!r}. If the fine-tune saw them otherwise, give "
                 "the very prompts and completions, or chats, that it was trained on."
             )
+        thinks = any(each.thinks for each in splits)
+        if thinks:
+            message += " They are asked with thinking on."
         notices = (*dict.fromkeys(notice for each in splits for notice in each.notices), message)
         unlabelled = Split([replace(row, label="", answers=()) for row in train_rows])
         classes = list(dict.fromkeys([*data.classes, *splits[0].classes])) if data.classes else []
         longest = max(each.task.training.max_length for each in splits)
         task = _with_length_limits(data.task, longest, tokenizer)
-        tasks[name] = TaskData(task, classes, unlabelled, Split(list(held_out)), notices)
+        tasks[name] = TaskData(
+            task, classes, unlabelled, Split(list(held_out)), notices, thinks=thinks
+        )
     return list(tasks.values())
 
 
@@ -113,7 +121,9 @@ def with_answers(data: TaskData, answers: Sequence[str]) -> TaskData:
     return replace(data, task=data.task.model_copy(update={"metric": metric}), eval=Split(rows))
 
 
-def _read_task_file(name: str, part: Part, tokenizer: ModelTokenizer) -> TaskData:
+def _read_task_file(
+    name: str, part: Part, tokenizer: ModelTokenizer, thinking: bool | None
+) -> TaskData:
     """Read one file as a task, with all its rows in `eval`.
 
     A file with answers is read as `diff` reads it. Any other file becomes a generation task of
@@ -122,7 +132,7 @@ def _read_task_file(name: str, part: Part, tokenizer: ModelTokenizer) -> TaskDat
     is_chat = bool(tokenizer.pretrained.chat_template)
     found = problem = None
     try:
-        found = load_user_task(name, part, tokenizer)
+        found = load_user_task(name, part, tokenizer, thinking=thinking)
     except InputError as error:
         problem = error
     if found and found.task.spec.has_answers:
@@ -148,7 +158,7 @@ def _read_task_file(name: str, part: Part, tokenizer: ModelTokenizer) -> TaskDat
     TemplateFit(tokenizer).check_rows(task, prompts)
     why = f" ({problem})" if problem else ""
     message = f"{part}: is read as prompts alone, and the fine-tune's answers count as right.{why}"
-    return TaskData(task, [], Split([]), Split(prompts), (*notices, message))
+    return TaskData(task, [], Split([]), Split(prompts), (*notices, message), thinks=bool(thinking))
 
 
 def _are_prompts(part: Part, texts: list[str], is_chat: bool) -> bool:

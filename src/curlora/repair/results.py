@@ -93,6 +93,7 @@ class Repair(BaseModel):
         out: The folder that was written.
         scale: What the update was multiplied by, before any training.
         steps: How many steps it was then trained for.
+        quantize: How the base was quantised under it, if it was. `diff` then does the same.
         before: The fine-tune against the base, on drift and on the checks near its task alone.
         after: The model in `out` against the base, on all of `diff`'s core suite.
         tasks: One entry for each task.
@@ -106,6 +107,7 @@ class Repair(BaseModel):
     out: str
     scale: float
     steps: int
+    quantize: str | None = None
     before: ModelDiff
     after: ModelDiff
     tasks: list[TaskResult]

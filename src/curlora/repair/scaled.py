@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from curlora.checkpoints.finding import BASE_TITLE, Checkpoint
-from curlora.checkpoints.peft_adapter import PeftAdapter
+from curlora.checkpoints.peft_adapter import PeftAdapter, dense_weight
 from curlora.checkpoints.saved_adapter import acts_in_forward, changes_base
 from curlora.checkpoints.shared_base import SharedBase
 from curlora.checkpoints.snapshots import Snapshot
@@ -22,7 +22,7 @@ from curlora.data.examples import TaskData
 from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
 from curlora.model.learner import Learner
-from curlora.model.tensors import Tensors, seeded
+from curlora.model.tensors import Tensors, rounded_at_random, seeded
 from curlora.store.files import storing
 from curlora.tasks.base import Task
 
@@ -38,15 +38,21 @@ def is_whole(tuned: Checkpoint) -> bool:
     return not isinstance(tuned.weights, Snapshot) or tuned.weights.kind == "full"
 
 
-def require_scalable(tuned: Checkpoint) -> None:
+def require_scalable(tuned: Checkpoint, base: ModelFiles) -> None:
     """Raise `InputError` unless a fine-tune's update can be scaled and trained.
 
-    That takes a full model that is not quantised, or a LoRA or CURLoRA that leaves its base as is.
+    That takes a LoRA or CURLoRA that leaves `base` as it is, or else a full model of which neither
+    it nor `base` is quantised.
     """
     weights = tuned.weights
     merge = "Merge it into its base, and repair that model with --base."
-    if isinstance(weights, ModelFiles) and "quantization_config" in weights.config:
+    if isinstance(weights, ModelFiles) and weights.saved_quantisation:
         raise InputError(f"{tuned.title}: is quantised. Repair the model that it was made from.")
+    if is_whole(tuned) and base.saved_quantisation:
+        raise InputError(
+            f"{base.settings.name}: is quantised, so the update of {tuned.title} cannot be worked "
+            "out from it. Give the model that it was made from as --base."
+        )
     if not isinstance(weights, Snapshot) or is_whole(tuned):
         return
     config = weights.notes["peft_config"]
@@ -199,7 +205,7 @@ class _UpdateAsLoRA(PeftAdapter):
 
 def _row_norms(layer: nn.Module) -> Tensor:
     """Return the L2 norm of each output row of the base weight: DoRA's initial magnitudes."""
-    weight = layer.get_parameter("base_layer.weight").float()
+    weight = dense_weight(layer.get_submodule("base_layer")).float()
     return weight.square().sum(0 if getattr(layer, "fan_in_fan_out", False) else 1).sqrt()
 
 
@@ -208,4 +214,5 @@ def _shrink(weight: Tensor, base: Tensor, factor: float) -> None:
     # The shapes differ if the fine-tune added tokens.
     shared = tuple(slice(min(sizes)) for sizes in zip(weight.shape, base.shape, strict=False))
     start = base[shared].to(weight.device, torch.float32)
-    weight[shared] = start.lerp(weight[shared].float(), factor).to(weight.dtype)
+    scaled = start.lerp(weight[shared].float(), factor)
+    weight[shared] = rounded_at_random(scaled, weight.dtype, seed=0)

@@ -6,21 +6,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
-import torch
-
+from curlora.checkpoints.as_trained import as_trained
 from curlora.checkpoints.base_names import named_base
 from curlora.checkpoints.finding import Checkpoint, find_checkpoints
 from curlora.checkpoints.folders import (
     base_files,
+    is_adapter,
     local_folder,
     local_path,
     recorded_base,
     require_decoder,
 )
+from curlora.checkpoints.room import require_room
 from curlora.checkpoints.shared_base import SharedBase
 from curlora.checkpoints.snapshots import Snapshot
 from curlora.checkpoints.stages import asking_for_base
 from curlora.config import TrainingConfig, load_experiment
+from curlora.config.load_options import LoadOptions
 from curlora.data.examples import AbsentSplit, Split, spread
 from curlora.data.inputs import DataDir, load_inputs, resolve_data_dir
 from curlora.data.json_settings import read_settings
@@ -30,16 +32,18 @@ from curlora.diff.results import DiffFinding
 from curlora.errors import InputError
 from curlora.experiment.export.folder import portable_base
 from curlora.experiment.runner.stored import Stored
+from curlora.findings.rows import describe_cut_rows
 from curlora.findings.wording import make_finding
 from curlora.model.attention import PACKED_FAMILIES
 from curlora.model.hardware import has_fast_bfloat16
 from curlora.model.learner import Learner
+from curlora.model.memory import training_bytes
 from curlora.progress import Progress
 from curlora.repair.holding_out import held_out_tasks
 from curlora.repair.kept_tasks import KeptTask
 from curlora.repair.scaled import require_scalable
 from curlora.repair.writing import (
-    saved_dtype,
+    require_same_names,
     write_like_adapter,
     write_like_model,
     write_like_stage,
@@ -61,6 +65,7 @@ class FineTune:
         name: Its folder or Hub id.
         tuned: Its weights.
         resources: Its base model.
+        loading: The options that the base model was loaded by.
         is_chat: Whether the base has a chat template of its own.
         tasks: The tasks that it must keep.
         write: Given a learner, the scale of its update and a folder, writes a model of its kind.
@@ -72,6 +77,7 @@ class FineTune:
     name: str
     tuned: Checkpoint
     resources: SharedBase
+    loading: LoadOptions
     is_chat: bool
     tasks: list[KeptTask]
     write: Callable[[Learner, float, Path], None]
@@ -81,7 +87,11 @@ class FineTune:
 
 
 def from_elsewhere(
-    name: str, base: str | None, task_files: Sequence[Path], device: str, progress: Progress
+    name: str,
+    base: str | None,
+    task_files: Sequence[Path],
+    loading: LoadOptions,
+    progress: Progress,
 ) -> FineTune:
     """Return the `FineTune` for an adapter or a full model that was trained by another tool.
 
@@ -89,19 +99,27 @@ def from_elsewhere(
         name: The fine-tune's folder or Hub id.
         base: The base model. By default the one that the adapter names.
         task_files: The files of `--task`. The fine-tune itself is the teacher of each task.
-        device: The value of `--device`.
+        loading: How to load the models.
         progress: Shows notices about the tasks.
     """
-    saved_base = SavedBase(base_files(base) if base else recorded_base(name), device, name)
+    found = base_files(base) if base else recorded_base(name)
+    saved_base = SavedBase(as_trained(found, [name], loading, progress.say), loading, name)
     resources = saved_base.shared
     files = resources.files
     is_chat = saved_base.is_chat
-    task_data = held_out_tasks(task_files, saved_base.text_tokenizer)
+    task_data = held_out_tasks(task_files, saved_base.text_tokenizer, loading.thinking)
     for data in task_data:
         for notice in data.notices:
             progress.say(notice)
+        cut = data.task.spec.has_answers and describe_cut_rows(
+            replace(data, train=Split([])), data.task.training, saved_base.text_tokenizer
+        )
+        if cut:
+            progress.say(f"{data.name}: {cut}")
+    require_room(resources, is_adapter(name), training_bytes(files, resources.dtype))
+    saved_base.load(progress)
     [tuned] = find_checkpoints(resources, [name])
-    require_scalable(tuned)
+    require_scalable(tuned, files)
     weights = tuned.weights
     base_config = resources.model.network.config
     if (
@@ -112,9 +130,18 @@ def from_elsewhere(
             f"{name}: is a {weights.config.get('model_type')}, and would be written as a "
             f"{base_config.model_type}, without any parts for images. Repair its adapter instead."
         )
-    if isinstance(weights, ModelFiles) and saved_dtype(weights) != torch.bfloat16:
+    if isinstance(weights, ModelFiles) and weights.saved_dtype != "bfloat16":
+        if loading.dtype not in ("auto", "float32"):
+            raise InputError(
+                f"--dtype {loading.dtype}: would round the weights of {name}, which are saved in "
+                f"{weights.saved_dtype}. Remove it."
+            )
         resources.free_model()
         resources.dtype = "float32"  # or a GPU's bfloat16 would round the weights that are written
+
+    if isinstance(weights, Snapshot) and weights.notes["peft_config"]:
+        with resources.restored(weights) as learner:
+            require_same_names(learner, local_path(name))
 
     def write(learner: Learner, scale: float, folder: Path) -> None:
         if isinstance(weights, ModelFiles):
@@ -128,8 +155,10 @@ def from_elsewhere(
         evidence = "The base model has no chat template, so it cannot teach general chats."
         findings.append(DiffFinding.of(make_finding("chats-not-repaired", evidence)))
     base_name = base or named_base(read_settings(local_folder(name) / ADAPTER_CONFIG))
-    is_mixed = _suits_mixed_precision(resources, tuned)
-    return FineTune(name, tuned, resources, is_chat, tasks, write, findings, base_name, is_mixed)
+    is_mixed = loading.dtype == "auto" and _suits_mixed_precision(resources, tuned)
+    return FineTune(
+        name, tuned, resources, loading, is_chat, tasks, write, findings, base_name, is_mixed
+    )
 
 
 def _suits_mixed_precision(resources: SharedBase, tuned: Checkpoint) -> bool:
@@ -142,12 +171,12 @@ def _suits_mixed_precision(resources: SharedBase, tuned: Checkpoint) -> bool:
         and has_fast_bfloat16()
         and resources.model.width >= _SMALLEST_MIXED_WIDTH
         and resources.files.config.get("model_type") in PACKED_FAMILIES
-        and not resources.files.settings.quantize
+        and not (resources.files.settings.quantize or resources.files.saved_quantisation)
     )
 
 
 def from_stage(
-    path: Path, base: str | None, data_dir: DataDir, device: str, progress: Progress
+    path: Path, base: str | None, data_dir: DataDir, loading: LoadOptions, progress: Progress
 ) -> FineTune:
     """Return the `FineTune` for a stage of one of our runs, with every task trained up to it.
 
@@ -158,7 +187,7 @@ def from_stage(
         path: The stage's folder, inside its run folder.
         base: The base model, in place of the one that the run records.
         data_dir: A folder to read built-in data sets from.
-        device: The value of `--device`.
+        loading: How to load the base model. By default it has the run's settings.
         progress: Shows notices.
     """
     folder, run, number = _find_stage(path)
@@ -167,15 +196,17 @@ def from_stage(
             f"{path}: its strategy chooses each task's weights in code of its own, so it cannot be "
             "repaired."
         )
-    stored = Stored(folder, run, base, device)
+    stored = Stored(folder, run, base, loading.device)
     data_dir = resolve_data_dir(data_dir)
     experiment = load_experiment(folder.path / "experiment.yaml", overrides={"perplexity": []})
     loader = StoredTaskLoader(folder, stored.manifest, experiment, data_dir)
     loaded_tasks = load_inputs(experiment, data_dir, loader, load_text_with=loader.text).tasks
     with asking_for_base():
-        resources = SharedBase(require_decoder(stored.model_files), device)
+        found = require_decoder(stored.model_files)
+    resources = SharedBase(as_trained(found, [], loading, progress.say), loading.device)
+    require_room(resources, False, training_bytes(resources.files, resources.dtype))
     [tuned] = find_checkpoints(resources, [str(path)])
-    require_scalable(tuned)
+    require_scalable(tuned, resources.files)
     if "start_from" in run.settings and _replaces_embeddings(resources, tuned):
         raise InputError(
             f"{path}: its adapter also replaces the embeddings. Write it with `curlora export "
@@ -205,11 +236,12 @@ def from_stage(
             tasks.append(
                 KeptTask(replace(data, train=train, eval=held_out, dev=None), training, teacher)
             )
-    is_chat = bool(resources.tokenizer.pretrained.chat_template)
+    is_chat = bool(resources.tokenizer.pretrained.chat_template) and loading.chat == "auto"
     return FineTune(
         str(path),
         tuned,
         resources,
+        loading,
         is_chat,
         tasks,
         lambda learner, _, out: write_like_stage(learner, stored, out),

@@ -14,12 +14,13 @@ from curlora.checkpoints.snapshots import Snapshot
 from curlora.config import file_name
 from curlora.data.model_files import ModelFiles
 from curlora.data.saved_weights import MLX_WEIGHTS, is_mlx_file
+from curlora.errors import InputError
 from curlora.experiment.export.folder import portable_base
 from curlora.experiment.export.serving import SERVING_FILES, copy_files, copy_tokenizer
 from curlora.experiment.export.weights import merged, save_model, write_adapter
 from curlora.experiment.runner.stored import Stored
 from curlora.model.learner import Learner
-from curlora.model.tensors import Tensors, add_prefix, copied, strip_prefix
+from curlora.model.tensors import Tensors, add_prefix, copied, rounded_at_random, strip_prefix
 from curlora.repair.scaled import UPDATE
 from curlora.store.folder import STAGE_WEIGHTS
 
@@ -49,6 +50,23 @@ def write_like_adapter(
     else:
         save_file(copied(_trained_layers(learner, old)), folder / MLX_WEIGHTS, {"format": "mlx"})
     copy_files(file.parent, [CONFIG_NAME, *SERVING_FILES], folder)
+
+
+def require_same_names(learner: Learner, source: Path) -> None:
+    """Raise `InputError` if PEFT loaded the adapter in `source` under other names than its own.
+
+    It does so when it fuses the LoRAs of a model's experts. Their training could not be written.
+    """
+    file, old = read_adapter_weights(source)
+    if is_mlx_file(file):
+        return
+    loaded = strip_prefix("default", learner.adapter.state())
+    if any(map(UPDATE.search, loaded.keys() - renamed_for(learner.model.network, old).keys())):
+        raise InputError(
+            f"{source}: PEFT fuses its experts' weights as it loads them, so a repair could not be "
+            "written in the same form. Load it with `PeftModel.from_pretrained`, save it with "
+            "`save_pretrained`, and repair that copy."
+        )
 
 
 def _peft_weights(learner: Learner, old: Tensors, scale: float) -> Tensors:
@@ -86,16 +104,15 @@ def _trained_layers(learner: Learner, old: Tensors) -> Tensors:
 
 def write_like_model(learner: Learner, source: ModelFiles, folder: Path) -> None:
     """Merge any LoRA, and save a full model to `folder` with the dtype and files of `source`."""
-    save_model(merged(learner).to(saved_dtype(source)), folder)
+    network = merged(learner)
+    dtype = getattr(torch, source.saved_dtype)
+    for number, weight in enumerate(network.parameters()):
+        if weight.dtype == torch.float32:
+            weight.data = rounded_at_random(weight.data, dtype, seed=number)
+    save_model(network.to(dtype), folder)
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         source.find(name)  # which downloads it, since a checkpoint's own tokenizer is never loaded
     copy_files((source.find("config.json") or Path()).parent, SERVING_FILES, folder)
-
-
-def saved_dtype(model: ModelFiles) -> torch.dtype:
-    """Return the dtype that a model's config names: bfloat16, float16, or otherwise float32."""
-    name = model.config.get("dtype") or model.config.get("torch_dtype")
-    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(name), torch.float32)
 
 
 def write_like_stage(learner: Learner, run: Stored, folder: Path) -> None:

@@ -55,6 +55,11 @@ class StoredTaskLoader:
             if recorded and task.head:
                 _refuse_respelt_classes(load, data)
             return data
+        # All the stages of a run must see a long chat shortened in the same way.
+        return replace(self._load_as_recorded(load, task, info), drops_turns=info.drops_turns)
+
+    def _load_as_recorded(self, load: TaskLoader, task: TaskConfig, info: TaskInfo) -> TaskData:
+        """Load a task that the folder has a record of, in the way that gives the recorded rows."""
         try:
             data = load(task)
         except MissingFileError:

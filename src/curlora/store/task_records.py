@@ -24,6 +24,7 @@ def task_info(data: TaskData) -> TaskInfo:
         eval=split_info(data.eval),
         settings=task_settings(task),
         scoring_version=SCORING_VERSION,
+        drops_turns=data.drops_turns,
     )
 
 

@@ -373,6 +373,7 @@ class TaskInfo(BaseModel):
         train_key: A hash of the settings by which the training rows were read.
         scoring_key: A hash of the evaluation rows and of how they are scored.
         scoring_version: 1 dropped signs and decimal points, and took thinking for the answer.
+        drops_turns: Whether a long chat loses its oldest turns. If not, each of its turns is cut.
     """
 
     name: str
@@ -386,6 +387,7 @@ class TaskInfo(BaseModel):
     train_key: str | None = None
     scoring_key: str | None = None
     scoring_version: int = 1
+    drops_turns: bool = False
     settings: dict[str, Any] = {}
 
 

@@ -62,16 +62,13 @@ class LocalTarget:
         """Return the model's greedy reply to each prompt. `Target` explains the arguments."""
         stop = [*stop, *self.serving.settings.stop]
         task = self._generation_task(prompts, max_tokens, stop, thinking)
-        return [self._decode_reply(task, tokens, thinking) for tokens in self._write(task)]
+        return self._read(task, self._write(task), thinking)
 
     def sample(self, prompts: Sequence[Prompt], max_tokens: int) -> list[Reply]:
         """Return a seeded sample of a reply to each prompt, by its own settings or unfiltered."""
         task = self._generation_task(prompts, max_tokens)
         settings = {"top_k": 0} | self.serving.settings.sampling
-        return [
-            self._decode_reply(task, tokens, thinking=False)
-            for tokens in self._write(task, do_sample=True, **settings)
-        ]
+        return self._read(task, self._write(task, do_sample=True, **settings), thinking=False)
 
     def inspect_weights(self) -> WeightReport:
         """Return a report on the model's weights, which loads the model."""
@@ -177,11 +174,18 @@ class LocalTarget:
         tokenizer = self.tokenizer.with_thinking() if thinking else self.tokenizer
         return OpenPromptTask(data, open_prompt_settings(tokenizer, is_chat, longest), tokenizer)
 
-    def _decode_reply(self, task: OpenPromptTask, tokens: list[int], thinking: bool) -> Reply:
-        """Decode generated tokens into a `Reply`, with its text, reasoning and tool calls."""
+    def _read(self, task: OpenPromptTask, written: list[list[int]], thinking: bool) -> list[Reply]:
+        """Decode the tokens that were generated for each of a task's prompts."""
+        rows = zip(task.data.eval.examples, written, strict=True)
+        return [self._decode_reply(task, task.lead(row), tokens, thinking) for row, tokens in rows]
+
+    def _decode_reply(
+        self, task: OpenPromptTask, lead: list[int], tokens: list[int], thinking: bool
+    ) -> Reply:
+        """Decode the tokens after `lead` into a `Reply`, with its text, reasoning and calls."""
         dialogue = task.prompts.dialogue
         has_ended = len(tokens) < task.data.task.max_new_tokens
-        written, answer = dialogue.read(task.lead + tokens, is_whole=has_ended or not thinking)
+        written, answer = dialogue.read(lead + tokens, is_whole=has_ended or not thinking)
         everything = self.tokenizer.raw.decode(tokens, skip_special_tokens=False)
         return Reply(
             text=task.prompts.cut_at_stop(answer),

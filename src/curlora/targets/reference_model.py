@@ -9,9 +9,11 @@ from typing import Any
 
 from curlora.chat.chat_template import TODAY
 from curlora.chat.open_prompts import NO_LEAD
+from curlora.checkpoints.as_trained import as_trained
 from curlora.checkpoints.folders import base_files, is_stage, local_path
 from curlora.checkpoints.stages import find_base_model
 from curlora.checkpoints.trainer_folders import last_model
+from curlora.config.load_options import LoadOptions
 from curlora.data.saved_weights import ADAPTER_CONFIG, folder_of
 from curlora.errors import InputError
 from curlora.model.loading import load_config
@@ -26,11 +28,11 @@ class ReferenceModel(SavedBase):
 
     Args:
         name: The value of `--base`. A trainer's folder stands for its last model.
-        device: The value of `--device`.
+        options: How to load it.
         say: Called with each notice about the files.
     """
 
-    def __init__(self, name: str, device: str, say: Callable[[str], None]) -> None:
+    def __init__(self, name: str, options: LoadOptions, say: Callable[[str], None]) -> None:
         name = last_model(name, say)
         path = local_path(name)
         self.is_adapter = (folder_of(path) / ADAPTER_CONFIG).is_file() or is_stage(path)
@@ -44,7 +46,11 @@ class ReferenceModel(SavedBase):
                 f"in `base_model_name_or_path` of {ADAPTER_CONFIG}, or give the merged model. "
                 f"({error})"
             ) from None
-        super().__init__(files, device, template_from=name if self.is_adapter else None)
+        if options.chat != "auto":
+            raise InputError("--chat has no effect on a GGUF file or a server. Remove it.")
+        # The reference is what was converted, which is the model as it is saved.
+        files = as_trained(files, [], options, say)
+        super().__init__(files, options, template_from=name if self.is_adapter else None)
         self.name = name
         self.is_chat = bool(self._pretrained.chat_template)
 

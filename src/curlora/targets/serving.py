@@ -186,7 +186,9 @@ def _own_tokenizer(
 
 def _wrapped(saved: SavedTokenizer, base: ModelTokenizer) -> ModelTokenizer:
     """Return a fine-tune's tokenizer, with the base's limits and template arguments."""
-    return ModelTokenizer(saved, base.max_length, base.end_tokens, base.template_arguments)
+    own = ModelTokenizer(saved, base.max_length, base.end_tokens, base.template_arguments)
+    own.thinks_unasked = base.thinks_unasked
+    return own
 
 
 def _can_chat(tokenizer: ModelTokenizer) -> bool:

@@ -9,9 +9,8 @@ from os import PathLike, fspath
 from pathlib import Path, PurePath
 from typing import Any
 
-import psutil
-
 from curlora.chat.model_tokenizer import ModelTokenizer
+from curlora.checkpoints.as_trained import precision_findings
 from curlora.checkpoints.finding import (
     BASE_TITLE,
     Checkpoint,
@@ -28,8 +27,8 @@ from curlora.checkpoints.folders import (
 from curlora.checkpoints.shared_base import SharedBase
 from curlora.checkpoints.snapshots import Snapshot
 from curlora.config import ModelSettings
+from curlora.config.load_options import LoadOptions
 from curlora.data.model_files import ModelFiles
-from curlora.data.model_shape import parameter_count
 from curlora.data.saved_weights import ADAPTER_CONFIG
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
@@ -38,16 +37,14 @@ from curlora.model.hardware import environment
 from curlora.model.learner import Learner
 from curlora.model.loading import load_model, load_tokenizer
 from curlora.progress import Progress
-from curlora.runtime import runtime
 from curlora.store.types import Finding, ModelInfo
 from curlora.targets.in_memory import LoadedModel
 from curlora.targets.local import LocalTarget
 from curlora.targets.serving import Serving, read_serving
 from curlora.targets.software import software_key
-from curlora.targets.target import Source
+from curlora.targets.target import Prompt, Source
 
-LESS_MEMORY = "Use a machine or a --device with more, or a quantised copy of the base as --base."
-
+_THOUGHT_TOKENS = 8  # enough to spell a think tag
 _Context = Callable[[], AbstractContextManager[Any]]
 
 
@@ -161,12 +158,14 @@ class SavedBase(Base):
     """A base model in a folder or on the Hub.
 
     Args:
-        files: The model's files.
-        device: The value of `--device`.
+        files: The model's files, with the settings to load it by.
+        options: Give the device, and say what is put in the chat template.
         template_from: A fine-tune whose chat template is used if the base model has none.
     """
 
-    def __init__(self, files: ModelFiles, device: str, template_from: str | None = None) -> None:
+    def __init__(
+        self, files: ModelFiles, options: LoadOptions, template_from: str | None = None
+    ) -> None:
         self._pretrained = load_tokenizer(require_decoder(files))
         self.name = files.settings.name
         self.is_chat = bool(self._pretrained.chat_template)
@@ -175,9 +174,14 @@ class SavedBase(Base):
         if template_from and not self.is_chat:
             self.borrowed_template = saved_chat_template(template_from, files)
             self._pretrained.chat_template = self.borrowed_template
-        arguments = self.template_arguments()
+        if options.chat != "auto":  # some pretrained models have a template that they never saw
+            self.is_chat = False
+        arguments = files.settings.chat_template_kwargs | self.template_arguments()
+        if options.chat == "off":
+            self._pretrained.chat_template = None
         settings = files.settings.model_copy(update={"chat_template_kwargs": arguments})
-        self.shared = SharedBase(replace(files, settings=settings), device, self.borrowed_template)
+        files = replace(files, settings=settings)
+        self.shared = SharedBase(files, options.device, self.borrowed_template)
 
     def template_arguments(self) -> dict[str, Any]:
         """Return the chat template's arguments, which turn thinking off if it has a switch."""
@@ -195,9 +199,19 @@ class SavedBase(Base):
         return self.shared.files.folder
 
     def load(self, progress: Progress) -> None:
-        """Check that the base model fits in memory, load it, and tell the user where it runs."""
-        self._require_memory()
+        """Load the base model, tell the user where it runs, and see whether it thinks unasked."""
         self.shared.load_and_announce(progress)
+        if self.is_chat and self._opens_a_thought():
+            self.shared.tokenizer.thinks_unasked = self.text_tokenizer.thinks_unasked = True
+            del self.tokenizer, self._fingerprint
+
+    def _opens_a_thought(self) -> bool:
+        """Return whether the model thinks first, though its template does not show that it may."""
+        with SavedBase.source(self).open() as target:
+            if target.dialogue(thinking=True).may_think:
+                return False
+            [reply] = target.generate([Prompt("What is 2 + 2?")], max_tokens=_THOUGHT_TOKENS)
+        return self.tokenizer.raw.decode(reply.tokens, False).lstrip().startswith("<think>")
 
     @cached_property
     def tokenizer(self) -> ModelTokenizer:
@@ -227,6 +241,8 @@ class SavedBase(Base):
         serving, findings = read_serving(
             files, self.shared.files, self.tokenizer, title, is_adapter
         )
+        if not is_adapter:
+            findings += precision_findings(files, self.shared.files, self.shared.dtype, title)
         notices = list(checkpoint.notices)
         if not (is_adapter or files.find("tokenizer_config.json") or files.find("tokenizer.json")):
             notices.append(f"{title}: has no tokenizer, so the base's is used. Ship that with it.")
@@ -254,22 +270,6 @@ class SavedBase(Base):
         """Return a description of the libraries and the machine that the models run on."""
         return self.shared.environment()
 
-    def _require_memory(self) -> None:
-        """Raise `InputError` if the model will clearly not fit in this machine's memory."""
-        config = self.shared.files.config
-        bytes_each = 4 if self.shared.dtype == "float32" else 2
-        needed = bytes_each * parameter_count(config) * runtime().local_size
-        free = min(runtime().gather(lambda: psutil.virtual_memory().available))  # before any loads
-        if (
-            self.shared.device.type == "cpu"
-            and needed > free
-            and "quantization_config" not in config
-        ):
-            raise InputError(
-                f"{self.name}: needs about {needed / 1e9:,.0f} GB of memory, and "
-                f"{free / 1e9:,.0f} GB is free. {LESS_MEMORY}"
-            )
-
     @cached_property
     def _fingerprint(self) -> str:
         """A hash of the base model, its prompt settings, the machine and the software versions."""
@@ -281,6 +281,7 @@ class SavedBase(Base):
             tokenizer.pretrained.chat_template,
             tokenizer.template_arguments,
             self.is_chat,
+            tokenizer.thinks_unasked,
         ]
         return digest(self.shared.identity.key, prompt_settings, machine, software_key())
 

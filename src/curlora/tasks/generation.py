@@ -127,8 +127,9 @@ class GenerationTask(PromptedTask):
             with seeded(stream_seed(0, "decoding", batch_examples[0].id), model.device):
                 return generate(model, prompts, self.prompts.new_tokens, ends, **decoding)
 
-        # Sampling and penalties would be affected by the padding and the other rows.
-        batches = [[example] for example in examples] if task.decoding else [examples]
+        # Alone, a row's sample does not depend on the other rows. A GPU would be too slow for that.
+        is_one_by_one = task.decoding.get("do_sample") and model.device.type == "cpu"
+        batches = [[example] for example in examples] if is_one_by_one else [examples]
         generated = [row for batch in batches for row in map_with_oom_retry(generate_batch, batch)]
         return list(map(self._read_reply, generated, examples))
 

@@ -145,7 +145,7 @@ class GSM8KTask(HarnessTask):
         limit = self.tokenizer.max_length or 10**9
         raw = self.tokenizer.raw
         new_tokens = min(_NEW_TOKENS, limit // 2)
-        ends = {self.tokenizer.pretrained.eos_token_id} - {None}
+        ends = {self.tokenizer.pretrained.eos_token_id, *self.tokenizer.end_tokens} - {None}
         write = partial(
             generate,
             learner.language_model,

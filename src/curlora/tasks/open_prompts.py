@@ -1,7 +1,7 @@
 """A task of prompts that have no right answers: the model only replies to them."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from curlora.chat.open_prompts import NO_LEAD
@@ -27,16 +27,14 @@ class OpenPromptTask(PromptedTask):
 
     def question(self, example: Example) -> list[int]:
         """Return the prompt's tokens followed by `lead`, so that the model skips any thinking."""
-        return super().question(example) + self.lead
+        return super().question(example) + self.lead(example)
 
-    @cached_property
-    def lead(self) -> list[int]:
-        """The tokens that the template puts before every answer, or none if thinking is enabled."""
-        dialogue = self.prompts.dialogue
+    def lead(self, example: Example) -> list[int]:
+        """Return the tokens that the template puts before an answer, or none if it may think."""
         arguments = self.tokenizer.template_arguments
-        if arguments.get("enable_thinking") or arguments.get(NO_LEAD) or not dialogue.lead.strip():
+        if arguments.get("enable_thinking") or arguments.get(NO_LEAD):
             return []
-        return dialogue.tokens(dialogue.lead)
+        return self.prompts.dialogue.forced_lead(bool(example.tools))
 
     def write(
         self,

@@ -77,7 +77,9 @@ def record_teacher(
             rows = task.encode([replace(example, label=option) for example, option in chosen])
         elif isinstance(task, PromptedTask):
             questions = [Row(task.question(example)) for example in batch]
-            limit = min(task.prompts.new_tokens, LONGEST_ANSWER)
+            limit = task.prompts.new_tokens
+            if not task.data.thinks:  # or the answer after the reasoning would never be reached
+                limit = min(limit, LONGEST_ANSWER)
             rows = answered_rows(teacher, task, questions, limit)
         else:
             rows = [*spread(task.encode(batch), len(batch))]  # a long text has many windows

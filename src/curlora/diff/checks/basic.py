@@ -84,7 +84,8 @@ def _copying_rows(random: Random) -> Rows:
 
 def _gives_number(reply: Reply, case: Case) -> bool:
     """Return whether the first sentence with a number ends on the expected number."""
-    parts = re.split(r"\n|\.\s", re.sub(r"\(.*?\)", "", reply.text))
+    without_asides = re.sub(r"(?<!\\)\(.*?\)", "", reply.text)  # LaTeX's \(...\) is no aside
+    parts = re.split(r"\n|\.\s", without_asides)
     sentences = (re.findall(r"(?:(?<![\w)])-)?\d+", part) for part in parts)
     numbers = next(filter(None, sentences), [""])
     return bool(numbers[-1] == case.expected[0])

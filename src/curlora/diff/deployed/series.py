@@ -7,6 +7,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from curlora.checkpoints.finding import distinct_titles
+from curlora.checkpoints.room import require_room
+from curlora.config.load_options import LoadOptions
 from curlora.data.deployed_names import api_url, is_url
 from curlora.diff.cache import Cache
 from curlora.diff.choosing import DiffOptions
@@ -38,7 +40,7 @@ class DeployedSeries:
         base: The reference: the folder or Hub id of an adapter or of a whole model.
         served_model: The model to ask each server for, if one has several.
         options: What to measure.
-        device: The value of `--device`.
+        loading: How to load the reference.
         progress: Shows progress and notices.
     """
 
@@ -48,7 +50,7 @@ class DeployedSeries:
         base: Any,
         served_model: str | None,
         options: DiffOptions,
-        device: str,
+        loading: LoadOptions,
         progress: Progress,
     ) -> None:
         if not isinstance(base, str | PathLike):
@@ -63,7 +65,7 @@ class DeployedSeries:
             find_server(api_url(name), served_model) if is_url(name) else GgufFile(name)
             for name in names
         ]
-        self.base = ReferenceModel(fspath(base), device, progress.say)
+        self.base = ReferenceModel(fspath(base), loading, progress.say)
         self.suite = build_suite(self.base, options, progress)
         if any(map(is_url, names)):
             ask_for_written_answers(self.suite, progress)
@@ -73,6 +75,7 @@ class DeployedSeries:
 
     def load(self) -> None:
         """Load the reference, and compare each file's or server's prompts and settings with it."""
+        require_room(self.base.shared, may_quantize=False)
         self.base.load(self._progress)
         source = self.base.source()
         self._findings += [each.model_copy(update={"method": None}) for each in source.findings]

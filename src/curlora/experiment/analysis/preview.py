@@ -4,18 +4,15 @@ from pydantic import BaseModel
 from tokenizers import Tokenizer
 
 from curlora.config import Experiment, Method, Run
-from curlora.config.schema import MIXED
 from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
-from curlora.data.model_shape import ModelShape
+from curlora.data.model_shape import BYTES_PER_WEIGHT, ModelShape
 from curlora.store.types import Finding, SplitInfo
 
 _SAMPLED_ROWS = 256
 _LONG_BATCH = 1.2  # the longest batch's tokens over the mean batch's
 _RUNTIME_BYTES = 0.8e9  # memory in use before any weights are loaded
-# The bytes that one weight takes, by dtype or quantisation.
-_BYTES = {"float32": 4, MIXED: 4, "bfloat16": 2, "float16": 2, "8bit": 1, "4bit": 0.55}
 
 
 class Forecast(BaseModel):
@@ -152,9 +149,9 @@ def forecast(
         )
 
     def memory(method: Method, dtype: str) -> float:
-        size = _BYTES[dtype]
+        size = BYTES_PER_WEIGHT[dtype]
         model = experiment.model
-        weights = shape.embeddings * size + shape.block_parameters * _BYTES[model.quantize or dtype]
+        weights = shape.weight_bytes(dtype, model.quantize or dtype)
         batches = (method.training[task].batch_size * row_tokens(method, task) for task in trained)
         extra = sum(spec.extra_batches for spec in method.strategy_specs)
         tokens = _LONG_BATCH * max(batches, default=0) * (1 + extra)

@@ -122,11 +122,12 @@ class HttpTarget:
     def template_arguments(self, thinking: bool = False) -> dict[str, Any]:
         """Return the arguments that the server's chat template needs, to render as ours does."""
         template = str(self.reference.tokenizer.pretrained.chat_template)
-        arguments: dict[str, Any] = {}
+        given = self.reference.tokenizer.template_arguments
+        arguments = {key: value for key, value in given.items() if key in template}
         if "enable_thinking" in template:
             arguments["enable_thinking"] = thinking
         if "date_string" in template:  # or the server would put in a date of its own
-            arguments["date_string"] = date_string(self.reference.tokenizer.template_arguments)
+            arguments["date_string"] = given.get("date_string") or date_string(given)
         return arguments
 
     def with_top_tokens(
@@ -167,7 +168,9 @@ class HttpTarget:
         requests = list(map(prompts.request, examples))
         # A stop string ends the answer, and not the thinking before it.
         stop = [] if prompts.dialogue.may_think else task.stops
-        completions = self.complete(requests, prompts.new_tokens, stop=stop, advance=advance)
+        completions = self.complete(
+            requests, prompts.new_tokens, stop=stop, thinking=data.thinks, advance=advance
+        )
         texts = []
         for example, reply in zip(examples, self._replies(completions, False), strict=True):
             shows_calls = reply.tool_calls and (example.makes_calls or task.metric == "tool_call")
