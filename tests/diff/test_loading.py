@@ -21,6 +21,7 @@ from curlora.config import ModelSettings
 from curlora.config.load_options import LoadOptions
 from curlora.data.model_files import ModelFiles
 from curlora.model import memory
+from curlora.model.continuous_batch import ContinuousBatch
 from curlora.store.folder import RunFolder
 from tests.fine_tunes import UNSEEN, merged, nudged, save_chat_model, write_job
 from tests.support import TEMPLATE
@@ -216,11 +217,11 @@ def test_template_arguments_reach_the_template(base, adapter, cli, tmp_path, mon
     (copy / "chat_template.jinja").write_text("{{ effort }} " + TEMPLATE)
     tokenizer, asked = AutoTokenizer.from_pretrained(base), []
 
-    def note(model, prompts, **_):
-        asked.extend(map(tokenizer.decode, prompts))
-        return [[5]] * len(prompts)
+    def note(batch, request, add=ContinuousBatch.add):
+        asked.extend(map(tokenizer.decode, request.prompts))
+        add(batch, request)
 
-    monkeypatch.setattr("curlora.tasks.open_prompts.generate", note)
+    monkeypatch.setattr(ContinuousBatch, "add", note)
     options = ["--base", copy, "--limit", 2, "--out", tmp_path / "out"]
     assert cli("diff", adapter, *options, "--template-arg", "effort=low").code == 0
     assert {prompt[:4] for prompt in asked} == {"low "}

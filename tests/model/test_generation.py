@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from curlora.model.attention import PACKED_FAMILIES
+from curlora.model.continuous_batch import ContinuousBatch, Generation
 from curlora.model.generation import generate
 from curlora.model.loading import prepare_model
 from tests.support import tiny_network, tiny_tokenizer
@@ -63,3 +64,33 @@ def test_cudnn_is_left_out_while_generating(decoding):
     )
     generate(model, prompts(), 3, (), **decoding)
     assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("room", [10_000, 150, 1])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_requests_that_join_a_running_batch_get_what_transformers_writes(family, room, monkeypatch):
+    monkeypatch.setattr("curlora.model.continuous_batch.cache_positions", lambda _: room)
+    stock = tiny_network(family)
+    batch = ContinuousBatch(prepare_model(tiny_network(family), tiny_tokenizer()))
+    long, short = Generation(prompts()[:5], 70, [0]), Generation(prompts()[5:], 3, ENDS)
+    late = Generation(prompts()[3:], 20, ENDS)
+    batch.add(short)
+    batch.add(long)
+    first = batch.finish_one()
+    batch.add(late)
+    assert {first, batch.finish_one(), batch.finish_one()} == {long, short, late}
+    assert first is short or room < 10_000
+    for request in (long, short, late):
+        ends = request.end_tokens
+        for prompt, written in zip(request.prompts, request.outputs, strict=True):
+            limits = {"max_new_tokens": request.max_new_tokens, "eos_token_id": ends}
+            whole = stock.generate(torch.tensor([prompt]), **limits)[0, len(prompt) :].tolist()
+            assert written == [token for token in whole if token not in ends]
+
+
+def test_the_cache_holds_no_more_rows_than_it_has_room_for(monkeypatch):
+    monkeypatch.setattr("curlora.model.continuous_batch.cache_positions", lambda _: 100)
+    model, rows = prepare_model(tiny_network("llama"), tiny_tokenizer()), []
+    model.network.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
+    generate(model, [[5 + n] * 10 for n in range(30)], 10, ())
+    assert 2 <= max(rows) <= 100 // 20

@@ -16,7 +16,7 @@ LONG_CONTEXT = 4096
 NO_LEAD = "curlora_no_lead"
 """The template argument that leaves the start of a reply to the model, as a server does."""
 BATCH_ROWS = 256
-"""How many replies are written at once. On a CPU, `generate` takes fewer if memory is short."""
+"""How many replies are written at once. `generate` takes fewer if its cache has no room."""
 
 
 def fits(prompts: Prompts, example: Example) -> bool:

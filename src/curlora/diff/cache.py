@@ -71,22 +71,32 @@ class Cache:
             kind: How the result is stored.
             compute: Computes the result. Under torchrun, every process calls it together.
         """
-        if is_shared:
-            file = self._shared_folder / f"built-in-{key}{kind.suffix}"
-        elif self._folder:
-            file = cache_folder(self._folder) / f"{key}{kind.suffix}"
+        stored = self.find(key, is_shared, kind)
+        if stored is not None:
+            return stored
+        file = self._file(key, is_shared, kind.suffix)
+        if file and self._folder and not is_shared:
             runtime().once(partial(ownership.claim, self._folder, [file]))
-        else:
-            return compute()
-        self._used.add(file)
-        with suppress(InputError, OSError):
-            stored = runtime().once(partial(kind.read, file, key))
-            if stored is not None:
-                return stored
         value = compute()
-        with suppress(StorageError):
-            runtime().once(partial(kind.write, file, value, key, _PRIVATE))
+        if file:
+            with suppress(StorageError):
+                runtime().once(partial(kind.write, file, value, key, _PRIVATE))
         return value
+
+    def find(self, key: str, is_shared: bool, kind: FileFormat[_Value]) -> _Value | None:
+        """Return the stored result, or None. `fetch` explains the arguments."""
+        file = self._file(key, is_shared, kind.suffix)
+        if file:
+            self._used.add(file)
+            with suppress(InputError, OSError):
+                return runtime().once(partial(kind.read, file, key))
+        return None
+
+    def _file(self, key: str, is_shared: bool, suffix: str) -> Path | None:
+        """Return where a result is kept, or None if it is not to be kept."""
+        if is_shared:
+            return self._shared_folder / f"built-in-{key}{suffix}"
+        return self._own_folder / f"{key}{suffix}" if self._own_folder else None
 
     @in_first_process
     def delete_unused_files(self) -> None:

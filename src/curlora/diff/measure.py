@@ -11,10 +11,11 @@ from curlora.diff import inspection, scoring, search
 from curlora.diff.answers import paired_answers
 from curlora.diff.cache import Cache
 from curlora.diff.check import Check
-from curlora.diff.checks.built_in import MIN_BASE_SCORE, TRIAL_ROWS, BuiltInCheck
+from curlora.diff.checks.built_in import BuiltInCheck
 from curlora.diff.measurement import Measurement
 from curlora.diff.requests import CachedRequests
 from curlora.diff.results import FAR_DRIFT
+from curlora.diff.rounds import ask_all
 from curlora.diff.style import greeting_in, style_of
 from curlora.diff.suite import BASE_CANNOT, PROMPTS, SEARCH, ScoredTask, Suite
 from curlora.diff.system_prompt import with_system_prompt
@@ -22,12 +23,12 @@ from curlora.errors import InputError
 from curlora.findings.wording import make_finding
 from curlora.model.tensors import DivergedError
 from curlora.progress import Progress
-from curlora.store.types import Drift, Finding, Predictions, Style
+from curlora.store.types import Drift, Finding
 from curlora.targets.drift import Reference
 from curlora.targets.local import LocalTarget
 from curlora.targets.servers.connection import RefusedError
 from curlora.targets.servers.target import HttpTarget
-from curlora.targets.target import Prompt, Reply, Source, Target
+from curlora.targets.target import Prompt, Reply, ReplyRequest, Source, Target
 from curlora.targets.top_k_drift import TopKReference
 
 
@@ -126,23 +127,22 @@ def _measure_base(requests: CachedRequests) -> Measurement:
     """Measure the base model, and fit the suite to what it can do."""
     asked = requests.suite
     suite = replace(asked, scored=[], levels={}, left_out=dict(asked.left_out))
+    checks = [part for part in asked.scored if isinstance(part, Check)]
+    # Before the checks, since a row that does not fit stops everything.
+    tasks = {task.name: requests.score_task(task, is_base=True) for task in asked.tasks}
+    fitted, _ = ask_all(requests, {c.name: scoring.fit_and_score_base(asked, c) for c in checks})
     predictions = {}
     for part in asked.scored:
-        if isinstance(part, BuiltInCheck) and part.levels:
-            level = scoring.choose_level(requests, part)
-            if level is None:
-                suite.left_out[part.name] = BASE_CANNOT
-                continue
-            if level:
-                suite.levels[part.name] = level
-            part = replace(part, cases=part.levels[level][TRIAL_ROWS:])
-        rows = _score(requests, part, None, Style())
-        is_optional = isinstance(part, BuiltInCheck) and part.is_optional
-        if is_optional and rows.scores.mean() < MIN_BASE_SCORE:
+        if part.name in tasks:
+            suite.scored.append(part)
+            predictions[part.name] = tasks[part.name]
+        elif own := fitted[part.name]:
+            suite.scored.append(own.check)
+            predictions[part.name] = own.rows
+            if own.level:
+                suite.levels[part.name] = own.level
+        else:
             suite.left_out[part.name] = BASE_CANNOT
-            continue
-        suite.scored.append(part)
-        predictions[part.name] = rows
 
     found = Measurement(suite.diff_info(), suite.task_infos(), predictions, suite=suite)
     found.inputs = suite.rows()
@@ -177,15 +177,7 @@ def _measure_tuned(requests: CachedRequests, base: Measurement) -> Measurement:
         base_answers = base.drift[PROMPTS].answer
         assert base_answers is not None
         found.style = style_of(base_answers.tolist(), [r.text for r in replies], suite.task_style)
-    assert base.suite
-    wanted = {part.name for part in suite.scored}
-    for part in base.suite.scored:
-        if part.name in wanted:
-            before = base.predictions[part.name]
-            try:
-                found.predictions[part.name] = _score(requests, part, before, found.style)
-            except RefusedError as error:
-                found.refused[part.name] = error.reason
+    _score_tuned(requests, base, found)
     for text in suite.texts:
         found.drift[text.name] = requests.drift(text.name, base.references[text.name])
     if suite.prompts:
@@ -270,23 +262,34 @@ def _as_it_answers(
     return reference.reworded(questions, skips_first, ends_otherwise)
 
 
-def _score(
-    requests: CachedRequests, part: Check | ScoredTask, base: Predictions | None, style: Style
-) -> Predictions:
-    """Score one check, benchmark or task. `base` has the base model's rows, unless this is it."""
-    if isinstance(part, ScoredTask):
-        return requests.score_task(part, is_base=base is None)
-    if not isinstance(part, BuiltInCheck):
-        return scoring.score_all(requests, part)
-    if base is None:
-        return scoring.score_base(requests, part)
-    return scoring.score_tuned(requests, part, base, style)
+def _score_tuned(requests: CachedRequests, base: Measurement, found: Measurement) -> None:
+    """Add to `found` a fine-tune's rows of each check, benchmark and task, or why it has none."""
+    suite = requests.suite
+    assert base.suite
+    wanted = {part.name for part in suite.scored}
+    parts = [part for part in base.suite.scored if part.name in wanted]
+    checks = {}
+    for part in parts:
+        if isinstance(part, BuiltInCheck):
+            before = base.predictions[part.name]
+            checks[part.name] = scoring.score_tuned(suite, part, before, found.style)
+        elif isinstance(part, Check):
+            checks[part.name] = scoring.score_all(part)
+    rows, found.refused = ask_all(requests, checks)
+    for part in parts:
+        if isinstance(part, ScoredTask):
+            try:
+                rows[part.name] = requests.score_task(part, is_base=False)
+            except RefusedError as error:
+                found.refused[part.name] = error.reason
+    found.predictions = {part.name: rows[part.name] for part in parts if part.name in rows}
 
 
 def _answers(requests: CachedRequests) -> list[Reply]:
     """Return the model's own replies to the prompts that drift is measured on."""
     suite = requests.suite
-    return requests.generate(PROMPTS, f"answer the {PROMPTS}", _prompts(suite), suite.prompt_tokens)
+    request = ReplyRequest(_prompts(suite), suite.prompt_tokens)
+    return requests.generate(PROMPTS, f"answer the {PROMPTS}", request)
 
 
 def _prompts(suite: Suite) -> list[Prompt]:

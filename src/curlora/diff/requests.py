@@ -17,7 +17,7 @@ from curlora.diff.cache import (
     Cache,
     FileFormat,
 )
-from curlora.diff.check import Case, Check
+from curlora.diff.check import Case
 from curlora.diff.checks.long_context import RecallCheck
 from curlora.diff.suite import ScoredTask, Suite
 from curlora.errors import InputError
@@ -28,7 +28,7 @@ from curlora.store.types import Drift, Predictions
 from curlora.targets.drift import Reference, hidden_states
 from curlora.targets.local import LocalTarget
 from curlora.targets.servers.target import HttpTarget
-from curlora.targets.target import Prompt, Reply, Target
+from curlora.targets.target import Prompt, Reply, ReplyRequest, Target
 from curlora.targets.top_k_drift import TopKReference
 from curlora.targets.weights import WeightReport
 
@@ -48,24 +48,11 @@ class CachedRequests:
     # Drift and one of the checks send the same request, even to a model that is never cached.
     _replies: dict[str, list[Reply]] = field(default_factory=dict)
 
-    def ask(self, check: Check, cases: Sequence[Case], more_tokens: int = 0) -> list[Reply]:
-        """Return the model's replies to some of a check's cases.
-
-        Args:
-            check: Gives the limits of a reply.
-            cases: The cases to ask.
-            more_tokens: Added to the check's `max_tokens`.
-        """
+    def recall(self, check: RecallCheck, cases: Sequence[Case]) -> list[Reply]:
+        """Return the model's replies to the questions about a long document."""
+        request = [check.document, [case.prompt for case in cases]]
         title = f"score {check.name}"
-        if isinstance(check, RecallCheck):
-            request = [check.document, [case.prompt for case in cases]]
-            return self._cached(
-                check.name, request, REPLIES, title, 1, lambda _: self._recall(check)
-            )
-        prompts = [case.as_prompt() for case in cases]
-        thinking = "thinking" in check.needs
-        tokens = check.max_tokens + more_tokens
-        return self.generate(check.name, title, prompts, tokens, check.stop, thinking)
+        return self._cached(check.name, request, REPLIES, title, 1, lambda _: self._recall(check))
 
     def _recall(self, check: RecallCheck) -> list[Reply]:
         if isinstance(self.target, HttpTarget):
@@ -133,7 +120,7 @@ class CachedRequests:
         self, name: str, prompts: list[Prompt], max_tokens: int
     ) -> Reference | TopKReference:
         """Record the base model's next-token distributions along its own answers to prompts."""
-        replies = self.generate(name, f"answer the {name}", prompts, max_tokens)
+        replies = self.generate(name, f"answer the {name}", ReplyRequest(prompts, max_tokens))
         if not isinstance(self.target, LocalTarget):
             return TopKReference.of(self.target, prompts, [reply.text for reply in replies])
         sequences, last = [], []
@@ -165,16 +152,9 @@ class CachedRequests:
         with target.learner() as learner:
             return Reference.of(learner.language_model, sequences, last, hidden)
 
-    def generate(
-        self,
-        name: str,
-        title: str,
-        prompts: list[Prompt],
-        max_tokens: int,
-        stop: Sequence[str] = (),
-        thinking: bool = False,
-    ) -> list[Reply]:
-        """Return the model's greedy replies to `prompts`, reusing those of an identical request."""
+    def generate(self, name: str, title: str, request: ReplyRequest) -> list[Reply]:
+        """Return the model's greedy replies, reusing those of an identical request."""
+        prompts, max_tokens, stop, thinking = request
 
         def generate(advance: Advance) -> list[Reply]:
             replies = []
@@ -187,11 +167,25 @@ class CachedRequests:
 
         if not prompts:
             return []
-        request = digest("replies", _digest_of(prompts), max_tokens, list(stop), thinking)
-        if request not in self._replies:
-            replies = self._cached(name, request, REPLIES, title, len(prompts), generate)
-            self._replies[request] = replies
-        return self._replies[request]
+        key = _key_of(request)
+        if key not in self._replies:
+            self._replies[key] = self._cached(name, key, REPLIES, title, len(prompts), generate)
+        return self._replies[key]
+
+    def has_replies(self, name: str, request: ReplyRequest) -> bool:
+        """Return whether `generate` has the replies to a request of the part `name` already."""
+        key = _key_of(request)
+        if key not in self._replies and self.cache and self.target.fingerprint:
+            is_shared = name in self.suite.built_in
+            stored = self.cache.find(digest(self.target.fingerprint, key), is_shared, REPLIES)
+            if stored is not None:
+                self._replies[key] = stored
+        return key in self._replies or not request.prompts
+
+    def keep_replies(self, name: str, request: ReplyRequest, replies: list[Reply]) -> None:
+        """Store the replies that the model gave to a request of the part `name` in a batch."""
+        key = _key_of(request)
+        self._replies[key] = self._cached(name, key, REPLIES, name, 1, lambda _: replies)
 
     def _cached(
         self,
@@ -219,6 +213,11 @@ class CachedRequests:
         if not isinstance(self.target, LocalTarget):
             raise InputError(f"{name}: can only be measured on a model that runs in this process.")
         return self.target
+
+
+def _key_of(request: ReplyRequest) -> str:
+    prompts, max_tokens, stop, thinking = request
+    return digest("replies", _digest_of(prompts), max_tokens, list(stop), thinking)
 
 
 def _digest_of(prompts: Sequence[Prompt]) -> str:

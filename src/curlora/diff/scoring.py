@@ -1,14 +1,19 @@
-"""Score a model on a check: fit a built-in one to the base model, and ask it in rounds."""
+"""Score a model on a check: fit a built-in one to the base model, and ask it in rounds.
+
+The functions are generators, which `rounds.ask_all` runs.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from curlora.diff.check import Check
 from curlora.diff.checks.built_in import MIN_BASE_SCORE, TRIAL_ROWS, BuiltInCheck
-from curlora.diff.requests import CachedRequests
+from curlora.diff.rounds import Asking, Round
 from curlora.diff.style import without_style
+from curlora.diff.suite import Suite
 from curlora.stats import sequential
 from curlora.stats.paired import count_changed_rows
 from curlora.store.types import CUT_SHORT, Predictions, Style
@@ -20,20 +25,29 @@ _MORE_TOKENS = 64
 _RETRY_FROM = 4  # rows lost on balance; fewer could never be confirmed, and retrying is slow
 
 
-def score_all(requests: CachedRequests, check: Check) -> Predictions:
+class Fitted(NamedTuple):
+    """A check at the level that suits the base model, if it has levels, and that model's rows."""
+
+    check: Check
+    level: str
+    rows: Predictions
+
+
+def score_all(check: Check) -> Asking[Predictions]:
     """Ask all of a check's cases, and score the replies as they are."""
-    replies = requests.ask(check, check.cases)
+    replies = yield Round(check, check.cases)
     return _predictions(check, replies, check.score_replies(replies))
 
 
-def choose_level(requests: CachedRequests, check: BuiltInCheck) -> str | None:
+def _choose_level(check: BuiltInCheck) -> Asking[str | None]:
     """Return the hardest level that the base model can do, or None if it can do none.
 
     The trial rows are never scored again. Rows that the base was chosen for passing would make any
     other model look worse.
     """
     trial = replace(check, cases=[c for cases in check.levels.values() for c in cases[:TRIAL_ROWS]])
-    scores = score_all(requests, trial).scores.reshape(len(check.levels), -1)
+    tried = yield from score_all(trial)
+    scores = tried.scores.reshape(len(check.levels), -1)
     passed = dict(zip(check.levels, scores.sum(1), strict=True))
     comfortable = [label for label, count in passed.items() if count >= _COMFORTABLE]
     if comfortable:
@@ -42,43 +56,60 @@ def choose_level(requests: CachedRequests, check: BuiltInCheck) -> str | None:
     return best if passed[best] >= _BARELY else None
 
 
-def score_base(requests: CachedRequests, check: BuiltInCheck) -> Predictions:
+def fit_and_score_base(suite: Suite, check: Check) -> Asking[Fitted | None]:
+    """Fit a check to the base model and score it. Return None if the base model cannot do it."""
+    if not isinstance(check, BuiltInCheck):
+        return Fitted(check, "", (yield from score_all(check)))
+    level: str | None = ""
+    if check.levels:
+        level = yield from _choose_level(check)
+        if level is None:
+            return None
+        check = replace(check, cases=check.levels[level][TRIAL_ROWS:])
+    rows = yield from _score_base(suite, check)
+    if check.is_optional and rows.scores.mean() < MIN_BASE_SCORE:
+        return None
+    return Fitted(check, level or "", rows)
+
+
+def _score_base(suite: Suite, check: BuiltInCheck) -> Asking[Predictions]:
     """Score the base model on all cases, or stop after a first round that it all but fails."""
-    first = requests.suite.looks(check)[0]
-    replies = list(requests.ask(check, check.cases[:first]))
+    first = suite.looks(check)[0]
+    replies = yield Round(check, check.cases[:first])
     if first < len(check.cases) and sum(_scores(check, replies, Style())) > 1:
-        replies += requests.ask(check, check.cases[first:])
+        rest = yield Round(check, check.cases[first:])
+        replies = [*replies, *rest]
     return _predictions(check, replies, _scores(check, replies, Style()))
 
 
 def score_tuned(
-    requests: CachedRequests, check: BuiltInCheck, base: Predictions, style: Style
-) -> Predictions:
+    suite: Suite, check: BuiltInCheck, base: Predictions, style: Style
+) -> Asking[Predictions]:
     """Score a fine-tune round by round, until it is clear whether it fell.
 
     Args:
-        requests: Asks the fine-tune.
+        suite: The suite that the check is a part of.
         check: The check, as it was fitted to the base model.
         base: The base model's rows.
         style: The fine-tune's greetings and sign-offs, which are not scored.
     """
-    looks = requests.suite.looks(check)
+    looks = suite.looks(check)
     replies: list[Reply] = []
     retried: set[int] = set()
     for look in looks:
-        replies += requests.ask(check, check.cases[len(replies) : look])
+        replies += yield Round(check, check.cases[len(replies) : look])
         before = base.scores[:look]
         after = _scores(check, replies, style)
         if check.may_retry and before.sum() - after.sum() >= _RETRY_FROM:
             lost_rows = set(np.flatnonzero(after < before).tolist()) - retried
             cut_off = sorted(row for row in lost_rows if replies[row].finish_reason == "length")
-            longer = requests.ask(check, [check.cases[row] for row in cut_off], _MORE_TOKENS)
+            longer = yield Round(check, [check.cases[row] for row in cut_off], _MORE_TOKENS)
             for row, reply in zip(cut_off, longer, strict=True):
                 replies[row] = reply
             retried.update(cut_off)
             after = _scores(check, replies, style)
         lost, gained = count_changed_rows(before, after)
-        tests = len(requests.suite.scored)
+        tests = len(suite.scored)
         base_cannot = base.scores.mean() < MIN_BASE_SCORE
         if base_cannot or sequential.is_decided(lost, gained, look, looks, tests):
             break

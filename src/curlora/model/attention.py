@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from curlora.model.key_values import KVCache
+from curlora.model.key_values import JoinedCaches, KVCache
 from curlora.model.packing import Packing, VarlenLayout
 
 # The families whose packed outputs are tested against their own forward, sliding windows included.
@@ -71,7 +71,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     packing: Packing | VarlenLayout | None = None,
-    key_values: KVCache | None = None,
+    key_values: KVCache | JoinedCaches | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Compute causal attention separately within each sequence of a packed row.
@@ -97,7 +97,7 @@ def packed_attention(
         return key_values.attend(module, query, key, value, scale, window), None
     if packing is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    if key_values:
+    if isinstance(key_values, KVCache):
         key_values.keep_prompts(module, key, value)
     if isinstance(packing, VarlenLayout):
         return varlen_attention(query, key, value, packing, scale, window), None

@@ -15,9 +15,13 @@ class KVCache:
     Args:
         slots: (rows, width). The index in the packed row of each prompt's tokens.
         lengths: The length of each prompt.
+        most_new: The most tokens that will be added to a row.
     """
 
-    def __init__(self, slots: Tensor, lengths: list[int]) -> None:
+    def __init__(self, slots: Tensor, lengths: list[int], most_new: int) -> None:
+        self._spare = min(most_new, _SPARE_POSITIONS)
+        self.size = len(lengths) * (max(lengths) + self._spare)
+        """The positions that each layer has room for, over all rows."""
         self._slots = slots
         self._lengths = lengths
         self._layers: dict[nn.Module, list[Tensor]] = {}
@@ -35,7 +39,7 @@ class KVCache:
         """
         slots = self._slots.to(key.device)
         self._layers[layer] = [
-            _with_spare_positions(each[0][:, slots].transpose(0, 1)) for each in (key, value)
+            self._with_spare_positions(each[0][:, slots].transpose(0, 1)) for each in (key, value)
         ]
 
     def advance(self, going: list[int]) -> list[int]:
@@ -53,15 +57,16 @@ class KVCache:
         self.positions = torch.tensor([self._lengths[r] for r in order], device=self._slots.device)
         self._lengths = [self._lengths[row] + 1 for row in order]
         self._masks.clear()
+        is_full = max(self._lengths) > next(iter(self._layers.values()))[0].shape[2]
+        if is_full:
+            self.size = len(order) * (max(self._lengths) + self._spare)
         moves = [(place, row) for place, row in enumerate(order) if place != row]
         for pair in self._layers.values():
             for index, states in enumerate(pair):
                 for place, row in moves:
                     states[place] = states[row]
-                is_full = max(self._lengths) > states.shape[2]
-                pair[index] = (
-                    _with_spare_positions(states[: len(order)]) if is_full else states[: len(order)]
-                )
+                left = states[: len(order)]
+                pair[index] = self._with_spare_positions(left) if is_full else left
         return order
 
     def attend(
@@ -102,7 +107,33 @@ class KVCache:
         )
         return output.flatten(1, 2)[None]
 
+    def _with_spare_positions(self, states: Tensor) -> Tensor:
+        """Return a copy of cached keys or values, with zeroed room for more positions."""
+        return pad(states, (0, 0, 0, self._spare)).contiguous()
 
-def _with_spare_positions(states: Tensor) -> Tensor:
-    """Return a copy of cached keys or values, with zeroed room for more positions at the end."""
-    return pad(states, (0, 0, 0, _SPARE_POSITIONS)).contiguous()
+
+class JoinedCaches:
+    """Several caches whose rows take a step together, in the order of the caches."""
+
+    def __init__(self, caches: list[KVCache]) -> None:
+        self._caches = caches
+        self._counts = [len(cache.positions) for cache in caches]
+        self.positions = torch.cat([cache.positions for cache in caches])
+        """The position of each row's newest token."""
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:
+        """Call `KVCache.attend` on each cache's own rows, and join the outputs."""
+        parts = (states.split(self._counts, 2) for states in (query, key, value))
+        outputs = [
+            cache.attend(layer, own_query, own_key, own_value, scale, window)
+            for cache, own_query, own_key, own_value in zip(self._caches, *parts, strict=True)
+        ]
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]

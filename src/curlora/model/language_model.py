@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -15,6 +15,7 @@ from curlora.errors import InputError
 from curlora.model.backbone import Backbone, Dropout
 from curlora.model.log_probs import LOGITS_AT_ONCE, FrozenLogProbs, log_probs_by_slices
 from curlora.model.packing import GROUPING_DEVICES, pack
+from curlora.model.products import linear
 
 
 class LanguageModel(Backbone):

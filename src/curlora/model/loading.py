@@ -41,6 +41,7 @@ from curlora.model.gelu import fuse_activations
 from curlora.model.hardware import fit_threads_to_quota, keep_freed_memory
 from curlora.model.language_model import LanguageModel
 from curlora.model.mixed_precision import use_bfloat16_products
+from curlora.model.products import use_fast_products
 from curlora.model.tensors import seeded
 
 
@@ -71,6 +72,7 @@ def load_model(
     if device.type == "cpu":
         fit_threads_to_quota()
         keep_freed_memory()
+        use_fast_products(network)
     prevent_repacking(network)
     fuse_activations(network)
     tokenizer = tokenizer or load_tokenizer(files)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import psutil
 import torch
@@ -15,14 +16,26 @@ LESS_MEMORY = (
     "Use a --device with more, or give --dtype bfloat16, --device-map auto or, for an adapter, "
     "--quantize 4bit."
 )
-_CACHE_SHARE = 0.15  # of the weights' bytes
+_CACHE_SHARE = 0.2  # of the weights' bytes
 _SMALLEST_CACHE = 0.6e9
 _TRAINED_TOKENS = 512  # of a step that has been halved to fit
 _OTHER_BYTES = 0.3e9  # activations and logits
 
 
-def cache_bytes(weights: float) -> float:
-    """Return the bytes that generation on a CPU may give to its key-value cache."""
+def cache_positions(network: Any) -> int:
+    """Return how many positions the key-value cache of a loaded Transformers model may hold."""
+    config = network.config
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key_width = head_size * (getattr(config, "num_key_value_heads", None) or heads)
+    each = 2 * config.num_hidden_layers * key_width * network.dtype.itemsize
+    room = _cache_bytes(sum(weight.nbytes for weight in network.parameters()))
+    if network.device.type == "cuda":  # where a step takes as long for one row as for a hundred
+        room = max(room, free_bytes(network.device, is_spread=False) / 4)
+    return int(room // each)
+
+
+def _cache_bytes(weights: float) -> float:
     return max(_SMALLEST_CACHE, _CACHE_SHARE * weights)
 
 
@@ -43,7 +56,7 @@ def weight_bytes(files: ModelFiles, dtype: str) -> float:
 def needed_bytes(files: ModelFiles, dtype: str) -> float:
     """Estimate the memory that measuring a model takes, beyond what the libraries take."""
     weights = weight_bytes(files, dtype)
-    return weights + min(cache_bytes(weights) + _OTHER_BYTES, 2 * weights)
+    return weights + min(_cache_bytes(weights) + _OTHER_BYTES, 2 * weights)
 
 
 def training_bytes(files: ModelFiles, dtype: str) -> float:

@@ -28,6 +28,7 @@ from curlora.data.inputs import DataDir, load_inputs, resolve_data_dir
 from curlora.data.json_settings import read_settings
 from curlora.data.model_files import ModelFiles
 from curlora.data.saved_weights import ADAPTER_CONFIG
+from curlora.diff.forecast import say_how_long
 from curlora.diff.results import DiffFinding
 from curlora.errors import InputError
 from curlora.experiment.export.folder import portable_base
@@ -39,6 +40,7 @@ from curlora.model.hardware import has_fast_bfloat16
 from curlora.model.learner import Learner
 from curlora.model.memory import training_bytes
 from curlora.progress import Progress
+from curlora.repair.forecast import repair_tokens
 from curlora.repair.holding_out import held_out_tasks
 from curlora.repair.kept_tasks import KeptTask
 from curlora.repair.scaled import require_scalable
@@ -117,6 +119,7 @@ def from_elsewhere(
         if cut:
             progress.say(f"{data.name}: {cut}")
     require_room(resources, is_adapter(name), training_bytes(files, resources.dtype))
+    say_how_long(resources, repair_tokens(saved_base, task_data), progress)
     saved_base.load(progress)
     [tuned] = find_checkpoints(resources, [name])
     require_scalable(tuned, files)

@@ -40,9 +40,9 @@ from curlora.training.teacher_targets import (
 START_SCALE = 0.7
 RATES = (0.12, 0.06, 0.03)
 """Each round's learning rate, as a share of the root mean square of the update's factors."""
-_STEPS = 32
-_TASK_ROWS = 6  # in each step; the last is asked in a later turn
-_GENERAL_ROWS = len(KINDS)  # in each step
+STEPS = 32
+TASK_ROWS = 6  # in each step; the last is asked in a later turn
+GENERAL_ROWS = len(KINDS)  # in each step
 _TRIAL = -1  # the round whose rows are never trained on
 _TRIAL_STEPS = 5
 _CHECKPOINT_SECONDS = 30
@@ -88,7 +88,7 @@ class Repairer:
         self._tasks = [self.models.task(kept.data, kept.training) for kept in self.kept_tasks]
         # Each task after the first adds half as many steps again.
         count = len(self.kept_tasks)
-        self._steps_each = _STEPS * (1 + count) // max(1, 2 * count)
+        self._steps_each = STEPS * (1 + count) // max(1, 2 * count)
         self.steps = self._steps_each * count
 
     def trial(self, model: Checkpoint) -> Trial:
@@ -98,7 +98,7 @@ class Repairer:
         with self.models.open(model) as learner, learner.model.eval_mode():
             by_kind = defaultdict(list)
             on_general = _mean_divergences(learner, self._trial_crossed.task, general)
-            for number, kl in zip(self._numbers(_TRIAL, _GENERAL_ROWS), on_general, strict=True):
+            for number, kl in zip(self._numbers(_TRIAL, GENERAL_ROWS), on_general, strict=True):
                 by_kind[self._trial_crossed.prompts.kind(number)].append(kl)
             on_tasks = map(partial(_mean_divergences, learner), self._tasks, by_task)
             return Trial(max(map(fmean, by_kind.values())), max(map(fmean, on_tasks)))
@@ -122,7 +122,7 @@ class Repairer:
                 head.requires_grad_()
             overrides = {
                 "epochs": 1,
-                "batch_size": _TASK_ROWS,
+                "batch_size": TASK_ROWS,
                 "shuffle": False,
                 "dropout": False,
                 "schedule": "linear",
@@ -160,7 +160,7 @@ class Repairer:
     @cached_property
     def _crossed(self) -> CrossedTargets:
         """The requests to train on: general prompts, crossed with the tasks' turns."""
-        general, _ = _set_aside(self._uncrossed.prompts.general, _GENERAL_ROWS)
+        general, _ = _set_aside(self._uncrossed.prompts.general, GENERAL_ROWS)
         in_words = [task for task in self._tasks if not task.data.task.spec.has_head]
         general = interleave_similar(general, [task.data.train.examples for task in in_words])
         return self._uncrossed.crossing(general, self._turns_of_all_tasks(0))
@@ -168,7 +168,7 @@ class Repairer:
     @cached_property
     def _trial_crossed(self) -> CrossedTargets:
         """The trial's requests, made from the prompts and the turns that are set aside for it."""
-        _, general = _set_aside(self._uncrossed.prompts.general, _GENERAL_ROWS)
+        _, general = _set_aside(self._uncrossed.prompts.general, GENERAL_ROWS)
         return self._uncrossed.crossing(general, self._turns_of_all_tasks(_TRIAL))
 
     def _turns_of_all_tasks(self, round_index: int) -> list[Turn]:
@@ -202,7 +202,7 @@ class Repairer:
         # The task's own limit on length leaves no room for another turn.
         roomy = replace(task.prompts, training=open_prompt_settings(task.tokenizer, True))
         moved = list(targets)
-        for place in range(_TASK_ROWS - 1, len(targets), _TASK_ROWS):
+        for place in range(TASK_ROWS - 1, len(targets), TASK_ROWS):
             later = self._crossed.prompts.asked_later(turns[place], place + round_index)
             if fits(roomy, later):
                 moved[place] = targets[place].after(roomy.question(later))
@@ -217,7 +217,7 @@ class Repairer:
 
     def _general_targets(self, round_index: int) -> list[TeacherTargets]:
         """Return the base model's teacher targets on this round's crossed prompts."""
-        numbers = self._numbers(round_index, _GENERAL_ROWS)
+        numbers = self._numbers(round_index, GENERAL_ROWS)
 
         def record() -> list[TeacherTargets]:
             crossed = self._trial_crossed if round_index == _TRIAL else self._crossed
@@ -233,10 +233,10 @@ class Repairer:
 
     def _task_rows(self, index: int, round_index: int) -> list[Example]:
         """Return a round's rows of one task. If the task has too few, they are repeated."""
-        trained, tried = _set_aside(self._tasks[index].data.train.examples, _TASK_ROWS)
+        trained, tried = _set_aside(self._tasks[index].data.train.examples, TASK_ROWS)
         if round_index == _TRIAL:
             return tried
-        numbers = self._numbers(round_index, _TASK_ROWS, self._steps_each)
+        numbers = self._numbers(round_index, TASK_ROWS, self._steps_each)
         return [trained[number % len(trained)] for number in numbers]
 
     def _task_targets(self, index: int, round_index: int) -> list[TeacherTargets]:

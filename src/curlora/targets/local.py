@@ -24,7 +24,7 @@ from curlora.model.tensors import seeded
 from curlora.progress import Advance
 from curlora.store.types import Predictions
 from curlora.targets.serving import Serving
-from curlora.targets.target import Prompt, Reply, TokenLogprobs
+from curlora.targets.target import Prompt, Reply, ReplyRequest, TokenLogprobs
 from curlora.targets.weights import WeightReport, inspect_weights
 from curlora.tasks.base import Task
 from curlora.tasks.open_prompts import OpenPromptTask
@@ -60,15 +60,24 @@ class LocalTarget:
         thinking: bool = False,
     ) -> list[Reply]:
         """Return the model's greedy reply to each prompt. `Target` explains the arguments."""
-        stop = [*stop, *self.serving.settings.stop]
-        task = self._generation_task(prompts, max_tokens, stop, thinking)
-        return self._read(task, self._write(task), thinking)
+        task = self.task_for(ReplyRequest(prompts, max_tokens, stop, thinking))
+        return self.read(task, self._write(task), thinking)
+
+    def task_for(self, request: ReplyRequest) -> OpenPromptTask:
+        """Return the task that encodes a request's prompts, with the model's own stop strings."""
+        stop = [*request.stop, *self.serving.settings.stop]
+        return self._generation_task(request.prompts, request.max_tokens, stop, request.thinking)
+
+    def end_tokens(self, task: OpenPromptTask) -> set[int]:
+        """Return the tokens at which the model stops in a task, as its own files say."""
+        ends: Any = task.prompts.dialogue.end_tokens - self.serving.lost_ends
+        return {*ends, *self.serving.added_ends}
 
     def sample(self, prompts: Sequence[Prompt], max_tokens: int) -> list[Reply]:
         """Return a seeded sample of a reply to each prompt, by its own settings or unfiltered."""
         task = self._generation_task(prompts, max_tokens)
         settings = {"top_k": 0} | self.serving.settings.sampling
-        return self._read(task, self._write(task, do_sample=True, **settings), thinking=False)
+        return self.read(task, self._write(task, do_sample=True, **settings), thinking=False)
 
     def inspect_weights(self) -> WeightReport:
         """Return a report on the model's weights, which loads the model."""
@@ -140,8 +149,7 @@ class LocalTarget:
     def _write(self, task: OpenPromptTask, **sampling: Any) -> list[list[int]]:
         """Generate each reply's tokens, with the model's own end tokens and settings."""
         decoding = self.serving.settings.decoding | sampling
-        ends: Any = task.prompts.dialogue.end_tokens - self.serving.lost_ends
-        ends |= self.serving.added_ends
+        ends = self.end_tokens(task)
         with self.learner() as learner, ExitStack() as stack:
             if sampling:
                 stack.enter_context(seeded(0, learner.model.device))
@@ -174,7 +182,7 @@ class LocalTarget:
         tokenizer = self.tokenizer.with_thinking() if thinking else self.tokenizer
         return OpenPromptTask(data, open_prompt_settings(tokenizer, is_chat, longest), tokenizer)
 
-    def _read(self, task: OpenPromptTask, written: list[list[int]], thinking: bool) -> list[Reply]:
+    def read(self, task: OpenPromptTask, written: list[list[int]], thinking: bool) -> list[Reply]:
         """Decode the tokens that were generated for each of a task's prompts."""
         rows = zip(task.data.eval.examples, written, strict=True)
         return [self._decode_reply(task, task.lead(row), tokens, thinking) for row, tokens in rows]

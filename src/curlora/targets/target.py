@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from curlora.data.examples import Example
 from curlora.store.types import Finding
@@ -73,6 +73,15 @@ class TokenLogprobs:
     tokens: Sequence[str]
     logprobs: Sequence[float]
     top: Sequence[Mapping[str, float]]
+
+
+class ReplyRequest(NamedTuple):
+    """The arguments of `Target.generate`."""
+
+    prompts: Sequence[Prompt]
+    max_tokens: int
+    stop: Sequence[str] = ()
+    thinking: bool = False
 
 
 class Target(Protocol):
