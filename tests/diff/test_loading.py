@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from datasets import Dataset
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, LoraModel, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
@@ -273,3 +273,17 @@ def test_a_model_in_memory_cannot_be_loaded_otherwise(base, adapter, diff):
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
     with pytest.raises(InputError, match="no effect on a base model in memory"):
         diff(model, dtype="bfloat16")
+
+
+def test_a_lora_that_is_folded_in_measures_the_same_and_leaves_no_trace(
+    base, adapter, diff, tmp_path, monkeypatch
+):
+    other = nudged(base, tmp_path / "other", LoraConfig(target_modules=["q_proj", "lm_head"]), 0.1)
+    monkeypatch.setattr("curlora.checkpoints.folding._SMALLEST_WIDTH", 1)
+    merges, merge = [], LoraModel.merge_and_unload
+    monkeypatch.setattr(LoraModel, "merge_and_unload", lambda model: merges.append(merge(model)))
+    for folder, found in zip((adapter, other), diff([adapter, other]).models, strict=True):
+        stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
+        expected = stock_first_token_kl(stock, base)
+        assert found.drift[0].first_token_kl.value == pytest.approx(expected, rel=1e-3)
+    assert merges

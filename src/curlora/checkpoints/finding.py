@@ -9,6 +9,7 @@ from peft.utils import CONFIG_NAME
 
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.checkpoints.folders import added_tokens, is_stage, local_path
+from curlora.checkpoints.folding import fold_if_exact
 from curlora.checkpoints.shared_base import SharedBase
 from curlora.checkpoints.snapshots import Snapshot
 from curlora.checkpoints.starting import read_starting_point
@@ -56,6 +57,7 @@ class Checkpoint:
         """
         if isinstance(self.weights, Snapshot):
             with base.restored(self.weights) as learner:
+                fold_if_exact(learner)
                 yield learner
         else:
             # With the base model's tokenizer, so that every model is shown the same tokens.
