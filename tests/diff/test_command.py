@@ -258,7 +258,7 @@ def test_bad_input_gets_a_clear_error(cli, base, tmp_path, monkeypatch):
     }.items():
         done = cli("diff", *arguments)
         assert (done.code, message in done.err) == (2, True), done.err
-    monkeypatch.setattr("curlora.targets.sources.parameter_count", lambda _: 10**13)
+    monkeypatch.setattr("curlora.model.memory.weight_bytes", lambda *_: 4e12)
     with pytest.raises(InputError, match="needs about 40,000 GB of memory"):
         diff("adapter")
 

@@ -16,15 +16,18 @@ from curlora import InputError
 from curlora.adapter.sampling import prevent_repacking
 from curlora.checkpoints import as_trained
 from curlora.checkpoints.folders import base_files
+from curlora.checkpoints.shared_base import SharedBase
 from curlora.checkpoints.trained_on import trained_quantisation
 from curlora.config import ModelSettings
 from curlora.config.load_options import LoadOptions
 from curlora.data.model_files import ModelFiles
+from curlora.diff import forecast
+from curlora.diff.forecast import Work
 from curlora.model import memory
 from curlora.model.continuous_batch import ContinuousBatch
 from curlora.store.folder import RunFolder
 from tests.fine_tunes import UNSEEN, merged, nudged, save_chat_model, write_job
-from tests.support import TEMPLATE
+from tests.support import TEMPLATE, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -50,12 +53,12 @@ def diff(tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("\n".join(UNSEEN))
 
-    def run(*models, **options):
+    def compare(*models, **options):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         options |= {"prompts": prompts, "limit": 6, "out": tmp_path / "out", "progress": False}
         return curlora.diff(*models, **options)
 
-    return run
+    return compare
 
 
 def settings_of(found):
@@ -187,20 +190,19 @@ def test_the_weights_are_estimated_from_the_configuration(config, published):
 
 
 @pytest.mark.parametrize(
-    ("free", "may_quantize", "advice"),
+    ("free", "may_advise", "advice"),
     [
-        (24e9, False, r"Give --dtype bfloat16 \(18.8 GB\)\.$"),
-        (10e9, True, r"Give --dtype bfloat16 --quantize 4bit \(7.\d GB\)\.$"),
-        (10e9, False, "Use a machine with more"),
+        (24e9, ["dtype"], r"Give --dtype bfloat16 \(20.5 GB\)\.$"),
+        (10e9, ["dtype", "quantize"], r"Give --dtype bfloat16 --quantize 4bit \([78].\d GB\)\.$"),
+        (10e9, ["dtype"], "Use a machine with more"),
+        (24e9, [], "Use a machine with more"),
     ],
 )
-def test_too_little_memory_names_the_options_that_would_fit(
-    monkeypatch, free, may_quantize, advice
-):
+def test_too_little_memory_names_the_options_that_would_fit(monkeypatch, free, may_advise, advice):
     monkeypatch.setattr(memory, "free_bytes", lambda *_: free)
     files = ModelFiles(ModelSettings(name="m"), LLAMA_8B)
-    with pytest.raises(InputError, match=rf"needs about 37.2 GB of memory in float32.*{advice}"):
-        memory.require_memory(files, torch.device("cpu"), "float32", may_quantize)
+    with pytest.raises(InputError, match=rf"needs about 39.7 GB of memory in float32.*{advice}"):
+        memory.require_memory(files, torch.device("cpu"), "float32", may_advise)
 
 
 def test_a_whole_model_is_not_repaired_on_a_full_disk(base, adapter, tmp_path, monkeypatch):
@@ -233,8 +235,8 @@ def test_a_pretrained_model_that_has_a_template_can_be_given_plain_text(base, ad
         AutoTokenizer.from_pretrained(base),
         AutoModelForCausalLM.from_pretrained(base),
     )
-    [run] = RunFolder(diff(adapter, chat=chat).folder).read().runs
-    for prompt, written in zip(UNSEEN, run.initial.drift["prompts"].answer, strict=True):
+    [stored] = RunFolder(diff(adapter, chat=chat).folder).read().runs
+    for prompt, written in zip(UNSEEN, stored.initial.drift["prompts"].answer, strict=True):
         ids = tokenizer(prompt, return_tensors="pt").input_ids
         stock = model.generate(ids, max_new_tokens=32, do_sample=False)[0, ids.shape[1] :]
         assert written == tokenizer.decode(stock, skip_special_tokens=True).strip()
@@ -269,6 +271,13 @@ def test_a_wrong_option_is_refused(adapter, diff, options, message):
         diff(adapter, **options)
 
 
+def test_the_suggested_repair_loads_the_model_as_the_diff_did(base, cli, tmp_path):
+    ruined = nudged(base, tmp_path / "ruined", LoraConfig(target_modules="all-linear"), 0.5)
+    options = ["--dtype", "bfloat16", "--template-arg", "effort=2", "--limit", 4]
+    printed = " ".join(cli("diff", ruined, *options, "--out", tmp_path / "out").out.split())
+    assert "--template-arg effort=2 --dtype bfloat16 --out repaired" in printed
+
+
 def test_a_model_in_memory_cannot_be_loaded_otherwise(base, adapter, diff):
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
     with pytest.raises(InputError, match="no effect on a base model in memory"):
@@ -281,9 +290,56 @@ def test_a_lora_that_is_folded_in_measures_the_same_and_leaves_no_trace(
     other = nudged(base, tmp_path / "other", LoraConfig(target_modules=["q_proj", "lm_head"]), 0.1)
     monkeypatch.setattr("curlora.checkpoints.folding._SMALLEST_WIDTH", 1)
     merges, merge = [], LoraModel.merge_and_unload
-    monkeypatch.setattr(LoraModel, "merge_and_unload", lambda model: merges.append(merge(model)))
-    for folder, found in zip((adapter, other), diff([adapter, other]).models, strict=True):
+    monkeypatch.setattr(
+        LoraModel, "merge_and_unload", lambda *a, **k: merges.append(merge(*a, **k))
+    )
+    biased = nudged(
+        base, tmp_path / "biased", LoraConfig(target_modules=["q_proj"], lora_bias=True)
+    )
+    folders = [adapter, other, biased]
+    for folder, found in zip(folders, diff(folders).models, strict=True):
         stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
         expected = stock_first_token_kl(stock, base)
         assert found.drift[0].first_token_kl.value == pytest.approx(expected, rel=1e-3)
     assert merges
+
+
+@pytest.mark.parametrize(
+    ("work", "said"),
+    [(Work(1000), []), (Work(15_000, 100), ["5 min"]), (Work(600_000), ["2 hours"])],
+)
+def test_the_time_is_worked_out_from_the_size_and_the_speed(monkeypatch, work, said):
+    # For 8.03 G weights, these speeds make a token take 10 ms, and a step 1.5 s.
+    speeds = {256: 2 * 1.606e12, 1: 1.606e10 / 1.5}
+    monkeypatch.setattr(forecast, "_speed", lambda _, rows: speeds[rows])
+    base, lines = SharedBase(ModelFiles(ModelSettings(name="m"), LLAMA_8B), "cpu"), []
+    forecast.say_how_long(base, work, SimpleNamespace(say=lines.append))
+    assert [line.split("about ")[1].split(",")[0] for line in lines] == said
+
+
+def test_a_download_is_as_large_as_the_files_whatever_they_are_loaded_as():
+    config = LLAMA_8B | {"dtype": "bfloat16"}
+    files = ModelFiles(ModelSettings(name="m", quantize="4bit"), config)
+    assert memory.saved_bytes(files) == pytest.approx(16.06e9, rel=0.01)
+    in_fp8 = ModelFiles(files.settings, config | {"quantization_config": {"quant_method": "fp8"}})
+    assert memory.saved_bytes(in_fp8) == pytest.approx(9.08e9, rel=0.01)
+
+
+def test_stages_are_quantised_as_their_run_was_and_whole_models_never(
+    experiment, tiny_model, diff, tmp_path
+):
+    pytest.importorskip("bitsandbytes")
+    experiment |= {"tasks": experiment["tasks"][:1], "perplexity": None}
+    run(experiment | {"methods": ["full"]}, tmp_path / "full")
+    [full] = tmp_path.glob("full/runs/*/stage-1")
+    with pytest.raises(InputError, match="is a whole model, and not an adapter"):
+        diff(full, quantize="4bit")
+    with pytest.raises(InputError, match="would round the weights"):
+        curlora.repair(full, out=tmp_path / "new", dtype="bfloat16", progress=False)
+    model = {"name": str(tiny_model), "quantize": "4bit"}
+    run(experiment | {"methods": ["lora"], "model": model}, tmp_path / "qlora")
+    [stage] = tmp_path.glob("qlora/runs/*/stage-1")
+    assert settings_of(diff(stage)) == ("float32", "4bit")
+    assert settings_of(diff([stage, tiny_model])) == ("float32", None)
+    scaled = curlora.repair(stage, out=tmp_path / "new", scale=0.5, progress=False)
+    assert settings_of(diff(scaled.out)) == ("float32", "4bit")

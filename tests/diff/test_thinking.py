@@ -1,5 +1,6 @@
 """Models that think: fine-tunes for reasoning, and bases whose template does not show thinking."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,8 @@ def first_request(module, base, monkeypatch, command):
         ({"reasoning_content": "z" * 150}, {}, True),
         ({"reasoning_content": "z" * 150}, {"enable_thinking": False}, False),
         ({}, {}, False),
+        ({}, {"enable_thinking": True}, True),
+        ({"reasoning_content": "z" * 150, "content": "a long answer " * 12}, {}, True),
     ],
 )
 @pytest.mark.parametrize("command", ["diff", "repair"])
@@ -65,11 +68,22 @@ def test_a_task_with_reasoning_is_asked_and_taught_with_thinking_on(
     adapter = nudged(base, tmp_path / "adapter", LoraConfig(target_modules="all-linear"), 0.3)
     options = {"tasks": task_file(tmp_path, reasoning), "out": tmp_path / "out", "progress": False}
     options |= {"chat_template_kwargs": arguments}
+    if command == "diff":
+        options["metric"] = "f1"  # or a long answer would not be generated
     module = generation if command == "diff" else teacher_targets
     run = getattr(curlora, command)
     ending, room = first_request(module, base, monkeypatch, lambda: run(adapter, **options))
     assert ending == ("" if thinks else "<think></think>")
     assert (room > 150) == thinks
+
+
+def test_reasoning_in_the_training_file_alone_turns_thinking_on(base, tmp_path, monkeypatch):
+    adapter = nudged(base, tmp_path / "adapter", LoraConfig(target_modules="all-linear"), 0.3)
+    train = task_file(tmp_path, {"reasoning_content": "hm"}).rename(tmp_path / "a-train.jsonl")
+    test = task_file(tmp_path, {}).rename(tmp_path / "a-test.jsonl")
+    command = partial(curlora.diff, adapter, tasks=[train, test], out=tmp_path / "out")
+    ending, room = first_request(generation, base, monkeypatch, command)
+    assert ending == "" and room >= 512
 
 
 def test_a_model_that_thinks_unasked_has_its_thought_closed_and_checked(tmp_path):

@@ -89,8 +89,8 @@ def test_requests_that_join_a_running_batch_get_what_transformers_writes(family,
 
 
 def test_the_cache_holds_no_more_rows_than_it_has_room_for(monkeypatch):
-    monkeypatch.setattr("curlora.model.continuous_batch.cache_positions", lambda _: 100)
+    monkeypatch.setattr("curlora.model.continuous_batch.cache_positions", lambda _: 1000)
     model, rows = prepare_model(tiny_network("llama"), tiny_tokenizer()), []
     model.network.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
-    generate(model, [[5 + n] * 10 for n in range(30)], 10, ())
-    assert 2 <= max(rows) <= 100 // 20
+    generate(model, [[5 + n] * 10 for n in range(30)], 190, ())
+    assert 2 <= max(rows) <= 1000 // 200

@@ -19,7 +19,7 @@ def sizes(monkeypatch):
         seen.add(len(rows))
         return multiply(rows, *arguments)
 
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "prefers_onednn", lambda _: True)
     monkeypatch.setattr(products, "_FEWEST_WEIGHTS", 1)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", noted)
     return seen

@@ -22,6 +22,7 @@ from curlora.diff import reasons
 from curlora.experiment.runner.resources import RunResources
 from curlora.repair import attempts, sources, training
 from curlora.repair.checking import Checker
+from curlora.repair.kept_tasks import is_clear_gain
 from curlora.repair.results import TaskResult
 from curlora.repair.scaled import Scaled
 from curlora.targets.local import LocalTarget
@@ -399,7 +400,7 @@ def test_a_forgotten_task_is_checked_by_its_labels_and_comes_back(cli, base, tmp
 def test_a_task_that_was_never_learned_is_checked_by_its_teacher_s_answers(cli, base, tmp_path):
     assert train_two_jobs(base, tmp_path, epochs=1, learning_rate=1e-5) == [[0, 0], [0, 0]]
     done = cli("repair", "run/runs/m-seed0/stage-2", "--out", "mended", "--scale", "1")
-    said = "scores no better than the base, so its own answers count as right."
+    said = "scores no better than the base, beyond chance, so its own answers count as right."
     assert f"first: stage-1 {said}" in done.err
     assert f"second: the fine-tune {said}" in done.err
     [saved] = tmp_path.glob("mended*/repair.json")
@@ -467,3 +468,10 @@ def test_an_adapter_whose_experts_peft_would_fuse_is_refused(task, tmp_path):
     load(base, tmp_path / "old").save_pretrained(tmp_path / "fused")
     result = repair(tmp_path / "fused", out=tmp_path / "new", scale=0)
     assert result.after.drift[0].kl.value < 1e-6 < result.before.drift[0].kl.value
+
+
+@pytest.mark.parametrize(
+    ("gained", "lost", "is_clear"), [(5, 4, False), (1, 0, False), (0, 0, False), (20, 4, True)]
+)
+def test_a_gain_that_may_be_chance_is_not_one_to_keep(gained, lost, is_clear):
+    assert is_clear_gain(np.array([1] * gained + [-1] * lost + [0] * (100 - gained - lost))) == is_clear

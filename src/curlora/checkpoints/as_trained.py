@@ -34,14 +34,12 @@ def as_trained(
     device = choose_device(options.device)
     if options.device_map and device.type == "cpu":
         raise InputError("--device-map has no effect without a GPU. Remove it.")
-    saved = [name for name in tuned if not is_stage(Path(name).expanduser())]
-    adapters = [name for name in saved if is_adapter(name)]
-    whole = [name for name in saved if name not in adapters]
+    whole = [name for name in tuned if not (is_adapter(name) or is_stage(Path(name).expanduser()))]
     settings = base.settings
     base = _with(
         base,
         dtype=settings.dtype if options.dtype == "auto" else options.dtype,
-        quantize=_quantisation(base, adapters, whole, options, say),
+        quantize=_quantisation(base, tuned, whole, options, say),
         device_map=options.device_map or settings.device_map,
         trust_remote_code=options.trust_remote_code or settings.trust_remote_code,
         chat_template_kwargs=settings.chat_template_kwargs | options.chat_template_kwargs,
@@ -72,7 +70,7 @@ def precision_findings(
         dtype: The precision that both are loaded in.
         title: What reports call the model.
     """
-    if base.saved_quantisation and not tuned.saved_quantisation:
+    if base.stays_quantised and not tuned.saved_quantisation:
         evidence = (
             f"{title}: is not quantised, and its base is. Its drift includes that difference."
         )
@@ -90,7 +88,7 @@ def precision_findings(
 
 
 def _quantisation(
-    base: ModelFiles, adapters: list[str], whole: list[str], options: LoadOptions, say: Say
+    base: ModelFiles, tuned: Sequence[str], whole: list[str], options: LoadOptions, say: Say
 ) -> str | None:
     """Return the `quantize` setting of the base model."""
     if options.quantize == "none":
@@ -104,14 +102,15 @@ def _quantisation(
                 "damage. To save memory, give --dtype bfloat16, or --device-map auto."
             )
         return options.quantize
-    if base.saved_quantisation or not adapters:
+    if base.saved_quantisation:
         return base.settings.quantize
-    found = [trained_quantisation(name, say) for name in adapters]
+    found = [trained_quantisation(name, say) if is_adapter(name) else None for name in tuned]
     recorded = next(filter(None, found), None)
-    if not recorded:
-        return base.settings.quantize
-    kind, file = recorded
-    if whole or not all(each and each[0] == kind for each in found):
+    of_run = base.settings.quantize
+    if not (recorded or (of_run and whole)):
+        return of_run
+    kind, file = recorded or (str(of_run), "The stage's run")
+    if whole or any((each[0] if each else of_run) != kind for each in found):
         say(
             f"{file} shows a QLoRA. It is measured on the base as that is saved, since the other "
             "models need it so. To measure it as it was trained, give it alone."

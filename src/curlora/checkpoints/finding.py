@@ -103,6 +103,8 @@ def find_checkpoint(
     path = local_path(name)
     if (folder_of(path) / CONFIG_NAME).is_file() or is_stage(path):
         adapter = read_starting_point(path, base.files, shown)
+        if adapter.snapshot.kind == "full" and base.files.settings.quantize:
+            raise InputError(f"--quantize: {name} is a whole model, and not an adapter. Remove it.")
         return Checkpoint(
             title, adapter.digest, adapter.snapshot, adapter.notices, adapter.findings, stamps
         )

@@ -18,6 +18,8 @@ def fold_if_exact(learner: Learner) -> None:
     adapter = learner.adapter
     if not isinstance(adapter, SavedAdapter) or adapter.alters_base_weights:
         return
+    if adapter.options["config"].get("lora_bias"):  # the layer may have no bias to take it
+        return
     network = learner.model.network
     # Drift still reads the base model's output layer, which may share the embeddings' weight.
     spares_ends = isinstance(network.get_output_embeddings(), nn.Linear) and isinstance(
@@ -27,4 +29,4 @@ def fold_if_exact(learner: Learner) -> None:
     is_finite = all(weight.isfinite().all() for weight in adapter.state().values())
     if spares_ends and is_exact and is_finite and learner.model.width >= _SMALLEST_WIDTH:
         adapter.alters_base_weights = True
-        adapter.peft.base_model.merge_and_unload()
+        adapter.merge()

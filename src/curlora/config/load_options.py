@@ -1,5 +1,6 @@
 """The options of `diff` and `repair` that say how to load and to prompt a model."""
 
+import json
 from typing import Any, Literal, Self
 
 from pydantic import ValidationError
@@ -42,9 +43,19 @@ class LoadOptions(Settings):
         given = self.chat_template_kwargs.get("enable_thinking")
         return None if given is None else bool(given)
 
+    def as_arguments(self) -> list[str]:
+        """Return the command line's arguments for the options that were given, but for `device`."""
+        given = self.model_dump(exclude_defaults=True, exclude={"device"})
+        arguments = ["--trust-remote-code"] if given.pop("trust_remote_code", False) else []
+        for key, value in given.pop("chat_template_kwargs", {}).items():
+            arguments += ["--template-arg", f"{key}={json.dumps(value)}"]
+        for name, value in given.items():
+            arguments += [f"--{name.replace('_', '-')}", value]
+        return arguments
+
     def require_only_device(self, subject: str) -> None:
         """Raise `InputError` if any option but `device` was given, as none applies to `subject`."""
-        if self.model_dump(exclude_defaults=True, exclude={"device"}):
+        if self.as_arguments():
             raise InputError(
                 "--dtype, --quantize, --device-map, --trust-remote-code, --template-arg and --chat "
                 f"have no effect on {subject}. Remove them."

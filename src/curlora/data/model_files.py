@@ -69,6 +69,11 @@ class ModelFiles:
         return str(settings.get("quant_method", "bitsandbytes")) if settings else None
 
     @property
+    def stays_quantised(self) -> bool:
+        """Whether the saved weights are quantised, and are not dequantised as they are loaded."""
+        return self.saved_quantisation not in (None, "mxfp4", "fp8")
+
+    @property
     def encoder(self) -> Family | None:
         """The model's family if it is an encoder, and otherwise None."""
         return family_of(self.config)

@@ -35,7 +35,7 @@ from curlora.diff.style import task_style
 from curlora.diff.suite import PROMPTS, SEARCH, TASK_SYSTEM, ScoredTask, Suite
 from curlora.diff.system_prompt import shared_system_prompt, with_system_prompt
 from curlora.diff.user_prompts import read_prompts
-from curlora.diff.user_tasks import TASK_ROWS, load_user_task, scored_part
+from curlora.diff.user_tasks import TASK_ROWS, load_user_task, scored_part, was_trained_to_think
 from curlora.errors import InputError, suggest
 from curlora.findings.wording import format_count
 from curlora.guessing.splits import group_into_tasks
@@ -309,7 +309,10 @@ class SuiteBuilder:
         for stem, parts in tasks:
             name = unused_name(stem, [*self._names(), *reserved])
             part = scored_part(name, parts)
-            data = load_user_task(name, part, self.tokenizer, metric, thinking)
+            thinks = thinking
+            if thinking is None and was_trained_to_think(name, parts, self.tokenizer):
+                thinks = True
+            data = load_user_task(name, part, self.tokenizer, metric, thinks)
             if data.thinks:
                 self.notices.append(f"{name}: is asked with thinking on.")
             if len(parts) > 1:

@@ -244,6 +244,7 @@ class _Command:
             self._claim_folder(lock, manifest, len(models))
             cache = Cache(self.folder)
             base_results, tuned_results = series.measure_all(cache)
+            base_results.info.load_arguments = self.loading.as_arguments()
             manifest.tasks = list(base_results.tasks)  # without those that the base cannot do
             result = self._save(manifest, base_results, tuned_results)
             cache.delete_unused_files()

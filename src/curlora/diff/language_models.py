@@ -13,7 +13,7 @@ from curlora.checkpoints.trainer_folders import out_of_order_warnings
 from curlora.config.load_options import LoadOptions
 from curlora.diff.cache import Cache
 from curlora.diff.choosing import DiffOptions, SuiteBuilder
-from curlora.diff.forecast import say_how_long, suite_tokens
+from curlora.diff.forecast import say_how_long, suite_work
 from curlora.diff.measure import confirm_suspects, measure_source
 from curlora.diff.measurement import Measurement
 from curlora.diff.suite import Suite
@@ -71,9 +71,9 @@ class ModelSeries:
         """Load the base model, and check each fine-tune's files against it."""
         if isinstance(self.base, SavedBase):
             are_adapters = all(isinstance(m, str) and is_adapter(m) for m in self._models)
-            require_room(self.base.shared, may_quantize=are_adapters)
-            tokens = suite_tokens(self.suite) * (1 + len(self._models))
-            say_how_long(self.base.shared, tokens, self._progress)
+            require_room(self.base.shared, ["dtype", "quantize"] if are_adapters else ["dtype"])
+            work = suite_work(self.suite) * (1 + len(self._models))
+            say_how_long(self.base.shared, work, self._progress)
         self.base.load(self._progress)
         if self.base.tokenizer.thinks_unasked:  # so it can be given the checks of thinking too
             self.suite = build_suite(self.base, self._options, Progress())

@@ -171,6 +171,7 @@ class DiffReport:
                 options += ["--task", file]
         if info.system != info.task_system:
             options += ["--system", info.system or ""]
+        options += info.load_arguments
         return suggest_step("To repair it:", "repair", location, *options, "--out", "repaired")
 
     def _gate_step(self) -> Step:

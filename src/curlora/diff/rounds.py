@@ -71,6 +71,11 @@ def _ask_side_by_side(
     """Keep one round of each check in the batch, until all the checks are scored."""
     results = {}
     waiting: dict[str, Round] = {}
+    sizes = {
+        part.name: len(part.cases) * part.max_tokens
+        for part in requests.suite.scored
+        if isinstance(part, Check) and part.name in checks
+    }
     quiet = replace(requests, progress=Progress())  # one bar stands for all the checks
 
     def go_on(name: str, replies: list[Reply] | None) -> None:
@@ -82,13 +87,13 @@ def _ask_side_by_side(
                 asked = asking.send(_replies(quiet, asked))
         except StopIteration as end:
             results[name] = end.value
-            advance(1)
+            advance(sizes[name])
         else:
             waiting[name] = asked
             batch.add(name, asked.request)
 
     title = f"{requests.target.name}: score the checks"
-    with requests.progress.activity(title, len(checks)) as advance:
+    with requests.progress.activity(title, sum(sizes.values())) as advance:
         for name in checks:
             go_on(name, None)
         while waiting:

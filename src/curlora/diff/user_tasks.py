@@ -25,6 +25,7 @@ from curlora.guessing.tasks import guess_task
 from curlora.store.types import Finding
 
 TASK_ROWS = 100
+_THINKING_TOKENS = 512
 LONG_ANSWER = 25  # words; beyond that, overlap says little and generating is slow
 _LONG_FACTUAL_ANSWER = 50  # words
 
@@ -85,7 +86,24 @@ def load_user_task(
     if settings.get("metric") == "log_likelihood":
         settings = {k: v for k, v in settings.items() if k not in ("max_new_tokens", "stop")}
     origin = "--metric" if metric else name
-    return replace(guess.data, task=Document({}, origin=origin).validate(TaskConfig, settings))
+    data = replace(guess.data, task=Document({}, origin=origin).validate(TaskConfig, settings))
+    return with_thinking(data, tokenizer) if data.thinks else data
+
+
+def with_thinking(data: TaskData, tokenizer: ModelTokenizer) -> TaskData:
+    """Return a task that is asked with thinking on, and whose replies have room for a thought."""
+    if not (data.task.chat and data.task.spec.generates):
+        return data
+    room = min(_THINKING_TOKENS, (tokenizer.max_length or 2 * _THINKING_TOKENS) // 2)
+    return replace(data, task=data.task.model_copy(update={"max_new_tokens": room}), thinks=True)
+
+
+def was_trained_to_think(name: str, parts: Sequence[Part], tokenizer: ModelTokenizer) -> bool:
+    """Return whether a task's training file has reasoning, which its test file may leave out."""
+    if len(parts) == 1 or "think" not in str(tokenizer.pretrained.chat_template):
+        return False
+    data = guess_task(name, [replace(parts[0], role="test")], True).data
+    return bool(data and has_reasoning(data))
 
 
 def _free_text_metric(examples: Sequence[Example]) -> str:

@@ -24,7 +24,7 @@ ATTENTION_KERNELS = [
     SDPBackend.OVERRIDEABLE,
 ]
 """All but cuDNN's, which builds a plan for each new shape. Each step of generation has one."""
-_USUAL_REPLY = 64  # tokens; most replies have ended by then, whatever their limit
+_LARGEST_SHARE = 0.75  # of the cache for one group, so that others can run beside it
 
 
 @dataclass(eq=False)
@@ -51,10 +51,10 @@ class _Group:
     cache: KVCache = field(init=False)
 
     @property
-    def expected_positions(self) -> int:
-        """About how many positions its cache will hold."""
+    def most_positions(self) -> int:
+        """How many positions its cache will need if none of its rows ends early."""
         longest = max(len(self.request.prompts[row]) for row in self.rows)
-        return len(self.rows) * (longest + min(self.request.max_new_tokens, _USUAL_REPLY))
+        return len(self.rows) * (longest + self.request.max_new_tokens)
 
 
 class ContinuousBatch:
@@ -95,12 +95,13 @@ class ContinuousBatch:
 
     def _groups_of(self, request: Generation) -> Iterator[_Group]:
         """Yield a request's rows in one group if that fits, or else in groups of similar length."""
+        limit = _LARGEST_SHARE * self._room
         group = _Group(request, list(range(len(request.prompts))))
-        if group.rows and group.expected_positions > self._room // 2:
+        if group.rows and group.most_positions > limit:
             rows = sorted(group.rows, key=lambda row: len(request.prompts[row]))
             group = _Group(request, rows[:1])
             for row in rows[1:]:
-                if _Group(request, [*group.rows, row]).expected_positions > self._room // 2:
+                if _Group(request, [*group.rows, row]).most_positions > limit:
                     yield group
                     group = _Group(request, [])
                 group.rows.append(row)
@@ -111,8 +112,8 @@ class ContinuousBatch:
         """Return whether a group is waiting, and its cache would fit beside those that run."""
         if not (self._waiting and self._running):
             return bool(self._waiting)
-        held = sum(group.cache.size for group in self._running)
-        return held + self._waiting[0].expected_positions <= self._room
+        held = sum(max(group.cache.size, group.most_positions) for group in self._running)
+        return held + self._waiting[0].most_positions <= self._room
 
     def _start(self, group: _Group) -> None:
         """Read a group's prompts in one packed pass, in which a shared prefix is computed once."""

@@ -1,6 +1,6 @@
 """Work out the memory that a model needs before it is loaded, and what would make it fit."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +17,9 @@ LESS_MEMORY = (
     "--quantize 4bit."
 )
 _CACHE_SHARE = 0.2  # of the weights' bytes
-_SMALLEST_CACHE = 0.6e9
+_SMALLEST_CACHE = 1e9
 _TRAINED_TOKENS = 512  # of a step that has been halved to fit
-_OTHER_BYTES = 0.3e9  # activations and logits
+_OTHER_BYTES = 1.2e9  # activations, logits, and freed memory that is kept for reuse
 
 
 def cache_positions(network: Any) -> int:
@@ -48,9 +48,19 @@ def weight_bytes(files: ModelFiles, dtype: str) -> float:
     in_blocks = files.settings.quantize or dtype
     if saved.get("load_in_8bit") or saved.get("bits") == 8:
         in_blocks = "8bit"
-    elif files.saved_quantisation not in (None, "mxfp4", "fp8"):  # those two are dequantised
+    elif files.stays_quantised:
         in_blocks = "4bit"
     return shape.weight_bytes(dtype, in_blocks)
+
+
+def saved_bytes(files: ModelFiles) -> float:
+    """Estimate the bytes of a model's weight files, or return 0 for an unknown shape."""
+    shape = ModelShape.of_model(files.config)
+    if not shape:
+        return 0
+    if not files.saved_quantisation:
+        return shape.weight_bytes(files.saved_dtype, files.saved_dtype)
+    return shape.weight_bytes("bfloat16", "8bit" if files.saved_quantisation == "fp8" else "4bit")
 
 
 def needed_bytes(files: ModelFiles, dtype: str) -> float:
@@ -89,7 +99,11 @@ def fits_in_memory(files: ModelFiles, device: torch.device, dtype: str, extra: f
 
 
 def require_memory(
-    files: ModelFiles, device: torch.device, dtype: str, may_quantize: bool, extra: float = 0
+    files: ModelFiles,
+    device: torch.device,
+    dtype: str,
+    may_advise: Collection[str],
+    extra: float = 0,
 ) -> None:
     """Raise `InputError` if a model will not fit, and name the options with which it would.
 
@@ -97,7 +111,7 @@ def require_memory(
         files: The model, with its settings.
         device: Where it is to run.
         dtype: The precision that it is to be loaded in.
-        may_quantize: Whether --quantize may be advised, as it may only for adapters.
+        may_advise: Those of "dtype" and "quantize" that the command would accept.
         extra: The bytes that the command needs beside the model, as for training.
     """
     is_offloaded = (
@@ -107,7 +121,7 @@ def require_memory(
         return
     fitting = [
         f"{options} ({format_bytes(needed_bytes(other, precision) + extra)})"
-        for options, other, precision in _cheaper_ways(files, device, dtype, may_quantize)
+        for options, other, precision in _cheaper_ways(files, device, dtype, may_advise)
         if fits_in_memory(other, device, precision, extra)
     ]
     advice = f"Give {', or '.join(fitting[:2])}." if fitting else "Use a machine with more."
@@ -124,7 +138,7 @@ def format_bytes(count: float) -> str:
 
 
 def _cheaper_ways(
-    files: ModelFiles, device: torch.device, dtype: str, may_quantize: bool
+    files: ModelFiles, device: torch.device, dtype: str, may_advise: Collection[str]
 ) -> Iterator[tuple[str, ModelFiles, str]]:
     """Yield options that save memory, the most exact first, with their settings and their dtype."""
 
@@ -135,10 +149,10 @@ def _cheaper_ways(
     if is_cuda and torch.cuda.device_count() > 1 and not files.settings.device_map:
         yield "--device-map balanced", changed(device_map="balanced"), dtype
     half = dtype
-    if BYTES_PER_WEIGHT[dtype] > 2:
+    if "dtype" in may_advise and BYTES_PER_WEIGHT[dtype] > 2:
         is_old_gpu = is_cuda and not torch.cuda.is_bf16_supported(including_emulation=False)
         half = "float16" if is_old_gpu else "bfloat16"
         yield f"--dtype {half}", files, half
-    if may_quantize and not (files.saved_quantisation or files.settings.quantize):
+    if "quantize" in may_advise and not (files.saved_quantisation or files.settings.quantize):
         in_half = f"--dtype {half} " if half != dtype else ""
         yield f"{in_half}--quantize 4bit", changed(quantize="4bit"), half

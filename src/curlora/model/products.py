@@ -1,7 +1,8 @@
-"""Multiply by frozen float32 weights with oneDNN, on the CPUs where that beats torch's default.
+"""Multiply by frozen weights with oneDNN, on the CPUs where that beats torch's default.
 
 Torch multiplies float32 matrices with Intel's MKL, which runs at half the speed on AMD's CPUs with
 AVX-512. oneDNN, which also comes with torch, chooses its instructions by what the CPU has.
+For bfloat16, torch calls oneDNN too, but has it keep a kernel for every length of batch.
 """
 
 from functools import cache
@@ -11,23 +12,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+
+from curlora.model.hardware import has_fast_bfloat16
 
 _FEWEST_WEIGHTS = 1 << 16  # in a smaller layer, the call costs more than it saves
 _MOST_ROWS = 512
 
 
 @cache
-def prefers_onednn() -> bool:
-    """Return whether this CPU is one of AMD's with AVX-512, and torch has oneDNN."""
+def prefers_onednn(dtype: torch.dtype) -> bool:
+    """Return whether products in `dtype` are best made here, on this CPU."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return has_fast_bfloat16()
     has = torch.cpu.get_capabilities()
     is_amd = has.get("sse4a")  # which no other maker has
-    return bool(is_amd and has.get("avx512_f") and torch.backends.mkldnn.is_available())
+    return bool(dtype == torch.float32 and is_amd and has.get("avx512_f"))
 
 
-def use_fast_products(network: nn.Module) -> None:
+def use_fast_products(network: PreTrainedModel) -> None:
     """Have the large linear layers of a network on the CPU multiply with `linear`."""
-    if not prefers_onednn():
+    if not prefers_onednn(network.dtype):
         return
     for layer in network.modules():
         is_plain = type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer)
@@ -39,9 +47,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return what torch's `linear` does, up to the order of additions, in the faster way."""
     is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
     is_suited = (
-        prefers_onednn()
+        prefers_onednn(weight.dtype)
         and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
+        and x.dtype == weight.dtype
         and x.numel() > 0
         and weight.numel() >= _FEWEST_WEIGHTS
         and not (is_trained and torch.is_grad_enabled())

@@ -344,6 +344,7 @@ class _Attempts:
         resources.free_model()
         base.load(Progress())
         base.shared.free_model()
+        resources.tokenizer.thinks_unasked = base.tokenizer.thinks_unasked
         repairer = self.repairer
         tasks = self.scorer.held_out()
         return Checker(base, repairer.system, tasks, repairer.work / "checks", repairer.progress)

@@ -17,7 +17,13 @@ from curlora.data.sources import require_path
 from curlora.data.tables import unused_name
 from curlora.diff.training_prompts import prompt_key
 from curlora.diff.user_prompts import read_prompts
-from curlora.diff.user_tasks import LONG_ANSWER, TASK_ROWS, load_user_task, mean_words
+from curlora.diff.user_tasks import (
+    LONG_ANSWER,
+    TASK_ROWS,
+    load_user_task,
+    mean_words,
+    with_thinking,
+)
 from curlora.errors import InputError
 from curlora.guessing.columns import Columns
 from curlora.guessing.splits import Part, group_into_tasks
@@ -83,9 +89,8 @@ def held_out_tasks(
         classes = list(dict.fromkeys([*data.classes, *splits[0].classes])) if data.classes else []
         longest = max(each.task.training.max_length for each in splits)
         task = _with_length_limits(data.task, longest, tokenizer)
-        tasks[name] = TaskData(
-            task, classes, unlabelled, Split(list(held_out)), notices, thinks=thinks
-        )
+        data = TaskData(task, classes, unlabelled, Split(list(held_out)), notices)
+        tasks[name] = with_thinking(data, tokenizer) if thinks else data
     return list(tasks.values())
 
 

@@ -89,7 +89,7 @@ class TaskScorer:
             index
             for index, task in enumerate(self.tasks)
             if task.data.task.writes_answers
-            and before[index].mean() <= base[index].mean()
+            and not is_clear_gain(before[index] - base[index])
             and not self._was_forgotten(index, base[index])
         ]
         if not without_gain:
@@ -98,8 +98,8 @@ class TaskScorer:
             earlier = self._earlier_teacher(index)
             who = earlier.title if earlier else "the fine-tune"
             self.progress.say(
-                f"{self.tasks[index].name}: {who} scores no better than the base, so its own "
-                "answers count as right."
+                f"{self.tasks[index].name}: {who} scores no better than the base, beyond chance, "
+                "so its own answers count as right."
             )
         self._use_teacher_answers(without_gain)
         return list(map(self._base_score, self.tasks)), self._scores_of(self.tuned)
@@ -146,6 +146,14 @@ class TaskScorer:
         title = f"{learner.title}: score {task.name}"
         with self.progress.activity(title, len(task.data.eval)) as advance:
             return task.predict(learner, task.data.eval, advance)
+
+
+def is_clear_gain(changes: np.ndarray) -> bool:
+    """Return whether the mean of each row's change in score is over two standard errors above 0.
+
+    A gain that is only chance would be lost by chance too, and the repair blamed for that.
+    """
+    return bool(changes.mean() > 2 * changes.std() / np.sqrt(len(changes)))
 
 
 def _majority_class_scores(task: Task) -> np.ndarray:

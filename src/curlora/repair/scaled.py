@@ -48,7 +48,7 @@ def require_scalable(tuned: Checkpoint, base: ModelFiles) -> None:
     merge = "Merge it into its base, and repair that model with --base."
     if isinstance(weights, ModelFiles) and weights.saved_quantisation:
         raise InputError(f"{tuned.title}: is quantised. Repair the model that it was made from.")
-    if is_whole(tuned) and base.saved_quantisation:
+    if is_whole(tuned) and base.stays_quantised:
         raise InputError(
             f"{base.settings.name}: is quantised, so the update of {tuned.title} cannot be worked "
             "out from it. Give the model that it was made from as --base."

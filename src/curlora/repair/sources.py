@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
@@ -40,10 +41,10 @@ from curlora.model.hardware import has_fast_bfloat16
 from curlora.model.learner import Learner
 from curlora.model.memory import training_bytes
 from curlora.progress import Progress
-from curlora.repair.forecast import repair_tokens
+from curlora.repair.forecast import repair_work
 from curlora.repair.holding_out import held_out_tasks
 from curlora.repair.kept_tasks import KeptTask
-from curlora.repair.scaled import require_scalable
+from curlora.repair.scaled import is_whole, require_scalable
 from curlora.repair.writing import (
     require_same_names,
     write_like_adapter,
@@ -105,6 +106,11 @@ def from_elsewhere(
         progress: Shows notices about the tasks.
     """
     found = base_files(base) if base else recorded_base(name)
+    may_advise = ["dtype", "quantize"] if is_adapter(name) else ["dtype"]
+    if _needs_float32(name):
+        _refuse_rounding(name, loading)
+        loading = loading.model_copy(update={"dtype": "float32"})
+        may_advise = []
     saved_base = SavedBase(as_trained(found, [name], loading, progress.say), loading, name)
     resources = saved_base.shared
     files = resources.files
@@ -118,8 +124,8 @@ def from_elsewhere(
         )
         if cut:
             progress.say(f"{data.name}: {cut}")
-    require_room(resources, is_adapter(name), training_bytes(files, resources.dtype))
-    say_how_long(resources, repair_tokens(saved_base, task_data), progress)
+    require_room(resources, may_advise, training_bytes(files, resources.dtype))
+    say_how_long(resources, repair_work(saved_base, task_data), progress)
     saved_base.load(progress)
     [tuned] = find_checkpoints(resources, [name])
     require_scalable(tuned, files)
@@ -133,14 +139,6 @@ def from_elsewhere(
             f"{name}: is a {weights.config.get('model_type')}, and would be written as a "
             f"{base_config.model_type}, without any parts for images. Repair its adapter instead."
         )
-    if isinstance(weights, ModelFiles) and weights.saved_dtype != "bfloat16":
-        if loading.dtype not in ("auto", "float32"):
-            raise InputError(
-                f"--dtype {loading.dtype}: would round the weights of {name}, which are saved in "
-                f"{weights.saved_dtype}. Remove it."
-            )
-        resources.free_model()
-        resources.dtype = "float32"  # or a GPU's bfloat16 would round the weights that are written
 
     if isinstance(weights, Snapshot) and weights.notes["peft_config"]:
         with resources.restored(weights) as learner:
@@ -162,6 +160,19 @@ def from_elsewhere(
     return FineTune(
         name, tuned, resources, loading, is_chat, tasks, write, findings, base_name, is_mixed
     )
+
+
+def _needs_float32(name: str) -> bool:
+    """Return whether a fine-tune is a whole model whose weights bfloat16 would round."""
+    with suppress(InputError):  # `find_checkpoints` says what is wrong with it
+        return not is_adapter(name) and base_files(name).saved_dtype != "bfloat16"
+    return False
+
+
+def _refuse_rounding(name: str, loading: LoadOptions) -> None:
+    """Raise `InputError` if the user asked for a half precision for the whole model `name`."""
+    if loading.dtype not in ("auto", "float32"):
+        raise InputError(f"--dtype {loading.dtype}: would round the weights of {name}. Remove it.")
 
 
 def _suits_mixed_precision(resources: SharedBase, tuned: Checkpoint) -> bool:
@@ -193,6 +204,8 @@ def from_stage(
         loading: How to load the base model. By default it has the run's settings.
         progress: Shows notices.
     """
+    if loading.chat == "off":
+        raise InputError("--chat off: a run's own settings say which tasks are chats. Give `task`.")
     folder, run, number = _find_stage(path)
     if run.own_scoring:
         raise InputError(
@@ -207,9 +220,11 @@ def from_stage(
     with asking_for_base():
         found = require_decoder(stored.model_files)
     resources = SharedBase(as_trained(found, [], loading, progress.say), loading.device)
-    require_room(resources, False, training_bytes(resources.files, resources.dtype))
+    require_room(resources, [], training_bytes(resources.files, resources.dtype))
     [tuned] = find_checkpoints(resources, [str(path)])
     require_scalable(tuned, resources.files)
+    if is_whole(tuned):
+        _refuse_rounding(str(path), loading)
     if "start_from" in run.settings and _replaces_embeddings(resources, tuned):
         raise InputError(
             f"{path}: its adapter also replaces the embeddings. Write it with `curlora export "

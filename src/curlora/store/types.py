@@ -535,6 +535,7 @@ class DiffInfo(BaseModel):
         levels: For each check with several levels of difficulty, the one that was asked.
         left_out: The parts of the `core` suite that no fine-tune was asked, each with the reason.
         deployments: If the models are GGUF files or servers, what is known of each, by name.
+        load_arguments: The options that said how to load the models, for a repair.
     """
 
     base: str
@@ -555,6 +556,7 @@ class DiffInfo(BaseModel):
     levels: dict[str, str] = {}
     left_out: dict[str, str] = {}
     deployments: dict[str, Deployment] = Field({}, exclude_if=not_)
+    load_arguments: list[str] = Field([], exclude_if=not_)
 
 
 class Manifest(BaseModel):

@@ -75,7 +75,7 @@ class DeployedSeries:
 
     def load(self) -> None:
         """Load the reference, and compare each file's or server's prompts and settings with it."""
-        require_room(self.base.shared, may_quantize=False)
+        require_room(self.base.shared, ["dtype"])
         self.base.load(self._progress)
         source = self.base.source()
         self._findings += [each.model_copy(update={"method": None}) for each in source.findings]
