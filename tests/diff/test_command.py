@@ -259,7 +259,7 @@ def test_bad_input_gets_a_clear_error(cli, base, tmp_path, monkeypatch):
         done = cli("diff", *arguments)
         assert (done.code, message in done.err) == (2, True), done.err
     monkeypatch.setattr("curlora.model.memory.weight_bytes", lambda *_: 4e12)
-    with pytest.raises(InputError, match="needs about 40,000 GB of memory"):
+    with pytest.raises(InputError, match="needs about 4,801.2 GB of memory"):
         diff("adapter")
 
 
@@ -294,14 +294,14 @@ def test_a_checkpoint_that_is_not_finite_or_not_written_stops_no_other(cli, base
 def test_a_model_that_never_stops_fails_the_gate_whatever_its_drift(cli, base, monkeypatch):
     tune(base, "adapter", size=1e-3)
 
-    def write(model, prompts, max_new_tokens, **_):
-        is_tuned = any("lora" in name for name, _ in model.network.named_modules())
-        return [
-            [*range(300 + n, 300 + n + (max_new_tokens if is_tuned else 5))]
-            for n in range(len(prompts))
-        ]
+    def write(batch):
+        request = batch._requests.pop()
+        is_tuned = any("lora" in name for name, _ in batch._model.network.named_modules())
+        length = request.max_new_tokens if is_tuned else 5
+        request.outputs = [[*range(300 + n, 300 + n + length)] for n in range(len(request.prompts))]
+        return request
 
-    monkeypatch.setattr("curlora.tasks.open_prompts.generate", write)
+    monkeypatch.setattr("curlora.model.continuous_batch.ContinuousBatch.finish_one", write)
     found = diff("adapter", limit=12, out="out")
     assert found.models[0].drift[0].kl.value < 0.01 and "never-stops" in {
         f.code for f in found.findings
