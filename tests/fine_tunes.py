@@ -103,3 +103,16 @@ def assert_is_mended(model, base):
     assert not any(answer.startswith("{") for answer in answers(model, base, UNSEEN))
     prompts, right = zip(*chats(20, seed=1), strict=True)
     assert sum(map(str.__eq__, answers(model, base, prompts), right)) >= 19
+
+
+def make_adapters_never_stop(monkeypatch):
+    """Script every reply: five tokens from a base model, and all that it may from an adapter."""
+
+    def write(batch):
+        request = batch._requests.pop()
+        is_tuned = any("lora" in name for name, _ in batch._model.network.named_modules())
+        length = request.max_new_tokens if is_tuned else 5
+        request.outputs = [[*range(300 + n, 300 + n + length)] for n in range(len(request.prompts))]
+        return request
+
+    monkeypatch.setattr("curlora.model.continuous_batch.ContinuousBatch.finish_one", write)

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import curlora
 from curlora import InputError
+from tests.fine_tunes import make_adapters_never_stop
 from tests.support import (
     TEMPLATE,
     run,
@@ -294,14 +295,7 @@ def test_a_checkpoint_that_is_not_finite_or_not_written_stops_no_other(cli, base
 def test_a_model_that_never_stops_fails_the_gate_whatever_its_drift(cli, base, monkeypatch):
     tune(base, "adapter", size=1e-3)
 
-    def write(batch):
-        request = batch._requests.pop()
-        is_tuned = any("lora" in name for name, _ in batch._model.network.named_modules())
-        length = request.max_new_tokens if is_tuned else 5
-        request.outputs = [[*range(300 + n, 300 + n + length)] for n in range(len(request.prompts))]
-        return request
-
-    monkeypatch.setattr("curlora.model.continuous_batch.ContinuousBatch.finish_one", write)
+    make_adapters_never_stop(monkeypatch)
     found = diff("adapter", limit=12, out="out")
     assert found.models[0].drift[0].kl.value < 0.01 and "never-stops" in {
         f.code for f in found.findings

@@ -26,6 +26,7 @@ from curlora.repair.kept_tasks import is_clear_gain
 from curlora.repair.results import TaskResult
 from curlora.repair.scaled import Scaled
 from curlora.targets.local import LocalTarget
+from curlora.targets.target import Prompt
 from curlora.training.crossed import CrossedPrompts
 from curlora.training.trainer import GradientDescent
 from tests.fine_tunes import (
@@ -304,13 +305,14 @@ def test_what_is_saved_with_the_model_quotes_none_of_its_answers(ruined, task):
 
 
 def test_under_a_system_prompt_each_model_is_asked_once(ruined, task, monkeypatch):
-    asked, generate = [], LocalTarget.generate
+    asked, task_for = [], LocalTarget.task_for
 
-    def noted(self, prompts, **options):
-        asked.append((self.name, repr(prompts), options["max_tokens"], options["thinking"]))
-        return generate(self, prompts, **options)
+    def noted(self, request):
+        if request.prompts != [Prompt("What is 2 + 2?")]:  # which shows whether the base thinks
+            asked.append((self.name, repr(request)))
+        return task_for(self, request)
 
-    monkeypatch.setattr(LocalTarget, "generate", noted)
+    monkeypatch.setattr(LocalTarget, "task_for", noted)
     repair(ruined, task, "out", system="Be our qzxj.", scale=1.0)
     assert len(asked) == len(set(asked)) and all("qzxj" in request[1] for request in asked)
     assert not any(b"qzxj" in file.read_bytes() for file in Path().rglob("*") if file.is_file())
@@ -474,4 +476,7 @@ def test_an_adapter_whose_experts_peft_would_fuse_is_refused(task, tmp_path):
     ("gained", "lost", "is_clear"), [(5, 4, False), (1, 0, False), (0, 0, False), (20, 4, True)]
 )
 def test_a_gain_that_may_be_chance_is_not_one_to_keep(gained, lost, is_clear):
-    assert is_clear_gain(np.array([1] * gained + [-1] * lost + [0] * (100 - gained - lost))) == is_clear
+    assert (
+        is_clear_gain(np.array([1] * gained + [-1] * lost + [0] * (100 - gained - lost)))
+        == is_clear
+    )

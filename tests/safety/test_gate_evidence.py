@@ -10,6 +10,7 @@ import pytest
 
 import curlora
 from tests.callbacks.trainers import make
+from tests.fine_tunes import make_adapters_never_stop
 from tests.safety.project import command, rows
 from tests.support import TEMPLATE, save_tiny_model, write_rows
 
@@ -46,12 +47,7 @@ def test_it_passes_only_if_both_the_mean_and_the_exported_run_do(tmp_path):
 
 
 def test_damage_fails_under_any_limits(project, cli, monkeypatch):
-    def never_stop(model, prompts, max_new_tokens, **_):
-        is_tuned = any("lora" in name for name, _ in model.network.named_modules())
-        length = max_new_tokens if is_tuned else 5
-        return [[*range(300 + n, 300 + n + length)] for n in range(len(prompts))]
-
-    monkeypatch.setattr("curlora.tasks.open_prompts.generate", never_stop)
+    make_adapters_never_stop(monkeypatch)
     assert command("diff sound --limit 12 --out out") == 0
     draw = Random(0)
     for _ in range(12):
