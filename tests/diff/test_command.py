@@ -260,7 +260,7 @@ def test_bad_input_gets_a_clear_error(cli, base, tmp_path, monkeypatch):
         done = cli("diff", *arguments)
         assert (done.code, message in done.err) == (2, True), done.err
     monkeypatch.setattr("curlora.model.memory.weight_bytes", lambda *_: 4e12)
-    with pytest.raises(InputError, match="needs about 4,801.2 GB of memory"):
+    with pytest.raises(InputError, match=r"needs about 4,801\.2 GB of memory"):
         diff("adapter")
 
 
