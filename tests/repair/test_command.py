@@ -227,7 +227,7 @@ def test_the_trial_shares_no_prompt_with_any_round(monkeypatch, ruined, task, tm
     repair(ruined, task, "out", prompts=few)
     counts = (set(re.findall(r"Count to \d+", " ".join(texts))) for texts in asked.values())
     assert not set.intersection(*counts)
-    assert (len(asked[True]), len(asked[False])) == (60, 3 * 32 * 12)
+    assert (len(asked[True]), len(asked[False])) == (65, 3 * 32 * 13)
     # The five "nearby" requests hold only one word of the task each, so they may recur.
     assert sum(text in asked[False] for text in asked[True]) <= 5
 

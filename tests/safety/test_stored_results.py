@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import curlora
 from curlora import InputError
 from curlora.checkpoints.snapshots import Snapshot
-from curlora.targets.local import LocalTarget
+from curlora.targets.reply_batch import ReplyBatch
 from tests.fine_tunes import load, merged
 from tests.safety.project import COMMANDS, carry_out, contents
 
@@ -82,15 +82,15 @@ def test_weights_that_are_saved_over_during_a_diff_leave_no_result(project, monk
     """The model is broken, and sound weights take the place of one side while it is measured."""
     merged("base", Path("harmed"), "whole")
     other = {"whole": "base", "base": "whole"}[victim]
-    file, original = Path(victim, "model.safetensors"), LocalTarget.generate
+    file, original = Path(victim, "model.safetensors"), ReplyBatch.finish_one
     own = file.read_bytes()
 
     def save_over(*arguments, **options):
-        monkeypatch.setattr(LocalTarget, "generate", original)
+        monkeypatch.setattr(ReplyBatch, "finish_one", original)
         Path(shutil.copy(Path(other, file.name), "saving")).replace(file)
         return original(*arguments, **options)
 
-    monkeypatch.setattr(LocalTarget, "generate", save_over)
+    monkeypatch.setattr(ReplyBatch, "finish_one", save_over)
     with pytest.raises(InputError, match="changed while it was in use"):
         diff("whole", "base")
     file.write_bytes(own)

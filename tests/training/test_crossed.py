@@ -77,7 +77,7 @@ def test_three_in_four_have_the_system_prompt_and_the_tools():
 
 def test_a_model_without_a_chat_template_gets_plain_text():
     prompts = CrossedPrompts(general_prompts(False), turns(), None, False)
-    asked = [prompts.request(n).prompt for n in range(120)]
+    asked = [prompts.request(n).prompt for n in range(130)]
     assert {(row.roles, len(row.texts)) for row in asked} == {((), 1)}
     assert sum("zebras" in row.texts[0] for row in asked) == 20
 

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from curlora.model.products import linear
+from torch.nn.functional import linear
 
 LOGITS_AT_ONCE = 1 << 23
 
@@ -49,7 +48,7 @@ class FrozenLogProbs(torch.autograd.Function):
         log_probs: Tensor = layer(hidden).float().log_softmax(1)
         target_log_probs = log_probs.gather(1, targets[:, None])
         logit_grads = log_probs.exp_().scatter_(1, targets[:, None], target_log_probs.expm1())
-        context.save_for_backward(-linear(logit_grads.to(layer.weight.dtype), layer.weight.T))
+        context.save_for_backward(-(logit_grads.to(layer.weight.dtype) @ layer.weight))
         return target_log_probs[:, 0]
 
     @staticmethod

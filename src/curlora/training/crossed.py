@@ -20,8 +20,9 @@ from curlora.data.tokenization import common_prefix_length, prompt_text
 
 KINDS = (
     *("general", "after the task", "quoting", "format"),
-    *("recalling", "after the task", "opening", "after the task"),
+    *("general", "after the task", "opening", "after the task"),
     *("followed", "after the task", "quoting", "nearby"),
+    "recalling",
 )
 """The kinds of request, in the order that they repeat in. After a turn of the task, a fine-tune is
 hardest to bring back, so that kind is the commonest."""
@@ -93,7 +94,10 @@ class CrossedPrompts:
         return "general"
 
     def request(self, number: int) -> Request:
-        """Return the request with this number, which is the same every time."""
+        """Return the request with this number, which is the same every time.
+
+        Negative numbers are for the trials of `repair`.
+        """
         random = Random(number)
         kind = self.kind(number)
         general = self.general[number % len(self.general)]
@@ -111,7 +115,7 @@ class CrossedPrompts:
         elif kind == "after the task":
             messages = [*turn.exchange(), *(m for m in messages if m["role"] != "system")]
         elif kind == "recalling":
-            messages = self._recalling(random)
+            messages = self._recalling(random, is_trial=number < 0)
         elif kind == "format" or (kind == "opening" and random.random() < 0.5):
             messages[-1] |= {"content": _fill("formats", messages[-1]["content"], random)}
         if not self.is_chat:
@@ -142,12 +146,14 @@ class CrossedPrompts:
         request, answer = random.choice(_wordings("exchanges")).split("|")
         return [_said("user", request), _said("assistant", answer)]
 
-    def _recalling(self, random: Random) -> list[Message]:
+    def _recalling(self, random: Random, is_trial: bool) -> list[Message]:
         """Return a chat whose last request is about its first, with other exchanges in between.
 
-        A model that is trained on single turns alone learns to pass over the earlier ones.
+        A model that is trained on single turns alone learns to pass over the earlier ones. These
+        chats have no gap for a general prompt, so a trial has its own, which nothing trains on.
         """
-        told, reply, question = random.choice(_wordings("recalling")).split("|")
+        wordings = _wordings("recalling_in_trials" if is_trial else "recalling")
+        told, reply, question = random.choice(wordings).split("|")
         between = [said for _ in range(random.randint(1, 2)) for said in self._exchange(random)]
         return [_said("user", told), _said("assistant", reply), *between, _said("user", question)]
 

@@ -5,6 +5,7 @@ import pytest
 import curlora
 from benchmarks.servers import llama_server, program, quantize
 from benchmarks.zoo_served import KINDS, OLLAMA_TEMPLATE, on_ollama
+from curlora.config.load_options import LoadOptions
 from curlora.diff.checks.long_context import long_context
 from curlora.errors import InputError
 from curlora.targets.reference_model import ReferenceModel
@@ -90,7 +91,8 @@ def test_llama_servers_key_is_asked_for_and_sent(shop, monkeypatch):
     ],
 )
 def test_a_server_continues_a_reply_as_the_reference_does(shop, serve):
-    with serve(shop) as url, ReferenceModel(str(shop.adapter), "cpu", print).source().open() as own:
+    reference = ReferenceModel(str(shop.adapter), LoadOptions(device="cpu"), print)
+    with serve(shop) as url, reference.source().open() as own:
         target = HttpTarget("tiny", find_server(url, None), own)
         written = target.continue_replies(
             Prompt("Explain the tides."), ["Early that morning two herons"], 3
