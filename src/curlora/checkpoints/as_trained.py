@@ -1,12 +1,11 @@
 """Choose how to load a base model: as the user says, or else as its fine-tunes were trained."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from curlora.checkpoints.folders import is_adapter, is_stage
 from curlora.checkpoints.trained_on import trained_quantisation
+from curlora.checkpoints.trainer_folders import Say
 from curlora.config import ModelSettings
 from curlora.config.load_options import LoadOptions
 from curlora.config.schema import MIXED
@@ -16,8 +15,6 @@ from curlora.findings.wording import make_finding
 from curlora.model.hardware import choose_device, choose_dtype, refuse_slow_dtype
 from curlora.model.memory import fits_in_memory
 from curlora.store.types import Finding
-
-Say = Callable[[str], None]
 
 
 def as_trained(
@@ -36,8 +33,7 @@ def as_trained(
         raise InputError("--device-map has no effect without a GPU. Remove it.")
     whole = [name for name in tuned if not (is_adapter(name) or is_stage(Path(name).expanduser()))]
     settings = base.settings
-    base = _with(
-        base,
+    base = base.with_settings(
         dtype=settings.dtype if options.dtype == "auto" else options.dtype,
         quantize=_quantisation(base, tuned, whole, options, say),
         device_map=options.device_map or settings.device_map,
@@ -56,7 +52,7 @@ def as_trained(
     if precisions <= {"bfloat16"}:
         return base
     exact = precisions.pop() if len(precisions) == 1 else "float32"
-    return _with(base, dtype=exact) if fits_in_memory(base, device, exact) else base
+    return base.with_settings(dtype=exact) if fits_in_memory(base, device, exact) else base
 
 
 def precision_findings(
@@ -121,7 +117,3 @@ def _quantisation(
         "served on the base as that is saved, give --quantize none."
     )
     return kind
-
-
-def _with(files: ModelFiles, **settings: Any) -> ModelFiles:
-    return replace(files, settings=files.settings.model_copy(update=settings))

@@ -84,14 +84,14 @@ def other_base(recorded: dict[str, Any], folder: Path, base: ModelFiles) -> Othe
         )
     at_revision = f" at revision {revision}" if revision else ""
     message = f"was trained on {name}{at_revision}, and is put on {base.title}."
-    base_folder = base.folder or _cached_folder(base.settings.name, base.commit)
+    base_folder = base.folder or cached_folder(base.settings.name, base.commit)
     trained_on_folder = recorded_folder(name, folder)
     repository, revision = hub_id(
         name if trained_on_folder is None else trained_on_folder.as_posix(), revision
     )
     if trained_on_folder is None and _is_same_repository(repository, revision, base):
         return None
-    trained_on_folder = trained_on_folder or _cached_folder(repository, revision)
+    trained_on_folder = trained_on_folder or cached_folder(repository, revision)
     if base_folder and trained_on_folder and base_folder.resolve() == trained_on_folder.resolve():
         return None
     if (
@@ -137,7 +137,7 @@ def _has_safetensors(folder: Path) -> bool:
     return any(file.suffix == ".safetensors" for file in whole_model_files(folder))
 
 
-def _cached_folder(repository: str, revision: str | None) -> Path | None:
+def cached_folder(repository: str, revision: str | None) -> Path | None:
     """Return a model's folder in the Hub cache, or None if it is absent or lacks weights."""
     config = cached_file(repository, "config.json", revision=revision)
     return config.parent if config and not whole_model_problem(config.parent) else None

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from curlora.checkpoints.base_names import cached_folder
 from curlora.checkpoints.shared_base import SharedBase
-from curlora.data.hub import cached_file
-from curlora.data.saved_weights import whole_model_problem
 from curlora.model.memory import require_memory, saved_bytes
 from curlora.store.disk_space import require_disk_space
 
@@ -22,10 +21,7 @@ def require_room(base: SharedBase, may_advise: Collection[str], training_bytes: 
     """
     files = base.files
     require_memory(files, base.device, base.dtype, may_advise, training_bytes)
-    if files.folder:
-        return
-    config = cached_file(files.settings.name, "config.json", revision=files.commit)
-    if not config or whole_model_problem(config.parent):
+    if not (files.folder or cached_folder(files.settings.name, files.commit)):
         require_disk_space(
             Path(constants.HF_HUB_CACHE),
             saved_bytes(files),

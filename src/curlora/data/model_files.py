@@ -120,6 +120,10 @@ class ModelFiles:
         """The model's name for messages, with the short commit hash if it comes from the Hub."""
         return self.settings.name + (f" at revision {self.commit[:12]}" if self.commit else "")
 
+    def with_settings(self, **changes: Any) -> "ModelFiles":
+        """Return the same model with some of its settings changed."""
+        return replace(self, settings=self.settings.model_copy(update=changes))
+
     def revision(self) -> str:
         """Return the Hub commit, or a digest of a local model's weights, config and tokenizer.
 
@@ -257,7 +261,7 @@ def _resolve_pooling(files: ModelFiles) -> ModelFiles:
             f'model {files.settings.name}: its own pooling is "{pooling}", which is not offered. '
             "Set `model.pooling` to cls or mean."
         )
-    return replace(files, settings=files.settings.model_copy(update={"pooling": pooling}))
+    return files.with_settings(pooling=pooling)
 
 
 def download_model(files: ModelFiles) -> None:

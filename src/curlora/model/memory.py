@@ -1,7 +1,6 @@
 """Work out the memory that a model needs before it is loaded, and what would make it fit."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -141,13 +140,9 @@ def _cheaper_ways(
     files: ModelFiles, device: torch.device, dtype: str, may_advise: Collection[str]
 ) -> Iterator[tuple[str, ModelFiles, str]]:
     """Yield options that save memory, the most exact first, with their settings and their dtype."""
-
-    def changed(**settings: str) -> ModelFiles:
-        return replace(files, settings=files.settings.model_copy(update=settings))
-
     is_cuda = device.type == "cuda"
     if is_cuda and torch.cuda.device_count() > 1 and not files.settings.device_map:
-        yield "--device-map balanced", changed(device_map="balanced"), dtype
+        yield "--device-map balanced", files.with_settings(device_map="balanced"), dtype
     half = dtype
     if "dtype" in may_advise and BYTES_PER_WEIGHT[dtype] > 2:
         is_old_gpu = is_cuda and not torch.cuda.is_bf16_supported(including_emulation=False)
@@ -155,4 +150,4 @@ def _cheaper_ways(
         yield f"--dtype {half}", files, half
     if "quantize" in may_advise and not (files.saved_quantisation or files.settings.quantize):
         in_half = f"--dtype {half} " if half != dtype else ""
-        yield f"{in_half}--quantize 4bit", changed(quantize="4bit"), half
+        yield f"{in_half}--quantize 4bit", files.with_settings(quantize="4bit"), half

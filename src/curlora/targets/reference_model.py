@@ -10,11 +10,11 @@ from typing import Any
 from curlora.chat.chat_template import TODAY
 from curlora.chat.open_prompts import NO_LEAD
 from curlora.checkpoints.as_trained import as_trained
-from curlora.checkpoints.folders import base_files, is_stage, local_path
+from curlora.checkpoints.folders import base_files, is_adapter, is_stage
 from curlora.checkpoints.stages import find_base_model
 from curlora.checkpoints.trainer_folders import last_model
 from curlora.config.load_options import LoadOptions
-from curlora.data.saved_weights import ADAPTER_CONFIG, folder_of
+from curlora.data.saved_weights import ADAPTER_CONFIG
 from curlora.errors import InputError
 from curlora.model.loading import load_config
 from curlora.targets.settings import generation_settings
@@ -34,8 +34,7 @@ class ReferenceModel(SavedBase):
 
     def __init__(self, name: str, options: LoadOptions, say: Callable[[str], None]) -> None:
         name = last_model(name, say)
-        path = local_path(name)
-        self.is_adapter = (folder_of(path) / ADAPTER_CONFIG).is_file() or is_stage(path)
+        self.is_adapter = is_adapter(name) or is_stage(Path(name).expanduser())
         try:
             files = find_base_model(name) if self.is_adapter else base_files(name)
         except InputError as error:

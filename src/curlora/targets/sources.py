@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from os import PathLike, fspath
 from pathlib import Path, PurePath
@@ -19,6 +19,7 @@ from curlora.checkpoints.finding import (
     find_whole_model,
 )
 from curlora.checkpoints.folders import (
+    is_adapter,
     is_stage,
     local_folder,
     require_decoder,
@@ -29,7 +30,6 @@ from curlora.checkpoints.snapshots import Snapshot
 from curlora.config import ModelSettings
 from curlora.config.load_options import LoadOptions
 from curlora.data.model_files import ModelFiles
-from curlora.data.saved_weights import ADAPTER_CONFIG
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
 from curlora.hashing import digest
@@ -179,8 +179,7 @@ class SavedBase(Base):
         arguments = files.settings.chat_template_kwargs | self.template_arguments()
         if options.chat == "off":
             self._pretrained.chat_template = None
-        settings = files.settings.model_copy(update={"chat_template_kwargs": arguments})
-        files = replace(files, settings=settings)
+        files = files.with_settings(chat_template_kwargs=arguments)
         self.shared = SharedBase(files, options.device, self.borrowed_template)
 
     def template_arguments(self) -> dict[str, Any]:
@@ -237,14 +236,14 @@ class SavedBase(Base):
         else:
             files = ModelFiles(self.shared.files.settings, {}, folder=local_folder(name))
             weights = checkpoint.digest
-        is_adapter = isinstance(checkpoint.weights, Snapshot)
+        is_on_base = isinstance(checkpoint.weights, Snapshot)
         serving, findings = read_serving(
-            files, self.shared.files, self.tokenizer, title, is_adapter
+            files, self.shared.files, self.tokenizer, title, is_on_base
         )
-        if not is_adapter:
+        if not is_on_base:
             findings += precision_findings(files, self.shared.files, self.shared.dtype, title)
         notices = list(checkpoint.notices)
-        if not (is_adapter or files.find("tokenizer_config.json") or files.find("tokenizer.json")):
+        if not (is_on_base or files.find("tokenizer_config.json") or files.find("tokenizer.json")):
             notices.append(f"{title}: has no tokenizer, so the base's is used. Ship that with it.")
         for finding in checkpoint.findings:
             # Such as `other-base`: the adapter is not measured on the model that it is for.
@@ -257,7 +256,7 @@ class SavedBase(Base):
             guard=partial(checkpoint.measuring, self.shared),
             findings=findings,
             notices=notices,
-            is_adapter=is_adapter,
+            is_adapter=is_on_base,
             location=PurePath(shown or name).as_posix(),
             serving=serving,
         )
@@ -315,7 +314,7 @@ class LoadedBase(Base):
         """
         folder = local_folder(name)
         network = self._model.network
-        if (folder / ADAPTER_CONFIG).is_file() or is_stage(folder):
+        if is_adapter(name) or is_stage(folder):
             raise InputError(f"{name}: would change the base in memory. Give `base` by name.")
         files = find_whole_model(name, ModelSettings(name=self.name), self.tokenizer)
 
