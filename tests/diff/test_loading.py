@@ -343,3 +343,34 @@ def test_stages_are_quantised_as_their_run_was_and_whole_models_never(
     assert settings_of(diff([stage, tiny_model])) == ("float32", None)
     scaled = curlora.repair(stage, out=tmp_path / "new", scale=0.5, progress=False)
     assert settings_of(diff(scaled.out)) == ("float32", "4bit")
+
+
+def test_a_template_that_cannot_be_used_is_left_out_with_chat_off(base, adapter, diff, tmp_path):
+    copy = shutil.copytree(base, tmp_path / "base")
+    (copy / "chat_template.jinja").write_text("{{ raise_exception('never') }}")
+    with pytest.raises(InputError, match="template"):
+        diff(adapter, copy)
+    without, plain = diff(adapter, copy, chat="off"), diff(adapter, chat="off")
+    assert without.models[0].drift[0].kl.value == plain.models[0].drift[0].kl.value > 0
+
+
+def test_a_stage_is_repaired_with_its_runs_own_chat_settings(experiment, tmp_path):
+    run(experiment | {"methods": ["lora"], "tasks": experiment["tasks"][:1]}, tmp_path / "out")
+    [stage] = tmp_path.glob("out/runs/*/stage-1")
+    with pytest.raises(InputError, match="--chat off: a run's own settings"):
+        curlora.repair(stage, out=tmp_path / "new", chat="off", progress=False)
+
+
+def test_repair_does_not_advise_a_precision_that_it_would_refuse(
+    base, adapter, tmp_path, monkeypatch
+):
+    whole = merged(base, adapter, tmp_path / "whole")
+    monkeypatch.setattr(memory, "free_bytes", lambda *_: 1e9)
+    monkeypatch.setattr(memory, "weight_bytes", lambda _, dtype: 9e9 * (dtype == "float32"))
+    monkeypatch.setattr(memory, "_SMALLEST_CACHE", 0)
+    monkeypatch.setattr(memory, "_OTHER_BYTES", 0)
+    options = {"out": tmp_path / "new", "base": base, "scale": 0.5, "progress": False}
+    with pytest.raises(InputError, match="Give --dtype bfloat16"):
+        curlora.repair(adapter, **options)
+    with pytest.raises(InputError, match="Use a machine with more"):
+        curlora.repair(whole, **options)

@@ -94,3 +94,25 @@ def test_the_cache_holds_no_more_rows_than_it_has_room_for(monkeypatch):
     model.network.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
     generate(model, [[5 + n] * 10 for n in range(30)], 190, ())
     assert 2 <= max(rows) <= 1000 // 200
+
+
+@pytest.mark.parametrize("family", sorted(PACKED_FAMILIES))
+def test_rows_with_one_system_prompt_get_what_transformers_writes(family):
+    system = list(range(40, 52))
+    rows = [system, system, *(system + prompt for prompt in prompts())]
+    stock = tiny_network(family)
+    whole = [stock.generate(torch.tensor([r]), max_new_tokens=40, eos_token_id=ENDS) for r in rows]
+    expected = [
+        [token for token in written[0, len(row) :].tolist() if token not in ENDS]
+        for row, written in zip(rows, whole, strict=True)
+    ]
+    model = prepare_model(tiny_network(family), tiny_tokenizer())
+    assert generate(model, rows, 40, ENDS) == expected
+
+
+def test_a_prefix_that_all_rows_share_takes_room_only_once(monkeypatch):
+    monkeypatch.setattr("curlora.model.continuous_batch.cache_positions", lambda _: 300)
+    model, rows = prepare_model(tiny_network("llama"), tiny_tokenizer()), []
+    model.network.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
+    generate(model, [[4] * 100 + [5 + n] for n in range(30)], 3, ())
+    assert max(rows) == 30

@@ -13,10 +13,10 @@ from transformers.activations import NewGELUActivation
 from curlora.config import ModelSettings
 from curlora.data.model_files import find_model
 from curlora.errors import InputError
-from curlora.model import loading
 from curlora.model.gelu import fuse_activations
 from curlora.model.hardware import choose_device, choose_dtype
 from curlora.model.loading import load_model
+from curlora.model.quantisation import import_bitsandbytes
 from tests.support import save_tiny_model, tiny_network, tiny_tokenizer
 
 CPU = torch.device("cpu")
@@ -109,7 +109,7 @@ def test_bitsandbytes_is_imported_where_it_cannot_fetch_a_kernel(tiny_model, tmp
     monkeypatch.syspath_prepend(tmp_path)
     with patch.dict(sys.modules):
         sys.modules.pop("bitsandbytes", None)
-        loading._import_bitsandbytes()
+        import_bitsandbytes()
         assert sys.modules["bitsandbytes"].kernels is None
         assert import_module("kernels")
 

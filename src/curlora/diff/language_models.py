@@ -28,7 +28,8 @@ from curlora.progress import Progress
 from curlora.runtime import runtime
 from curlora.store.types import Finding
 from curlora.targets.in_memory import LoadedModel
-from curlora.targets.sources import Base, LoadedBase, SavedBase, resolve
+from curlora.targets.saved_base import SavedBase
+from curlora.targets.sources import Base, LoadedBase, resolve
 from curlora.targets.target import Source
 
 

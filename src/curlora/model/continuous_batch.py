@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from curlora.data.tokenization import common_prefix_length
 from curlora.model.key_values import JoinedCaches, KVCache
 from curlora.model.language_model import LanguageModel
 from curlora.model.memory import cache_positions
-from curlora.model.packing import pack, packed_arguments
+from curlora.model.packing import GROUPING_DEVICES, pack, packed_arguments
 from curlora.model.tensors import require_finite
 
 ATTENTION_KERNELS = [
@@ -44,17 +45,21 @@ class Generation:
 
 @dataclass(eq=False)
 class _Group:
-    """Rows of one request that start together, and share a key-value cache."""
+    """Rows of one request that start together, and share a key-value cache.
+
+    The cache holds the first `shared` tokens of their prompts only once.
+    """
 
     request: Generation
     rows: list[int]
+    shared: int
     cache: KVCache = field(init=False)
 
     @property
     def most_positions(self) -> int:
         """How many positions its cache will need if none of its rows ends early."""
         longest = max(len(self.request.prompts[row]) for row in self.rows)
-        return len(self.rows) * (longest + self.request.max_new_tokens)
+        return self.shared + len(self.rows) * (longest - self.shared + self.request.max_new_tokens)
 
 
 class ContinuousBatch:
@@ -96,14 +101,19 @@ class ContinuousBatch:
     def _groups_of(self, request: Generation) -> Iterator[_Group]:
         """Yield a request's rows in one group if that fits, or else in groups of similar length."""
         limit = _LARGEST_SHARE * self._room
-        group = _Group(request, list(range(len(request.prompts))))
+        prompts = request.prompts
+        shared = 0
+        # On a GPU, the extra operations for a shared prefix would cost more than they save.
+        if len(prompts) > 1 and self._model.device.type in GROUPING_DEVICES:
+            shared = common_prefix_length(min(prompts), max(prompts))
+        group = _Group(request, list(range(len(prompts))), shared)
         if group.rows and group.most_positions > limit:
-            rows = sorted(group.rows, key=lambda row: len(request.prompts[row]))
-            group = _Group(request, rows[:1])
+            rows = sorted(group.rows, key=lambda row: len(prompts[row]))
+            group = _Group(request, rows[:1], shared)
             for row in rows[1:]:
-                if _Group(request, [*group.rows, row]).most_positions > limit:
+                if _Group(request, [*group.rows, row], shared).most_positions > limit:
                     yield group
-                    group = _Group(request, [])
+                    group = _Group(request, [], shared)
                 group.rows.append(row)
         if group.rows:
             yield group
@@ -121,7 +131,8 @@ class ContinuousBatch:
         prompts = [group.request.prompts[row] for row in group.rows]
         arguments, wanted = pack(prompts, [1] * len(prompts), model.device, share=True)
         lengths = list(map(len, prompts))
-        group.cache = KVCache(arguments["packing"].slots, lengths, group.request.max_new_tokens)
+        slots = arguments["packing"].slots
+        group.cache = KVCache(slots, lengths, group.request.max_new_tokens, group.shared)
         states = model.states(arguments | {"key_values": group.cache})[0]
         hidden = require_finite(states[wanted.to(states.device)], "the hidden states")
         self._running.append(group)

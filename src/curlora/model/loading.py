@@ -2,11 +2,9 @@
 
 import logging
 import random
-import sys
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,14 +18,12 @@ from transformers import (
     AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
-    BitsAndBytesConfig,
     PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
-from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from curlora.adapter.sampling import prevent_repacking
 from curlora.config.schema import MIXED
@@ -42,6 +38,7 @@ from curlora.model.hardware import fit_threads_to_quota, keep_freed_memory
 from curlora.model.language_model import LanguageModel
 from curlora.model.mixed_precision import use_bfloat16_products
 from curlora.model.products import use_fast_products
+from curlora.model.quantisation import import_bitsandbytes, quantization_arguments
 from curlora.model.tensors import seeded
 
 
@@ -196,8 +193,8 @@ def load_network(
         loader: The class whose `from_pretrained` is called. By default `auto_class(files)`.
     """
     heads = head_modules(files.encoder) if files.encoder else []
-    _import_bitsandbytes()
-    quantization = _quantization_arguments(files, dtype, [] if loader else heads)
+    import_bitsandbytes()
+    quantization = quantization_arguments(files, dtype, [] if loader else heads)
     # Only a classifier comes with the layers that follow its encoder.
     optional_prefixes: tuple[str, ...] = ()
     if not (loader or files.classes):
@@ -273,23 +270,6 @@ def _weight_files_problem(files: ModelFiles) -> str | None:
     return whole_model_problem(config.parent) if config else None
 
 
-def _import_bitsandbytes() -> None:
-    """Import bitsandbytes, if installed, before PEFT does and with the `kernels` package hidden.
-
-    With `kernels` available, bitsandbytes would download and run code on some CPUs.
-    """
-    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
-        return
-    hidden: Any = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        if hidden:
-            sys.modules["kernels"] = hidden
-
-
 def auto_class(files: ModelFiles) -> Any:
     """Return the Transformers `AutoModelFor...` class that loads the model in `files`.
 
@@ -339,35 +319,6 @@ def load_tokenizer(files: ModelFiles) -> Any:
             "the model, with `save_pretrained`."
         )
     return tokenizer
-
-
-def _quantization_arguments(files: ModelFiles, dtype: str, kept: list[str]) -> dict[str, Any]:
-    """Return the `from_pretrained` arguments that quantise or dequantise a model, if any.
-
-    Args:
-        files: The model, with its `quantize` setting.
-        dtype: The name of the dtype that 4-bit layers compute in.
-        kept: The paths of modules to leave unquantised.
-    """
-    # These formats are trained dequantised. As they are, they have no backward pass, and a GPU
-    # would fetch their kernels from the Hub and run them.
-    if files.saved_quantisation == "mxfp4":
-        return {"quantization_config": Mxfp4Config(dequantize=True)}
-    if files.saved_quantisation == "fp8":
-        return {"quantization_config": FineGrainedFP8Config(dequantize=True)}
-    bits = files.settings.quantize
-    if bits is None:
-        return {}
-    if find_spec("bitsandbytes") is None:
-        raise InputError("Quantising needs bitsandbytes. Run `pip install bitsandbytes`.")
-    config = BitsAndBytesConfig(
-        load_in_8bit=bits == "8bit",
-        load_in_4bit=bits != "8bit",
-        llm_int8_skip_modules=kept or None,
-        bnb_4bit_quant_type="fp4" if bits == "fp4" else "nf4",
-        bnb_4bit_compute_dtype=getattr(torch, dtype),
-    )
-    return {"quantization_config": config}
 
 
 def _source_arguments(files: ModelFiles) -> dict[str, Any]:

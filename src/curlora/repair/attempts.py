@@ -32,7 +32,7 @@ from curlora.repair.training import RATES, START_SCALE, Repairer, Trial
 from curlora.store.disk_space import require_disk_space
 from curlora.store.files import LOCK, exclusive, storing, write_atomically, write_json
 from curlora.store.whole_folder import move_into_place, writing_whole_folder
-from curlora.targets.sources import SavedBase
+from curlora.targets.saved_base import SavedBase
 
 # A round whose trial is within both of these KL divergences is the last.
 _CLOSE_TO_BASE = 0.15

@@ -15,7 +15,7 @@ from curlora.diff.measure import confirm_suspects, measure_source
 from curlora.diff.results import Diff, ModelDiff
 from curlora.progress import Progress
 from curlora.store.folder import RunFolder
-from curlora.targets.sources import SavedBase
+from curlora.targets.saved_base import SavedBase
 
 
 class Checker:

@@ -8,7 +8,7 @@ from curlora.diff.forecast import Work, row_tokens, suite_work
 from curlora.diff.language_models import build_suite
 from curlora.progress import Progress
 from curlora.repair.training import GENERAL_ROWS, STEPS, TASK_ROWS
-from curlora.targets.sources import SavedBase
+from curlora.targets.saved_base import SavedBase
 
 _USUAL_ROUNDS = 2
 _PASSES = 4  # over a row: to answer it, to record it, and forward and back

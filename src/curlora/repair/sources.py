@@ -54,7 +54,7 @@ from curlora.repair.writing import (
 from curlora.store.folder import RunFolder
 from curlora.store.stored_tasks import StoredTaskLoader
 from curlora.store.types import RunInfo
-from curlora.targets.sources import SavedBase
+from curlora.targets.saved_base import SavedBase
 
 _STAGE_ROWS = 500
 _SMALLEST_MIXED_WIDTH = 256  # in a narrower model, casting costs more than it saves
@@ -254,6 +254,8 @@ def from_stage(
             tasks.append(
                 KeptTask(replace(data, train=train, eval=held_out, dev=None), training, teacher)
             )
+    work = repair_work(SavedBase(resources.files, loading), [task.data for task in tasks])
+    say_how_long(resources, work, progress)
     is_chat = bool(resources.tokenizer.pretrained.chat_template) and loading.chat == "auto"
     return FineTune(
         str(path),

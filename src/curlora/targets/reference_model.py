@@ -17,8 +17,9 @@ from curlora.config.load_options import LoadOptions
 from curlora.data.saved_weights import ADAPTER_CONFIG
 from curlora.errors import InputError
 from curlora.model.loading import load_config
+from curlora.targets.saved_base import SavedBase
 from curlora.targets.settings import generation_settings
-from curlora.targets.sources import LocalSource, SavedBase
+from curlora.targets.sources import LocalSource
 
 _TITLE = "the reference"
 

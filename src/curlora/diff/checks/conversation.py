@@ -94,9 +94,13 @@ def _later_turn_cases() -> Iterator[Case]:
     random = Random("later_turns")
     for name, (country, city) in product(check_data("names"), check_data("capitals")[:8]):
         between = [turn for pair in random.sample(check_data("small_talk"), 2) for turn in pair]
-        told = f"My friend {name} has moved to {city}."
+        # It is a story, since some models refuse to recall what they take for personal data.
+        told = f"Here is a fact from a story: {name} has moved to {city}."
         question, right = random.choice(
-            [("Which friend of mine moved?", name), ("Which city did my friend move to?", city)]
+            [
+                ("In the story, who moved?", name),
+                (f"In the story, which city did {name} move to?", city),
+            ]
         )
         yield Case(chat(told, f"I hear that {country} is lovely.", *between, question), [right])
 

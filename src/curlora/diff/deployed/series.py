@@ -16,6 +16,7 @@ from curlora.diff.deployed.file import DeployedFile
 from curlora.diff.deployed.served import DeployedServer
 from curlora.diff.deployed.tasks import ask_for_written_answers, task_prompts
 from curlora.diff.deployed.weights import blame_weights, compare_figures, compare_strength
+from curlora.diff.forecast import say_how_long, suite_work
 from curlora.diff.language_models import build_suite, suite_findings
 from curlora.diff.measure import confirm_suspects, measure_source
 from curlora.diff.measurement import Measurement
@@ -76,6 +77,9 @@ class DeployedSeries:
     def load(self) -> None:
         """Load the reference, and compare each file's or server's prompts and settings with it."""
         require_room(self.base.shared, ["dtype"])
+        # A server is taken to be as fast as the reference.
+        work = suite_work(self.suite) * (1 + len(self._found))
+        say_how_long(self.base.shared, work, self._progress)
         self.base.load(self._progress)
         source = self.base.source()
         self._findings += [each.model_copy(update={"method": None}) for each in source.findings]
