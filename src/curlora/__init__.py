@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from curlora.errors import InputError as InputError
     from curlora.experiment.analysis.metrics import compute_accuracy as compute_accuracy
     from curlora.experiment.analysis.metrics import compute_perplexity as compute_perplexity
+    from curlora.experiment.api.amend import amend as amend
+    from curlora.experiment.api.classifier import Classifier as Classifier
     from curlora.experiment.api.evaluate import evaluate as evaluate
     from curlora.experiment.api.export import export_model as export_model
     from curlora.experiment.api.predict import predict as predict
@@ -38,9 +40,11 @@ _MODULES = {
     "CURLoRAConfig": "adapter",
     "Case": "diff.check",
     "Check": "diff.check",
+    "Classifier": "experiment.api.classifier",
     "InputError": "errors",
     "Reply": "targets.target",
     "Strategy": "experiment.methods.strategies.base",
+    "amend": "experiment.api.amend",
     "compare": "results",
     "compute_accuracy": "experiment.analysis.metrics",
     "compute_perplexity": "experiment.analysis.metrics",

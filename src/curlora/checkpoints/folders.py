@@ -102,7 +102,14 @@ def is_saved_classifier(name: str) -> bool:
     if not Path(saved.location).is_dir():
         with suppress(InputError):  # which says what is wrong once the model is needed
             config = find_model(saved.settings, Path(), refresh=False).config
-    return saved.read_json(ADAPTER_CONFIG).get("task_type") == "SEQ_CLS" or is_classifier(config)
+    is_for_classes = saved.read_json(ADAPTER_CONFIG).get("task_type") == "SEQ_CLS"
+    return is_for_classes or is_classifier(config) or is_sentence_classifier(name)
+
+
+def is_sentence_classifier(name: str) -> bool:
+    """Return whether a folder holds a classifier that was exported for sentence-transformers."""
+    folder = Path(name).expanduser()
+    return (folder / "modules.json").is_file() and (folder / "labels.json").is_file()
 
 
 def require_decoder(files: ModelFiles) -> ModelFiles:

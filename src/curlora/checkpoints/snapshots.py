@@ -103,6 +103,12 @@ class Snapshot:
                 heads[name] = Head(classes, weights["weight"], weights.get("bias"))
         return heads
 
+    def with_head(self, name: str, classes: list[str], state: Tensors) -> "Snapshot":
+        """Return a snapshot in which the head `name` has these classes, and any tensors given."""
+        number = list(self.notes["heads"]).index(name)
+        tensors = self.tensors | copied(add_prefix(f"head/{number}", state))
+        return Snapshot(tensors, self.notes | {"heads": self.notes["heads"] | {name: classes}})
+
     def holds_replayed_text(self, task: str) -> bool:
         """Return whether the snapshot stores the tokens of a task's rows in the replay buffer."""
         return f"{_REPLAY}{file_name(task)}/tokens" in self.tensors

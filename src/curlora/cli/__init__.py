@@ -14,7 +14,7 @@ from typing import Annotated, NoReturn
 
 from typer import Exit, Option, Typer
 
-from curlora.cli.experiments import add, check, evaluate, init, run, schema
+from curlora.cli.experiments import add, amend, check, evaluate, init, run, schema
 from curlora.cli.fine_tunes import diff, repair
 from curlora.cli.results import export, gate, predict, report, score
 from curlora.errors import InputError, LostProcessError, StorageError
@@ -26,6 +26,7 @@ for command in (
     repair,
     run,
     add,
+    amend,
     check,
     init,
     schema,

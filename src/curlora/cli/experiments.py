@@ -1,4 +1,4 @@
-"""The commands that take or make an experiment: run, add, evaluate, check, init and schema."""
+"""The commands on an experiment: run, add, amend, evaluate, check, init and schema."""
 
 import json
 from pathlib import Path
@@ -90,6 +90,64 @@ def add(
     folder = run_folder(out, experiment)
     all_done = add_tasks(experiment, files, head, folder, data_dir, device, progress)
     _print_report(folder, all_done, progress)
+
+
+def amend(
+    experiment: Annotated[
+        Path, Argument(metavar="EXPERIMENT", help="An experiment file, or a run folder.")
+    ],
+    rename: Annotated[
+        list[str] | None,
+        Option(metavar="OLD=NEW", help="Rename a class, or merge it into NEW. Repeatable."),
+    ] = None,
+    retire: Annotated[
+        list[str] | None, Option(metavar="CLASS", help="Never predict it again. Repeatable.")
+    ] = None,
+    remove: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Take these rows out. Repeatable.")
+    ] = None,
+    other_labels: Annotated[
+        bool,
+        Option("--other-labels", help="With --remove: take out the texts' other labels instead."),
+    ] = False,
+    drop_text: Annotated[
+        bool, Option("--drop-text", help="Delete all stored text, and keep the weights.")
+    ] = False,
+    head: Annotated[
+        str | None, Option(metavar="NAME", help="Which classifier, if there are several.")
+    ] = None,
+    out: options.Out = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Delete the runs that cannot be amended exactly.")
+    ] = False,
+    model: options.MovedModel = None,
+    data_dir: options.DataDir = None,
+    device: options.Device = "auto",
+) -> None:
+    """Correct a trained classifier's classes or rows, without its old files."""
+    from curlora.experiment.api.amend import amend as amend_classifier
+    from curlora.experiment.api.amend import find_folder
+    from curlora.render.console import stdout, terminal_progress
+
+    amendment = amend_classifier(
+        experiment,
+        rename=rename or (),
+        retire=retire or (),
+        remove=remove or (),
+        other_labels=other_labels,
+        drop_text=drop_text,
+        head=head,
+        out=out,
+        overwrite=overwrite,
+        model=model,
+        data_dir=data_dir,
+        device=device,
+    )
+    for sentence in amendment.sentences():
+        stdout().print(sentence, soft_wrap=True)
+    folder, _ = find_folder(experiment.expanduser(), out)
+    stale = " Earlier exports are unchanged, so export again." if amendment.head else ""
+    terminal_progress().say(f"The report in {folder.path} is up to date.{stale}")
 
 
 def evaluate(

@@ -35,7 +35,9 @@ Assignments = Annotated[
 ]
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
-TaskName = Annotated[str | None, Option("--task", metavar="T", help="By default the last trained.")]
+TaskName = Annotated[
+    str | None, Option("--task", metavar="T", help="A task or a head. By default the last trained.")
+]
 OneMethod = Annotated[
     str | None,
     Option("--method", metavar="M", help="By default the only one besides the controls."),

@@ -135,6 +135,13 @@ def _file_reading_option(metavar: str | None, text: str) -> Any:
 def predict(
     folder: options.Folder,
     file: Annotated[Path, Argument(metavar="FILE", help="A table with the task's text columns.")],
+    coverage: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="Abstain below the threshold that keeps this share of held-out rows.",
+        ),
+    ] = None,
     task: options.TaskName = None,
     method: options.OneMethod = None,
     seed: options.OneSeed = None,
@@ -175,6 +182,7 @@ def predict(
     rows = curlora.predict(
         folder,
         file,
+        coverage=coverage,
         task=task,
         model=model,
         device=device,

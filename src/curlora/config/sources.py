@@ -20,6 +20,8 @@ from pydantic import (
 from curlora.config.base import Count, Name, OneOrMore, Settings, config_error
 from curlora.config.builtin import BUILTIN
 
+READING_OPTIONS = {"encoding", "separator", "quotes", "header", "columns"}
+"""The settings of a source that hold for any file that was saved in the same way."""
 FROM_PYTHON = "given from Python"
 """What a saved experiment holds in place of rows or a function."""
 

@@ -8,29 +8,45 @@ import numpy as np
 from curlora.config import TaskConfig
 from curlora.config.tasks import ClassStep
 from curlora.data.examples import Split, TaskData
+from curlora.data.old_reading import is_old_reading
 from curlora.data.tables import format_names, label_key
 from curlora.data.tasks import load_task
 from curlora.errors import InputError
 from curlora.hashing import digest
 
 
-def load_step(
-    task: TaskConfig,
-    data_seed: int,
-    data_dir: Path | None,
-    dev: float | None = None,
-    inherited: Sequence[str] = (),
-) -> TaskData:
-    """Load the whole task, and return only the rows of the classes in this step.
+class StepLoader:
+    """Loads the steps of tasks, and reads each task's files only once for all of its steps."""
 
-    The classes are shuffled by `data_seed`, and divided into steps of nearly equal size. The
-    arguments are as in `load_task`.
+    def __init__(self) -> None:
+        self._whole_tasks: dict[tuple[str, bool], TaskData] = {}
+
+    def __call__(
+        self,
+        task: TaskConfig,
+        data_seed: int,
+        data_dir: Path | None,
+        dev: float | None = None,
+        inherited: Sequence[str] = (),
+    ) -> TaskData:
+        """Return one step's rows. The arguments are as in `load_task`."""
+        assert isinstance(task, ClassStep)
+        key = (task.whole, is_old_reading())
+        if key not in self._whole_tasks:
+            whole = task.model_copy(update={"name": task.whole})
+            self._whole_tasks[key] = load_task(whole, data_seed, data_dir, dev, inherited)
+        return _step_of(self._whole_tasks[key], task, data_seed, inherited)
+
+
+def _step_of(
+    whole: TaskData, task: ClassStep, data_seed: int, inherited: Sequence[str]
+) -> TaskData:
+    """Return only the rows of the classes in one step of the task `whole`.
+
+    The classes are shuffled by `data_seed`, and divided into steps of nearly equal size.
     """
-    assert isinstance(task, ClassStep) and task.split_by_class
+    assert task.split_by_class
     steps = task.split_by_class
-    whole = load_task(
-        task.model_copy(update={"name": task.whole}), data_seed, data_dir, dev, inherited
-    )
     classes = sorted(
         whole.train.counts | whole.eval.counts, key=lambda name: digest(data_seed, label_key(name))
     )

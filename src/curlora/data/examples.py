@@ -155,6 +155,16 @@ class Split:
         return [row.text_hash for row in self.examples]
 
     @cached_property
+    def labels(self) -> list[str]:
+        """The `label` of each row."""
+        return [row.label for row in self.examples]
+
+    @cached_property
+    def ids(self) -> list[str]:
+        """The `id` of each row."""
+        return [row.id for row in self.examples]
+
+    @cached_property
     def digest(self) -> str:
         """A hash of the texts and labels in order, the same for any spelling of the classes."""
         hasher = hashlib.sha256()
@@ -169,8 +179,8 @@ class Split:
 class AbsentSplit(Split):
     """A placeholder for a split whose rows are no longer available.
 
-    The placeholder has no examples, but gives the length, class counts and hashes that a run folder
-    stored for the split.
+    The placeholder has no examples, but gives the length and class counts that a run folder stored
+    for the split, and each row's hash, label and id if it stored those.
     """
 
     def __init__(
@@ -179,10 +189,12 @@ class AbsentSplit(Split):
         digest: str,
         rows: int | None = None,
         text_hashes: Sequence[bytes] = (),
+        labels: Sequence[str] = (),
+        ids: Sequence[str] = (),
     ) -> None:
         super().__init__([])
         # Writing to the instance's dictionary fills in the cached properties of `Split`.
-        vars(self).update(text_hashes=list(text_hashes))
+        vars(self).update(text_hashes=list(text_hashes), labels=list(labels), ids=list(ids))
         vars(self).update(counts=counts, digest=digest, rows=rows or sum(counts.values()))
 
     def __len__(self) -> int:
@@ -201,6 +213,13 @@ class TaskData:
     dev: Split | None = None
     thinks: bool = False  # whether it is asked with thinking on, whatever the model's settings
     drops_turns: bool = True  # False in run folders that began by cutting each turn of a long chat
+    retired: frozenset[str] = frozenset()  # the classes that its head no longer predicts
+    unamended: "TaskData | None" = None  # if `curlora amend` has changed it, what was read
+
+    @property
+    def as_read(self) -> "TaskData":
+        """The task before any amendment, which is what keys and the manifest describe."""
+        return self.unamended or self
 
     @property
     def name(self) -> str:

@@ -10,7 +10,8 @@ from pathlib import Path
 from curlora.config import Experiment, TaskConfig, TextConfig
 from curlora.config.strategies import StrategySettings
 from curlora.config.tasks import ClassStep
-from curlora.data.class_steps import load_step
+from curlora.data.amendments import Amendment, amend_task, amended_classes, covering, latest_name
+from curlora.data.class_steps import StepLoader
 from curlora.data.encoders import refuse_other_notation
 from curlora.data.examples import AbsentSplit, TaskData
 from curlora.data.tasks import OtherNotationError, load_task
@@ -34,6 +35,7 @@ class Inputs:
             continues training that head.
         refits_heads: Whether tasks with a head are also scored with a newly fitted head.
         other_notices: The notices from reading the experiment file and the anchor texts.
+        amendments: The corrections that the run folder holds. `tasks` has them applied.
     """
 
     tasks: dict[str, TaskData]
@@ -42,6 +44,7 @@ class Inputs:
     known_classes: list[str] = field(default_factory=list)
     refits_heads: bool = False
     other_notices: tuple[str, ...] = ()
+    amendments: Sequence[Amendment] = ()
 
     @property
     def continued_head(self) -> str | None:
@@ -64,8 +67,8 @@ class Inputs:
         """The (kind, task name) of each evaluation whose rows are no longer available."""
         found = set()
         for name, data in self.tasks.items():
-            if isinstance(data.eval, AbsentSplit):
-                found |= {("scores", name), ("refit", name)}
+            if not data.eval.examples:
+                found |= {("scores", name), ("refit", name), ("upcoming", name)}
             if isinstance(data.dev, AbsentSplit):
                 found.add(("dev", name))
         return found
@@ -92,6 +95,7 @@ def load_inputs(
     load_with: Callable[[TaskLoader, TaskConfig], TaskData] = call,
     known_classes: Sequence[str] = (),
     load_text_with: Callable[[TextLoader, TextConfig], TextData] = call,
+    amendments: Sequence[Amendment] = (),
 ) -> Inputs:
     """Read every task, perplexity text and anchor text of an experiment.
 
@@ -102,11 +106,14 @@ def load_inputs(
             A caller can use this hook to supply the data from a run folder instead.
         known_classes: The classes that the first task's head starts with.
         load_text_with: As `load_with`, for each text.
+        amendments: The corrections to apply to the tasks, oldest first.
     """
     settings = experiment.file
     continued = _first_head(experiment.tasks) if known_classes else None
     loaded = {}
     heads = {continued: [*known_classes]} if continued else {}  # each head's classes so far
+    pending = list(amendments)
+    load_step = StepLoader()
     # Evaluation-only tasks come last, since they take their classes from the heads.
     for task in sorted(experiment.tasks, key=lambda task: task.watch):
         has_head = task.spec.has_head
@@ -116,6 +123,13 @@ def load_inputs(
                 + (suggest(task.head_name, heads) if heads else "Set `format: label_words`.")
             )
         inherited = heads.get(task.head_name, []) if has_head else []
+        # A file names the classes as they were called when it was added.
+        earlier = [a for a in pending if a.head == task.head_name and task.name not in a.tasks]
+        if task.watch and has_head:
+            inherited = _all_names(inherited, task, amendments, earlier)
+        elif has_head:
+            inherited = amended_classes(inherited, earlier)
+            pending = [amendment for amendment in pending if amendment not in earlier]
         load = partial(
             load_step if isinstance(task, ClassStep) else load_task,
             data_seed=settings.data_seed,
@@ -131,8 +145,8 @@ def load_inputs(
             raise
         if task.head_name == continued and not task.watch:
             refuse_other_notation(task.name, [*data.train.counts], known_classes)
-        loaded[task.name] = data
-        if has_head:
+        loaded[task.name] = amend_task(data, amendments)
+        if has_head and not task.watch:
             heads[task.head_name] = list(dict.fromkeys([*inherited, *data.classes]))
     read_text = partial(load_text_with, partial(load_text, data_dir=data_dir))
     texts = {text.title: read_text(text) for text in experiment.texts}
@@ -145,10 +159,32 @@ def load_inputs(
         tasks,
         texts,
         anchors={key: anchor.text for key, anchor in anchors.items()},
-        known_classes=[*known_classes],
+        known_classes=[
+            latest_name(name, (each for each in amendments if each.head == continued))
+            for name in known_classes
+        ],
         refits_heads=settings.refit_heads,
         other_notices=tuple(notices),
+        amendments=amendments,
     )
+
+
+def _all_names(
+    classes: list[str],
+    task: TaskConfig,
+    amendments: Sequence[Amendment],
+    earlier: Sequence[Amendment],
+) -> list[str]:
+    """Return the labels that a watched task's file may have: its head's, and those since changed.
+
+    Args:
+        classes: The head's classes after its last trained task, as that was read.
+        task: The watched task.
+        amendments: All of the folder's amendments.
+        earlier: Those that followed the last trained task, and came before the watched one.
+    """
+    changed = (name for a in covering(task.name, amendments) for name in (*a.renamed, *a.emptied))
+    return list(dict.fromkeys([*amended_classes(classes, earlier), *changed]))
 
 
 def _first_head(tasks: Iterable[TaskConfig]) -> str | None:

@@ -16,6 +16,7 @@ from curlora.checkpoints.finding import distinct_titles
 from curlora.checkpoints.folders import (
     base_files,
     is_saved_classifier,
+    is_sentence_classifier,
     local_folder,
     recorded_base,
 )
@@ -23,7 +24,7 @@ from curlora.checkpoints.peft_adapter import load_exactly
 from curlora.config import TaskConfig
 from curlora.config.document import Document
 from curlora.data.encoders import class_names, not_single_label, refuse_other_notation
-from curlora.data.examples import Split, TaskData, spread
+from curlora.data.examples import Split, TaskData, batched, spread
 from curlora.data.json_settings import read_settings
 from curlora.data.model_files import ModelFiles
 from curlora.data.saved_weights import ADAPTER_CONFIG
@@ -31,6 +32,7 @@ from curlora.data.sources import require_path
 from curlora.data.tables import format_names, label_key, unused_name
 from curlora.data.tasks import load_task
 from curlora.diff.measurement import Measurement
+from curlora.diff.sentence_classifiers import SentenceClassifier
 from curlora.diff.user_tasks import scored_part
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
@@ -54,6 +56,24 @@ _BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
+class _Pipeline:
+    """Transformers' text-classification pipeline, with its tokenizer and its model's classes."""
+
+    served: Any
+    tokenizer: Any
+    classes: list[str]
+
+    def logits(self, rows: Sequence[tuple[str, ...]]) -> torch.Tensor:
+        """Return the logits of some rows of one or two texts, of shape (rows, classes)."""
+        texts = (dict(zip(("text", "text_pair"), row, strict=False)) for row in rows)
+        answers = self.served(
+            texts, batch_size=_BATCH_SIZE, truncation=True, top_k=None, function_to_apply="none"
+        )
+        by_class = ({each["label"]: each["score"] for each in answer} for answer in answers)
+        return torch.tensor([[scores[name] for name in self.classes] for scores in by_class])
+
+
+@dataclass(frozen=True)
 class _Classifier:
     """A saved sequence classifier.
 
@@ -62,12 +82,14 @@ class _Classifier:
         classes: The class names, in the order of the logits.
         adapter: The adapter's folder, or None for a whole model.
         has_borrowed_names: Whether an adapter's classes are named as its base model's are.
+        is_sentence_model: Whether it was exported for sentence-transformers.
     """
 
     files: ModelFiles
     classes: list[str]
     adapter: Path | None = None
     has_borrowed_names: bool = False
+    is_sentence_model: bool = False
 
     @classmethod
     def find(cls, name: str) -> "_Classifier":
@@ -81,6 +103,9 @@ class _Classifier:
                 "one. Give the predictions of both to `curlora score`."
             )
         folder = local_folder(name)
+        if is_sentence_classifier(name):
+            classes = _read_labels(folder / "labels.json")
+            return cls(base_files(name), classes, is_sentence_model=True)
         if not (folder / ADAPTER_CONFIG).is_file():
             files = base_files(name)
             reason = not_single_label(files.config)
@@ -101,11 +126,13 @@ class _Classifier:
             return cls(files, [str(number) for number in range(count)], folder)
         return cls(files, classes, folder, has_borrowed_names=True)
 
-    def serve(self, tokenizer: Any, device: torch.device) -> Any:
-        """Load the classifier in float32, and return a text-classification pipeline on `device`.
+    def serve(self, tokenizer: Any, device: torch.device) -> "_Pipeline | SentenceClassifier":
+        """Load the classifier in float32 on `device`, with the library that would serve it.
 
         The tokenizer's pad token and length limit are set in place, to suit the model.
         """
+        if self.is_sentence_model:
+            return SentenceClassifier.load(self.files, self.classes, device)
         with loading(self.files, "weights"):
             loaded: Any = AutoModelForSequenceClassification.from_pretrained(
                 self.files.location,
@@ -136,7 +163,8 @@ class _Classifier:
             text_config.pad_token_id = tokenizer.pad_token_id
         limit = min(tokenizer.model_max_length, self.files.max_length or tokenizer.model_max_length)
         tokenizer.model_max_length = limit
-        return pipeline("text-classification", model, tokenizer=tokenizer, device=device)
+        served = pipeline("text-classification", model, tokenizer=tokenizer, device=device)
+        return _Pipeline(served, tokenizer, self.classes)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -240,7 +268,7 @@ def measure_classifiers(
                     progress.say(cut.message)
             with progress.activity(f"{title}: label", total_rows) as advance:
                 try:
-                    found.append({n: _predict(served, model, d, advance) for n, d in tasks.items()})
+                    found.append({n: _predict(served, d, advance) for n, d in tasks.items()})
                 except DivergedError:
                     raise InputError(
                         f"{title}: its scores are NaN or infinite, so its training diverged. Give "
@@ -305,24 +333,21 @@ def _truncation_finding(tokenizer: Any, data: TaskData) -> Finding | None:
     return Finding(code="inputs-truncated", task=data.name, message=message)
 
 
-def _predict(served: Any, model: _Classifier, data: TaskData, advance: Advance) -> Predictions:
-    """Run the pipeline `served` on a task's evaluation rows, and return the scored predictions.
+def _predict(
+    served: _Pipeline | SentenceClassifier, data: TaskData, advance: Advance
+) -> Predictions:
+    """Run a classifier on a task's evaluation rows, and return the scored predictions.
 
     Rows are batched in order of length, to save padding. Class names are spelled as in the data.
     """
     examples = data.eval.examples
     order = sorted(range(len(examples)), key=lambda row: sum(map(len, examples[row].texts)))
-    texts = (dict(zip(("text", "text_pair"), examples[row].texts, strict=False)) for row in order)
-    logits = torch.empty(len(examples), len(model.classes))
-    answers = served(
-        texts, batch_size=_BATCH_SIZE, truncation=True, top_k=None, function_to_apply="none"
-    )
-    for row, answer in zip(order, answers, strict=True):
-        by_class = {each["label"]: each["score"] for each in answer}
-        logits[row] = torch.tensor([by_class[name] for name in model.classes])
-        advance(1)
+    logits = torch.empty(len(examples), len(served.classes))
+    for rows in batched(order, 8 * _BATCH_SIZE):
+        logits[list(rows)] = served.logits([examples[row].texts for row in rows])
+        advance(len(rows))
     spelled = {label_key(name): name for name in data.classes}
-    return score_logits(examples, logits, [spelled.get(label_key(c), c) for c in model.classes])
+    return score_logits(examples, logits, [spelled.get(label_key(c), c) for c in served.classes])
 
 
 def _task_info(data: TaskData) -> TaskInfo:

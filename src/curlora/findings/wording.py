@@ -1,7 +1,9 @@
 """The wording that findings and reports share: remedies, lists and number formats."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from curlora.store.types import Finding, Records
 
@@ -60,6 +62,10 @@ REMEDIES = {
     "such as `lora` or `frozen`.",
     "old-classes-unwatched": "The results cannot show whether they are forgotten. Add a task with "
     "rows of them, with `watch: true` and the first task's `head`.",
+    "class-replaced": "Until then both are predicted, and each takes rows from the other.",
+    "texts-relabelled": "Until then an answer may count as wrong that is now right.",
+    "old-class-returns": "Correct it at its source too, or it comes again with the next file.",
+    "classes-indistinct": "If they are two, their rows need correcting.",
     "answer-in-input": "The score would measure copying. Take the column out of the input.",
     "single-class-eval": "Use `sample: balanced`, or evaluation rows of every class.",
     "train-eval-overlap": "Their scores may show memory, not skill. Remove them from one side.",
@@ -163,6 +169,12 @@ def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:
 def join_words(words: Sequence[str]) -> str:
     """Join words as "a, b and c"."""
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def amend_command(folder: Path, head: str, *options: str) -> str:
+    """Return a `curlora amend` command on one head of a run folder, quoted for a shell."""
+    words = ["curlora", "amend", folder.as_posix(), "--head", head, *options]
+    return f"`{shlex.join(words)}`"
 
 
 def format_count(count: int, noun: str) -> str:

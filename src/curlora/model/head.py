@@ -1,13 +1,16 @@
 """A linear classification head, which can gain classes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from copy import copy
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from curlora.config import TrainingConfig
+from curlora.errors import InputError
 from curlora.model.tensors import Tensors
 
 NEVER = -1e4
@@ -62,6 +65,26 @@ class Head(nn.Module):
             torch.cat([self.weight.data, other.weight.data[added]]),
             torch.cat([bias_or_zeros(self), bias_or_zeros(other)[added]]) if has_bias else None,
         )
+
+    def without(self, retired: Collection[str], temperature: float = 1.0) -> Self:
+        """Return a head to predict with, which lacks some classes' outputs. It cannot be trained.
+
+        Args:
+            retired: The classes to leave out.
+            temperature: What the logits are divided by.
+        """
+        kept = [index for index, name in enumerate(self.classes) if name not in retired]
+        if len(kept) == len(self.classes) and temperature == 1:
+            return self
+        if not kept:
+            raise InputError("All the classes of that stage are retired. Choose a later --stage.")
+        head = copy(self)
+        head.classes = [self.classes[index] for index in kept]
+        head._parameters = {
+            name: nn.Parameter(values.data[kept] / temperature, requires_grad=False)
+            for name, values in self.named_parameters()
+        }
+        return head
 
     def state(self) -> Tensors:
         """Return the tensors to save in a checkpoint of the head, by name."""

@@ -5,8 +5,9 @@ It is ridge regression onto one-hot classes, after a fixed random layer with ReL
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from curlora.model.tensors import Tensors, require_finite
 
 _ROWS_AT_ONCE = 2048
 _BUCKETS = 1 << 16
+_NO_ROWS = torch.zeros(0, 2, dtype=torch.long)
 _PENALTIES = torch.logspace(-7, 2, 37, dtype=torch.float64)  # times the mean eigenvalue
 # Plain cross-validation of this kind overfits few rows. Kim and Gu (2004) recommend this factor.
 _COST_OF_FREEDOM = 1.4
@@ -31,12 +33,15 @@ class Sums:
         by_class: The sum of each class's rows, of shape (classes, features).
         counts: The number of rows in each class.
         buckets: Whether any row's hash fell into each of 65,536 buckets, to count distinct rows.
+        rows: Each row's hash and the index of its class, of shape (rows, 2). Rows that an earlier
+            release added are not listed.
     """
 
     gram: Tensor
     by_class: Tensor
     counts: Tensor
     buckets: Tensor
+    rows: Tensor
 
     @property
     def distinct_rows(self) -> Tensor:
@@ -84,7 +89,7 @@ class RidgeHead(Head):
         size = features or width
         shapes = ((size, size), (0, size), (0,))
         gram, by_class, counts = (torch.zeros(shape, dtype=torch.float64) for shape in shapes)
-        sums = Sums(gram, by_class, counts, torch.zeros(_BUCKETS, dtype=torch.bool))
+        sums = Sums(gram, by_class, counts, torch.zeros(_BUCKETS, dtype=torch.bool), _NO_ROWS)
         return cls([], torch.zeros(0, size), torch.zeros(0), projection if features else None, sums)
 
     @classmethod
@@ -93,7 +98,8 @@ class RidgeHead(Head):
         size = state["weight"].shape[1]
         upper = torch.zeros(size, size, dtype=torch.float64)
         upper.masked_scatter_(_upper_triangle(size), state["gram"])
-        sums = Sums(upper + upper.triu(1).T, state["by_class"], state["counts"], state["buckets"])
+        gram, rows = upper + upper.triu(1).T, state.get("rows", _NO_ROWS)
+        sums = Sums(gram, state["by_class"], state["counts"], state["buckets"], rows)
         return cls(classes, state["weight"], state["bias"], state.get("projection"), sums)
 
     def state(self) -> Tensors:
@@ -117,19 +123,84 @@ class RidgeHead(Head):
             hashes: A hash of each row's text.
         """
         head = self._with_classes(classes).cpu()
-        index = {name: number for number, name in enumerate(head.classes)}
-        targets = torch.tensor([index[label] for label in labels])
+        rows = head._listed(labels, hashes)
+        head._accumulate(hidden, rows[:, 1], sign=1)
+        head.sums.buckets[rows[:, 0] % _BUCKETS] = True
+        head.sums = replace(head.sums, rows=torch.cat([head.sums.rows, rows]))
+        return head
+
+    def never_added(self, labels: Sequence[str], hashes: Sequence[int]) -> list[int]:
+        """Return the indices of those of some rows that the sums do not hold, or not so often.
+
+        Args:
+            labels: Each row's class, which is one of the head's.
+            hashes: Each row's hash, as it was given to `add`.
+        """
+        sums = self.sums
+        listed = Counter(map(tuple, sums.rows.tolist()))
+        unlisted = sums.counts - sums.rows[:, 1].bincount(minlength=len(self.classes))
+        missing = []
+        for index, (value, target) in enumerate(self._listed(labels, hashes).tolist()):
+            if listed[value, target]:
+                listed[value, target] -= 1
+            elif unlisted[target] > 0 and sums.buckets[value % _BUCKETS]:
+                unlisted[target] -= 1
+            else:
+                missing.append(index)
+        return missing
+
+    def remove(self, hidden: Tensor, labels: Sequence[str], hashes: Sequence[int]) -> "RidgeHead":
+        """Return a copy of this head with rows taken out of its sums. Call `solve` to refit it.
+
+        The arguments are as for `add`. None of the rows may be among those `never_added`.
+        """
+        head = self._with_classes([]).cpu()
+        removed = head._listed(labels, hashes)
+        head._accumulate(hidden, removed[:, 1], sign=-1)
         sums = head.sums
+        left = Counter(map(tuple, sums.rows.tolist())) - Counter(map(tuple, removed.tolist()))
+        rows = torch.tensor([*left.elements()], dtype=torch.long).reshape(-1, 2)
+        if len(rows) == sums.counts.sum():  # or else a bucket may hold a row that is not listed
+            sums.buckets.zero_()[rows[:, 0] % _BUCKETS] = True
+        head.sums = replace(sums, rows=rows)
+        return head
+
+    def regrouped(self, names: Mapping[str, str]) -> "RidgeHead":
+        """Return a copy of this head with other classes. Call `solve` to refit it.
+
+        Args:
+            names: The new name of each class that stays. Classes with one name are merged. A class
+                that is left out must have no rows.
+        """
+        classes = list(dict.fromkeys(names[name] for name in self.classes if name in names))
+        sums = self.sums
+        belongs = torch.tensor([[names.get(old) == new for old in self.classes] for new in classes])
+        belongs = belongs.double().reshape(len(classes), len(self.classes))
+        new_index = (torch.arange(len(classes)).double() @ belongs).long()
+        rows = torch.stack([sums.rows[:, 0], new_index[sums.rows[:, 1]]], 1)
+        sums = replace(
+            sums, by_class=belongs @ sums.by_class, counts=belongs @ sums.counts, rows=rows
+        )
+        weight = torch.zeros_like(sums.by_class, dtype=self.weight.dtype)
+        bias = torch.full([len(classes)], NEVER)
+        return RidgeHead(classes, weight, bias, self.projection, sums)
+
+    def _listed(self, labels: Sequence[str], hashes: Sequence[int]) -> Tensor:
+        """Return each row's hash and the index of its class, of shape (rows, 2)."""
+        index = {name: number for number, name in enumerate(self.classes)}
+        return torch.tensor([hashes, [index[label] for label in labels]], dtype=torch.long).T
+
+    def _accumulate(self, hidden: Tensor, targets: Tensor, sign: int) -> None:
+        """Add rows to the sums in place or, with a `sign` of -1, subtract them."""
+        sums = self.sums
         batches = require_finite(hidden, "the features").split(_ROWS_AT_ONCE)
         for states, batch_targets in zip(batches, targets.split(_ROWS_AT_ONCE), strict=True):
-            features = head._random_features(states.double())
-            sums.gram.addmm_(features.T, features)
-            sums.by_class.index_add_(0, batch_targets, features)
-        sums.counts.add_(targets.bincount(minlength=len(index)))
-        sums.buckets[[value % _BUCKETS for value in hashes]] = True
+            features = self._random_features(states.double())
+            sums.gram.addmm_(features.T, features, alpha=sign)
+            sums.by_class.index_add_(0, batch_targets, features, alpha=sign)
+        sums.counts.add_(targets.bincount(minlength=len(self.classes)), alpha=sign)
         # Exactly symmetric, so that a head that is saved and read again goes on just the same.
         sums.gram.copy_(sums.gram.triu() + sums.gram.triu(1).T)
-        return head
 
     def solve(self) -> float:
         """Fit the weights by ridge regression on the sums, and return the mean squared error.
@@ -192,7 +263,7 @@ class RidgeHead(Head):
             pad(self.weight.data, (0, 0, *padding)),
             pad(self.bias.data, padding, value=NEVER),
             self.projection,
-            Sums(sums.gram.clone(), by_class, counts, sums.buckets.clone()),
+            Sums(sums.gram.clone(), by_class, counts, sums.buckets.clone(), sums.rows),
         )
 
 

@@ -143,6 +143,7 @@ def print_predictions(rows: list[tuple[str, dict[str, float]]], form: str) -> No
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(header)
     for number, (prediction, by_class) in enumerate(rows, start=1):
-        names = [prediction, *classes] if first else []
+        likeliest = prediction or max(by_class, key=by_class.__getitem__, default="")
+        names = [likeliest, *classes] if first else []
         shown = [f"{by_class[name]:.6f}" if by_class else "" for name in names]
         writer.writerow([number, escape_formula(escape_control_characters(prediction)), *shown])

@@ -216,7 +216,8 @@ def from_stage(
     data_dir = resolve_data_dir(data_dir)
     experiment = load_experiment(folder.path / "experiment.yaml", overrides={"perplexity": []})
     loader = StoredTaskLoader(folder, stored.manifest, experiment, data_dir)
-    loaded_tasks = load_inputs(experiment, data_dir, loader, load_text_with=loader.text).tasks
+    amendments = stored.manifest.amendments
+    loaded_tasks = load_inputs(experiment, data_dir, loader, (), loader.text, amendments).tasks
     with asking_for_base():
         found = require_decoder(stored.model_files)
     resources = SharedBase(as_trained(found, [], loading, progress.say), loading.device)
@@ -242,7 +243,8 @@ def from_stage(
             data = loaded_tasks.get(name)
             recorded = recorded_splits.get(name)
             has_train_rows = data and not isinstance(data.train, AbsentSplit)
-            if not (data and has_train_rows and recorded and data.train.digest == recorded.digest):
+            is_same = data and recorded and data.as_read.train.digest == recorded.digest
+            if not (data and has_train_rows and is_same):
                 raise InputError(
                     f"{name}: the rows that it was trained on are gone or changed, and a repair "
                     f"needs them. Put them back where {folder.path / 'experiment.yaml'} says."

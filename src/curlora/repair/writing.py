@@ -12,6 +12,7 @@ from curlora.checkpoints.mlx_adapters import peft_name, transposed
 from curlora.checkpoints.saved_adapter import SavedAdapter, renamed_for
 from curlora.checkpoints.snapshots import Snapshot
 from curlora.config import file_name
+from curlora.data.amendments import retired_classes
 from curlora.data.model_files import ModelFiles
 from curlora.data.saved_weights import MLX_WEIGHTS, is_mlx_file
 from curlora.errors import InputError
@@ -136,7 +137,8 @@ def write_like_stage(learner: Learner, run: Stored, folder: Path) -> None:
         stage = Snapshot(weights | heads, stage.notes | {"peft_config": None})
     stage.write(folder / STAGE_WEIGHTS)
     copy_tokenizer(run.model_files, learner.model.tokenizer, model_folder)
-    for name, head in learner.heads.items():
+    for name, trained in learner.heads.items():
+        head = trained.without(retired_classes(name, run.manifest.amendments))
         head_folder = folder / "heads" / file_name(name)
         head_folder.mkdir(parents=True)
         save_file(copied(head.state_dict()), head_folder / "head.safetensors")

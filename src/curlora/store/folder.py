@@ -15,6 +15,7 @@ from curlora.errors import InputError, suggest
 from curlora.store import files
 from curlora.store.files import read_record, write_record
 from curlora.store.marks import is_marked
+from curlora.store.transaction import finish_changes
 from curlora.store.types import (
     Drift,
     EvalItem,
@@ -185,6 +186,10 @@ class RunFolder:
         """Return the path of the subfolder of the run `run_id`."""
         return self.path / "runs" / run_id
 
+    def run_file(self, run_id: str) -> Path:
+        """Return the path of the run.json of the run `run_id`."""
+        return self.run_path(run_id) / "run.json"
+
     def error_file(self, run_id: str) -> Path:
         """Return the path of the file with the traceback of the run `run_id`, if that run fails."""
         return self.run_path(run_id) / "error.txt"
@@ -193,11 +198,11 @@ class RunFolder:
         """Return the path of every file that the run `info` may have, with run.json last."""
         stages = [*reversed(self.stages(info)), self.bare(info)]
         found = [file for stage in stages for file in stage.files()]
-        return [*found, self.error_file(info.id), self.run_path(info.id) / "run.json"]
+        return [*found, self.error_file(info.id), self.run_file(info.id)]
 
     def inputs_files(self, manifest: Manifest) -> list[Path]:
         """Return the paths that may hold the rows, or row hashes, of the tasks in `manifest`."""
-        roles = ("eval", "dev", "train-hashes")
+        roles = ("eval", "dev", "train-hashes", "eval-hashes", "dev-hashes")
         return [self.inputs_file(task.name, role) for task in manifest.tasks for role in roles]
 
     def relative_path(self, path: Path) -> str:
@@ -217,11 +222,12 @@ class RunFolder:
         return [*self.report_files, *self.inputs_files(manifest), *found, self.manifest_file]
 
     def inputs_file(self, task: str, role: str = "eval") -> Path:
-        """Return the path of a `task`'s stored rows. `role` is eval, dev or train-hashes."""
+        """Return the path of a `task`'s stored rows. `role` is eval, dev or SPLIT-hashes."""
         return self.path / "inputs" / role / f"{file_name(task)}.parquet"
 
     def manifest(self) -> Manifest | None:
         """Read the manifest, or return None if there is none. Raise `InputError` if damaged."""
+        finish_changes(self.path)
         return read_record(self.manifest_file, Manifest) if self.has_manifest else None
 
     def run_ids(self) -> list[str]:
@@ -231,21 +237,19 @@ class RunFolder:
 
     def run_info(self, run_id: str) -> RunInfo | None:
         """Read the run.json of the run `run_id`, or return None if it is missing."""
-        return read_record(self.run_path(run_id) / "run.json", RunInfo)
+        return read_record(self.run_file(run_id), RunInfo)
 
     def run_infos(self, manifest: Manifest) -> list[RunInfo]:
         """Read the run.json of each run in `manifest`. Raise `InputError` if one is missing."""
         infos = {run_id: self.run_info(run_id) for run_id in manifest.runs}
         missing = [run_id for run_id, info in infos.items() if info is None]
         if missing:
-            raise InputError(
-                f"{self.run_path(missing[0]) / 'run.json'}: is missing. Run the experiment again."
-            )
+            raise InputError(f"{self.run_file(missing[0])}: is missing. Run the experiment again.")
         return [info for info in infos.values() if info]
 
     def write_run_info(self, info: RunInfo) -> None:
         """Write `info` to its run's run.json."""
-        write_record(self.run_path(info.id) / "run.json", info)
+        write_record(self.run_file(info.id), info)
 
     def stages(self, info: RunInfo) -> list[StageFolder]:
         """Return the stage folders of the run `info`, from stage 0, the untrained model."""
@@ -336,7 +340,7 @@ class RunFolder:
                 columns = table.to_pydict()
                 texts = ("\n".join(parts) for parts in columns["texts"])
                 inputs[task.name] = dict(zip(columns["id"], texts, strict=True))
-        return Records(manifest, runs, inputs, self.last_error())
+        return Records(manifest.as_amended(), runs, inputs, self.last_error())
 
     def last_error(self) -> str | None:
         """Return the error of the last command that wrote here, if that failed."""

@@ -249,6 +249,9 @@ def _reuse_stored_work(
         for item in stage.plan.items:
             if stage.holds(item):
                 continue
+            if item.kind == "upcoming":  # which earlier releases did not measure
+                stage.plan.drop(item)
+                continue
             outcomes[item] = rescore(stage, item)
             if not outcomes[item]:
                 stage.plan.drop(item)

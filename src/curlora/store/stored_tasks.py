@@ -9,7 +9,8 @@ from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.chat.template_fit import TemplateFit
 from curlora.config import Experiment, TaskConfig, TextConfig
 from curlora.config.saving import task_settings, training_rows_key
-from curlora.data.examples import AbsentSplit, Example, Split, TaskData
+from curlora.data.amendments import Amendment
+from curlora.data.examples import AbsentSplit, Split, TaskData
 from curlora.data.inputs import Inputs, TaskLoader, TextLoader
 from curlora.data.old_reading import old_reading
 from curlora.data.sources import MissingFileError
@@ -17,10 +18,10 @@ from curlora.data.tables import format_names
 from curlora.data.tasks import load_eval
 from curlora.data.texts import TextData
 from curlora.errors import InputError
-from curlora.store.files import read_table
 from curlora.store.folder import RunFolder
 from curlora.store.migrations import is_as_trained, read_as_first_release
-from curlora.store.types import Manifest, SplitInfo, TaskInfo
+from curlora.store.task_records import read_split
+from curlora.store.types import Manifest, TaskInfo
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,7 @@ class StoredTaskLoader:
                     raise
         notice = f"{task.name}: its training file is gone; going on from what was trained on it."
         if evaluation is None:
-            evaluation = _read_stored_split(self.folder.inputs_file(task.name), info.eval)
+            evaluation = read_split(self.folder, task.name, "eval", info.eval)
             if evaluation.examples and self.experiment.file.store_text:
                 notice += (
                     f" The folder keeps its {len(evaluation):,} evaluation rows, to score them. "
@@ -192,11 +193,8 @@ class StoredTaskLoader:
                 )
         if isinstance(evaluation, AbsentSplit):
             task = _require_unchanged_scoring(task, info)
-        dev_file = self.folder.inputs_file(task.name, "dev")
-        held_out = _read_stored_split(dev_file, info.dev) if info.dev else None
-        table = read_table(self.folder.inputs_file(task.name, "train-hashes"), info.train.digest)
-        hashes = [] if table is None else table["hash"].to_pylist()
-        training = AbsentSplit(info.train.classes, info.train.digest, info.train.rows, hashes)
+        held_out = read_split(self.folder, task.name, "dev", info.dev) if info.dev else None
+        training = read_split(self.folder, task.name, "train", info.train)
         return TaskData(task, info.classes, training, evaluation, (notice,), held_out)
 
     def _load_eval(self, task: TaskConfig, info: TaskInfo) -> Split:
@@ -207,6 +205,12 @@ class StoredTaskLoader:
             if rows.digest == info.eval.digest:
                 return rows
         return load_eval(task, info.classes, seed, self.data_dir)
+
+
+def amendments_for(experiment: Experiment, manifest: Manifest | None) -> list[Amendment]:
+    """Return those of a run folder's amendments that cover any of an experiment's tasks."""
+    names = {task.name for task in experiment.tasks}
+    return [each for each in manifest.amendments if names & {*each.tasks}] if manifest else []
 
 
 def _refuse_respelt_classes(load: TaskLoader, data: TaskData) -> None:
@@ -264,19 +268,3 @@ def _require_unchanged_scoring(task: TaskConfig, info: TaskInfo) -> TaskConfig:
             "its file is gone and the folder keeps no text. Put the file back, or undo the change."
         )
     return task
-
-
-def _split_without_rows(split: SplitInfo) -> AbsentSplit:
-    return AbsentSplit(split.classes, split.digest, split.rows)
-
-
-def _read_stored_split(path: Path, split: SplitInfo) -> Split:
-    """Read a split's rows from the run folder, or return an `AbsentSplit` if none are stored."""
-    table = read_table(path, split.digest)
-    if table is None:
-        return _split_without_rows(split)
-    examples = []
-    for number, row in enumerate(table.to_pylist(), start=1):
-        values = {key: tuple(v) if isinstance(v, list) else v for key, v in row.items()}
-        examples.append(Example(**values, where=f"{path}, row {number}"))  # type: ignore[arg-type]
-    return Split(examples)

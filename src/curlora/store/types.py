@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from curlora.config.specs import EXTERNAL, is_control
 from curlora.config.strategies import STRATEGIES
+from curlora.data.amendments import Amendment
 
 FORMAT = 1
 SCORING_VERSION = 2
@@ -143,20 +144,20 @@ class EvalItem(NamedTuple):
 
     Args:
         kind: `scores` for a task's evaluation rows, `dev` for its held-out training rows,
-            `refit` for its evaluation rows under a new head, and `perplexity` or `drift` for a
-            text.
+            `refit` for its evaluation rows under a new head, `upcoming` for those rows just before
+            it is trained, and `perplexity` or `drift` for a text.
         name: The task's or text's name.
         key: The hash of everything that the result depends on, if it is to be stored.
     """
 
-    kind: Literal["scores", "dev", "refit", "perplexity", "drift"]
+    kind: Literal["scores", "dev", "refit", "upcoming", "perplexity", "drift"]
     name: str
     key: str = ""
 
     @property
     def task(self) -> str | None:
         """The name of the task that is evaluated, or None for perplexity and drift."""
-        return self.name if self.kind in ("scores", "dev", "refit") else None
+        return None if self.kind in ("perplexity", "drift") else self.name
 
 
 @dataclass
@@ -169,6 +170,7 @@ class Evaluation:
         dev: By task, on rows held out from training, for choosing between settings.
         drift: By set of prompts, or text.
         refit: By task, with a new head in place of the one that was trained.
+        upcoming: For the task that is trained next, if it has classes that its head knows already.
     """
 
     predictions: dict[str, Predictions] = field(default_factory=dict)
@@ -176,6 +178,7 @@ class Evaluation:
     dev: dict[str, Predictions] = field(default_factory=dict)
     drift: dict[str, Drift] = field(default_factory=dict)
     refit: dict[str, Predictions] = field(default_factory=dict)
+    upcoming: dict[str, Predictions] = field(default_factory=dict)
 
     def of_kind(self, item: EvalItem) -> Any:
         """Return the dict, such as `predictions`, that holds results of `item`'s kind."""
@@ -242,6 +245,7 @@ class PlannedStage(BaseModel):
     scores: dict[str, str] = {}
     dev: dict[str, str] = {}
     refit: dict[str, str] = {}
+    upcoming: dict[str, str] = Field({}, exclude_if=not_)
     perplexity: dict[str, str] = {}
     drift: dict[str, str] = {}
     problem: str | None = None
@@ -251,7 +255,7 @@ class PlannedStage(BaseModel):
         """Everything that is measured with this stage's weights."""
         return [
             EvalItem(kind, name, key)
-            for kind in ("scores", "dev", "refit", "perplexity", "drift")
+            for kind in ("scores", "dev", "refit", "upcoming", "perplexity", "drift")
             for name, key in getattr(self, kind).items()
         ]
 
@@ -335,6 +339,11 @@ class RunInfo(BaseModel):
     bare: PlannedStage = PlannedStage(tasks=[])
 
     @property
+    def is_ridge(self) -> bool:
+        """Whether its heads are solved from running sums, which can be amended exactly."""
+        return self.settings.get("adapter") == "ridge"
+
+    @property
     def title(self) -> str:
         """The run's name in messages, such as "lora-16, seed 0, order 1"."""
         return f"{self.method}, seed {self.seed}" + (f", order {self.order}" if self.order else "")
@@ -374,6 +383,7 @@ class TaskInfo(BaseModel):
         scoring_key: A hash of the evaluation rows and of how they are scored.
         scoring_version: 1 dropped signs and decimal points, and took thinking for the answer.
         drops_turns: Whether a long chat loses its oldest turns. If not, each of its turns is cut.
+        amended: If `curlora amend` has changed it, the record of the task as it is now scored.
     """
 
     name: str
@@ -389,6 +399,7 @@ class TaskInfo(BaseModel):
     scoring_version: int = 1
     drops_turns: bool = False
     settings: dict[str, Any] = {}
+    amended: "TaskInfo | None" = Field(None, exclude_if=not_)
 
 
 class TextInfo(BaseModel):
@@ -569,6 +580,7 @@ class Manifest(BaseModel):
         made_for: The models that `diff` was given, or the table that `score` was. A path is
             relative to the run folder.
         saved: The models that were trained elsewhere, and read from local folders.
+        amendments: What `curlora amend` has done, oldest first.
     """
 
     format: int = FORMAT
@@ -587,6 +599,11 @@ class Manifest(BaseModel):
     diff: DiffInfo | None = None
     made_for: list[str] = []
     saved: list[SavedModel] = []
+    amendments: list[Amendment] = Field([], exclude_if=not_)
+
+    def as_amended(self) -> "Manifest":
+        """Return a copy whose tasks have the classes and the rows that are now scored."""
+        return self.model_copy(update={"tasks": [task.amended or task for task in self.tasks]})
 
     @property
     def kind(self) -> FolderKind:

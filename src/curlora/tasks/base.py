@@ -86,6 +86,8 @@ class Task(ABC):
         """The training examples, encoded."""
         if isinstance(self.data.train, AbsentSplit):
             raise InputError(f"{self.name}: its training file is gone, and this run needs it.")
+        if self.data.unamended and not self.data.train:
+            raise InputError(f"{self.name}: `amend` removed all its rows, so it cannot be trained.")
         return self.encoded(self.data.train)
 
     def encoded(self, split: Split) -> list[Row]:

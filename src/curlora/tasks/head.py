@@ -20,6 +20,11 @@ from curlora.store.types import Predictions
 from curlora.tasks.base import Row, Task, longest_length, score_logits
 
 
+def token_hash(row: Row) -> int:
+    """Return the hash by which a ridge head knows a row."""
+    return stream_seed(0, *row.tokens)
+
+
 class HeadTask(Task):
     """A classification task that trains a linear head on the model's features."""
 
@@ -96,6 +101,7 @@ class HeadTask(Task):
             split: The examples.
             advance: Called with the number of rows that each batch finished.
         """
+        head = head.without(self.data.retired)
         with torch.no_grad():
             logits = head(self.features(learner, self.encoded(split), advance))
         return score_logits(split.examples, logits, head.classes)
@@ -109,7 +115,7 @@ class HeadTask(Task):
             advance: Called with the number of rows that each batch finished.
         """
         labels = [self.classes[row.label] for row in self.rows]
-        hashes = [stream_seed(0, *row.tokens) for row in self.rows]
+        hashes = list(map(token_hash, self.rows))
         return head.add(self.features(learner, self.rows, advance), labels, self.classes, hashes)
 
     def features(self, learner: Learner, rows: list[Row], advance: Advance = ignore) -> Tensor:

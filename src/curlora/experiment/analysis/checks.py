@@ -41,6 +41,8 @@ def run_checks(
     methods = experiment.methods
     found = list(_train_eval_overlaps(tasks))
     for data in tasks:
+        if not len(data.eval):  # `amend` has removed or retired them all
+            continue
         if isinstance(data.eval, AbsentSplit):
             evidence = (
                 f"{data.name}: its file is gone and the folder keeps no text, so it can no longer "
@@ -74,7 +76,7 @@ def _train_eval_overlaps(tasks: Sequence[TaskData]) -> Iterator[Finding]:
 
     evaluated = defaultdict(list)
     for data in tasks:
-        for example, text_hash in zip(data.eval.examples, data.eval.text_hashes, strict=True):
+        for example, text_hash in zip(data.eval.examples, data.eval.text_hashes, strict=False):
             evaluated[text_hash].append((data.name, example))
     for trained in tasks:
         seen = dict.fromkeys(key for key in trained.train.text_hashes if key in evaluated)
@@ -100,7 +102,7 @@ def _untrained_classes(
     """
     sharing = (other for other in tasks if other.task.head_name == data.task.head_name)
     trained = {label for other in sharing for label in other.train.counts}.union(known)
-    missing = [f'"{label}"' for label in data.classes if label not in trained]
+    missing = [f'"{label}"' for label in data.classes if label not in trained | data.retired]
     if missing and data.task.spec.has_head:
         evidence = (
             f"{data.name}: the head has an output for {', '.join(missing)}, which no training row "

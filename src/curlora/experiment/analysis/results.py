@@ -4,9 +4,11 @@ from collections import Counter
 
 from pydantic import BaseModel
 
+from curlora.data.amendments import Amendment
 from curlora.experiment.analysis.classes import ClassChange, class_changes
 from curlora.experiment.analysis.comparisons import Comparison, compare
 from curlora.experiment.analysis.diagnosis import diagnose
+from curlora.experiment.analysis.latest_task import LatestTask, latest_task
 from curlora.experiment.analysis.refit import LossParts, advice, loss_parts
 from curlora.experiment.analysis.shared_heads import ClassesSeen, classes_seen
 from curlora.experiment.analysis.study import MethodRuns, Pick, Study
@@ -32,6 +34,7 @@ class MethodResult(BaseModel):
         classes: Each class's change in recall, largest fall first.
         classes_seen: For a head that gains classes, its accuracy over all classes so far, by stage.
         loss_parts: With `refit_heads`, what each task lost in its head and in the model.
+        latest_task: For a head that is trained on and on, what the last task changed.
     """
 
     method: str
@@ -42,6 +45,7 @@ class MethodResult(BaseModel):
     classes: list[ClassChange] = []
     classes_seen: list[ClassesSeen] = []
     loss_parts: list[LossParts] = []
+    latest_task: LatestTask | None = None
 
 
 class Results(FolderResults):
@@ -51,11 +55,13 @@ class Results(FolderResults):
         methods: One entry for each method, with 95% intervals.
         comparisons: Every paired test.
         picks: The best setting of each sweep, if `select` is set.
+        amendments: What `curlora amend` has done, oldest first.
     """
 
     methods: list[MethodResult] = []
     comparisons: list[Comparison] = []
     picks: list[Pick] = []
+    amendments: list[Amendment] = []
 
 
 def summarise(study: Study) -> Results:
@@ -73,6 +79,7 @@ def summarise(study: Study) -> Results:
         methods=[_method_result(study, method) for method in study.methods],
         comparisons=comparisons,
         picks=study.picks,
+        amendments=study.manifest.amendments,
     )
     results.findings += [f for m in results.methods for f in advice(m.method, m.loss_parts)]
     results.keep_records(study.records)
@@ -102,4 +109,5 @@ def _method_result(study: Study, method: MethodRuns) -> MethodResult:
         classes=class_changes(method.done, study.manifest.tasks),
         classes_seen=classes_seen(method.shown, study.manifest.tasks),
         loss_parts=loss_parts(method.done, study.manifest.tasks),
+        latest_task=latest_task(method.done[0], study.manifest.tasks) if method.done else None,
     )

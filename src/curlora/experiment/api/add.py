@@ -13,6 +13,8 @@ from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
 from curlora.config import Experiment, TaskConfig, load_experiment
 from curlora.config.base import as_list
 from curlora.config.document import Document, open_document, parse_yaml
+from curlora.config.sources import READING_OPTIONS
+from curlora.data.amendments import Amendment, covering, latest_name
 from curlora.data.inputs import DataDir
 from curlora.data.rows import wanted_columns
 from curlora.data.sources import require_path
@@ -27,6 +29,7 @@ from curlora.store.destinations import require_usable
 from curlora.store.files import exclusive, write_atomically
 from curlora.store.folder import RunFolder
 from curlora.store.last_command import recording_outcome
+from curlora.store.stored_tasks import amendments_for
 
 # A new task inherits an earlier task's settings, except these. Its classes may be new.
 _NOT_INHERITED = {
@@ -40,7 +43,6 @@ _NOT_INHERITED = {
     "holdout",
 }
 _ALWAYS_GUESSED = ("name", "train", "eval", "watch", "skip_unlabelled", "skip_empty")
-_READING_OPTIONS = {"encoding", "separator", "quotes", "header", "columns"}
 _ROW_SELECTION_OPTIONS = {"where", "limit", "sample"}
 _LOCK = ".curlora-add.lock"
 
@@ -78,7 +80,7 @@ def add_tasks(
             )
         require_usable(folder, "experiment")
         # Lock before reading the file, or two commands would each add to their own copy of it.
-        with exclusive(folder.path, _LOCK), _with_new_tasks(path, files, head, progress):
+        with exclusive(folder.path, _LOCK), _with_new_tasks(path, files, head, folder, progress):
             experiment = load_experiment(path)
             results = run_experiment(experiment, folder, data_dir, Execution(device), progress)
     asked = {run.id for run in experiment.runs}
@@ -87,13 +89,14 @@ def add_tasks(
 
 @contextmanager
 def _with_new_tasks(
-    path: Path, files: Sequence[Path], head: str | None, progress: Progress
+    path: Path, files: Sequence[Path], head: str | None, folder: RunFolder, progress: Progress
 ) -> Iterator[None]:
     """Append tasks for `files` to the experiment file, and undo that on an `InputError`.
 
     The edit is not undone if someone else has changed the file while the context was open.
     """
     experiment = load_experiment(path)
+    amendments = amendments_for(experiment, folder.manifest())
     entries = []
     if experiment.file.orders != 1:
         raise experiment.document.error(
@@ -109,7 +112,7 @@ def _with_new_tasks(
             progress.say(f"{parts[0]}: is a task already. New rows need a file of another name.")
             continue
         names.append(unused_name(stem[:100], names))
-        guess = _guess_new_task(names[-1], parts, experiment, head)
+        guess = _guess_new_task(names[-1], parts, experiment, head, amendments)
         for notice in describe_guess(guess):
             progress.say(notice)
         entries.append(as_written(guess, path.parent))
@@ -130,7 +133,11 @@ def _with_new_tasks(
 
 
 def _guess_new_task(
-    name: str, parts: Sequence[Part], experiment: Experiment, head: str | None
+    name: str,
+    parts: Sequence[Part],
+    experiment: Experiment,
+    head: str | None,
+    amendments: Sequence[Amendment],
 ) -> TaskGuess:
     """Return the settings for a new task, including the head that it trains.
 
@@ -145,6 +152,7 @@ def _guess_new_task(
             found = guess_task(name, alike, has_template)
             settings = {k: v for k, v in found.settings.items() if k in _ALWAYS_GUESSED}
             guess = TaskGuess(settings | _inherited_settings(task, entry, settings, alike))
+            _rename_labels(guess.settings, covering(task.step_names[-1], amendments))
             guess.notices = found.notices if found.data else []
             if not head and task.spec.has_head:
                 head = task.head_name
@@ -186,7 +194,7 @@ def _read_like(task: TaskConfig, parts: Sequence[Part]) -> list[Part]:
     source = task.train
     columns = wanted_columns(task)
     if source and source.path and source.path.suffix == parts[0].path.suffix:
-        options = source.model_dump(exclude_unset=True, include=_READING_OPTIONS)
+        options = source.model_dump(exclude_unset=True, include=READING_OPTIONS)
         parts = [replace(part, options=part.options | options) for part in parts]
     return [*parts] if all(map(parts[0].table.with_nested(columns).matching, columns)) else []
 
@@ -218,6 +226,13 @@ def _inherited_settings(
         new = {label_key(c): c.strip() for c in cells if label_key(c) not in named}
         settings["labels"] = task.labels | {value: value for value in new.values()}
     return settings
+
+
+def _rename_labels(settings: dict[str, Any], amendments: Sequence[Amendment]) -> None:
+    """Make a new task's inherited `labels` give the names that their classes have now."""
+    if amendments and "labels" in settings:
+        labels = settings["labels"].items()
+        settings["labels"] = {value: latest_name(name, amendments) for value, name in labels}
 
 
 def _text_with_tasks(document: Document, entries: list[dict[str, Any]]) -> str:

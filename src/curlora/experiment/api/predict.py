@@ -4,16 +4,21 @@ import warnings
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from curlora.config import DataSource
 from curlora.config.document import Document
 from curlora.config.saving import recorded_task
 from curlora.config.sources import GivenRows
 from curlora.data.tasks import load_unlabelled
+from curlora.errors import InputError
 from curlora.experiment.api.prepare import open_stored
 from curlora.progress import Progress
 from curlora.render.console import terminal_progress
+from curlora.store.types import TaskInfo
+
+if TYPE_CHECKING:
+    from curlora.experiment.runner.stored import Stored
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Prediction:
     """The answer for one row."""
 
     prediction: str
-    """The class, the choice, or the generated text."""
+    """The class, the choice, or the generated text. Empty if the classifier abstains."""
     probabilities: dict[str, float]
     """By class; for a multiple-choice row, of the chosen answer alone; empty for generation."""
 
@@ -30,6 +35,7 @@ def predict(
     folder: str | PathLike[str],
     rows: Any,
     *,
+    coverage: float | None = None,
     task: str | None = None,
     method: str | None = None,
     seed: int | None = None,
@@ -45,7 +51,9 @@ def predict(
     Args:
         folder: The run folder.
         rows: A file, a data frame, or a list of texts or of dicts with the task's columns.
-        task: The task to answer. By default the one that was trained last.
+        coverage: Give no class to a row below the threshold that keeps this share of the held-out
+            rows. By default every row gets one.
+        task: The task to answer, or its head. By default the one that was trained last.
         method: The method, as `--method` names it. By default the only one besides the controls.
         seed: The run's seed. By default the first.
         order: The number of the run's task order. By default the first.
@@ -62,6 +70,7 @@ def predict(
     weights, number = open_stored(folder, method, seed, order, stage, model, device=device)
     info = weights.task_info(number, task)
     title = weights.run.title
+    threshold = abstention_threshold(weights, number, info, coverage)
     unlabelled = load_unlabelled(recorded_task(info.name, info.settings), _source(rows, reading))
     split = unlabelled.split(unlabelled.usable)
     display = terminal_progress() if progress else Progress()
@@ -77,18 +86,53 @@ def predict(
     ):
         output = weights.task(info).predict(learner, split, advance)
     display.say(f"Labelled {len(split):,} rows as {info.name} ({title}, stage {number}).")
-    probabilities: list[dict[str, float]] = [{} for _ in output.predictions]
     if output.classes and output.probabilities is not None:
-        probabilities = [
-            dict(zip(output.classes, row, strict=True)) for row in output.probabilities.tolist()
-        ]
+        found = class_predictions(output.classes, output.probabilities.tolist(), threshold)
     elif "probability" in output.measures:
         pairs = zip(output.predictions, output.measures["probability"].tolist(), strict=True)
-        probabilities = [{choice: probability} for choice, probability in pairs]
-    answers = dict(
-        zip(unlabelled.usable, map(Prediction, output.predictions, probabilities), strict=True)
-    )
+        found = [Prediction(choice, {choice: probability}) for choice, probability in pairs]
+    else:
+        found = [Prediction(text, {}) for text in output.predictions]
+    if coverage is not None:
+        unsure = sum(not each.prediction for each in found)
+        display.say(
+            f"{unsure:,} of them are below the threshold of {threshold:.3f}, and get no class."
+        )
+    answers = dict(zip(unlabelled.usable, found, strict=True))
     return [answers.get(row) or Prediction("", {}) for row in range(len(unlabelled.table))]
+
+
+def abstention_threshold(
+    weights: "Stored", stage: int, task: TaskInfo, coverage: float | None
+) -> float:
+    """Return the probability that a share `coverage` of held-out rows reach, or 0 for None."""
+    if coverage is None:
+        return 0.0
+    if not 0 < coverage <= 1:
+        raise InputError(
+            f"--coverage {coverage}: must be a share above 0 and at most 1, like 0.95."
+        )
+    if not task.head:
+        raise InputError(f"--coverage: needs a classification head, and {task.name} has none.")
+    calibration = weights.calibration(stage, task.head)
+    if not calibration:
+        raise InputError(
+            f"--coverage: needs held-out rows that were scored at stage {stage}, and there are "
+            "none. Put a task's file back and run the experiment again, or add a new one."
+        )
+    return calibration.threshold(coverage)
+
+
+def class_predictions(
+    classes: list[str], probabilities: list[list[float]], threshold: float
+) -> list[Prediction]:
+    """Return each row's likeliest class, or no class if its probability is below `threshold`."""
+    found = []
+    for row in probabilities:
+        highest = max(row)
+        answer = classes[row.index(highest)] if highest >= threshold else ""
+        found.append(Prediction(answer, dict(zip(classes, row, strict=True))))
+    return found
 
 
 def _source(rows: Any, reading: dict[str, Any]) -> DataSource:

@@ -13,6 +13,7 @@ from curlora.data.inputs import DataDir, Inputs, load_inputs, refuse_long_inputs
 from curlora.data.model_files import find_model
 from curlora.errors import InputError
 from curlora.experiment.analysis.checks import run_checks
+from curlora.experiment.analysis.label_changes import label_findings
 from curlora.experiment.analysis.old_classes import refuse_dropped_classes, untrained_old_classes
 from curlora.experiment.fitting import fit_max_new_tokens, fit_to_model
 from curlora.findings.rows import OWN_TRAINING_ROWS
@@ -24,7 +25,7 @@ from curlora.store.migrations import (
     methods_that_dropped,
     scored_with_default_max_new_tokens,
 )
-from curlora.store.stored_tasks import StoredTaskLoader
+from curlora.store.stored_tasks import StoredTaskLoader, amendments_for
 from curlora.store.types import Finding, Manifest
 
 Out = str | PathLike[str] | None
@@ -49,6 +50,14 @@ def prepare(
     """
     require_usable(folder, "experiment")
     earlier = folder.manifest()
+    amendments = amendments_for(experiment, earlier)
+    was_dropped = any(each.drops_text for each in amendments) and not (
+        earlier and earlier.store_text
+    )
+    if was_dropped and "store_text" not in experiment.file.given():
+        progress.say(f"{folder.path} stores no text, since `amend --drop-text`.")
+        without_text = experiment.file.model_copy(update={"store_text": False})
+        experiment = replace(experiment, file=without_text)
     data_dir = resolve_data_dir(data_dir)
     files = find_model(_pinned(experiment.model, earlier), experiment.document.folder)
     files = replace(files, known_as=earlier.model.revision if earlier and earlier.model else None)
@@ -56,7 +65,8 @@ def prepare(
     fitted = fit_to_model(experiment, files)
     loader = StoredTaskLoader(folder, earlier, experiment, data_dir)
     experiment = fitted.experiment
-    inputs = load_inputs(experiment, data_dir, loader, fitted.known_classes, loader.text)
+    known = fitted.known_classes
+    inputs = load_inputs(experiment, data_dir, loader, known, loader.text, amendments)
     refuse_long_inputs(experiment, inputs, files.max_length)
     resumed = methods_that_dropped(untrained_old_classes(inputs), folder, files)
     refuse_dropped_classes(inputs, experiment.methods, resumed)
@@ -66,6 +76,7 @@ def prepare(
         inputs, tokenizer, scored_with_default_max_new_tokens(inputs, earlier)
     )
     findings = run_checks(experiment, inputs, tokenizer)
+    findings += label_findings(inputs, folder.path)
     findings += _remembered_findings(inputs, earlier, findings)
     notices = [*inputs.notices, *fitted.notices, *anchor_notices]
     for message in (*notices, *(finding.message for finding in findings)):
@@ -120,7 +131,7 @@ def _remembered_findings(
     """
     if not earlier:
         return []
-    eval_digests = {name: data.eval.digest for name, data in inputs.tasks.items()}
+    eval_digests = {name: data.as_read.eval.digest for name, data in inputs.tasks.items()}
     unchanged = {
         task.name for task in earlier.tasks if eval_digests.get(task.name) == task.eval.digest
     }

@@ -13,8 +13,10 @@ from curlora.data.model_files import ModelFiles
 from curlora.experiment.runner.stored import Stored
 from curlora.model.loading import auto_class
 from curlora.render.escaping import escape_markdown
+from curlora.stats.calibration import COVERAGES, Calibration
 from curlora.store.types import ModelInfo, TaskInfo
 
+THRESHOLDS = "thresholds.json"
 SENTENCE_MODEL = "sentence-transformers"
 """The form that replaces `merged` when only sentence-transformers can load the head."""
 
@@ -62,6 +64,17 @@ def model_card(
         "From this one run, so they say nothing of the variance between seeds.",
         "\n".join(_results_table(weights, stage, task, is_classifier=bool(classes))),
     ]
+    calibration = weights.calibration(stage, task.head) if classes else None
+    if calibration:
+        sections += _abstaining(calibration)
+    amendments = [
+        each
+        for each in weights.manifest.amendments
+        if task.name in each.tasks or each.head == task.head
+    ]
+    if amendments:
+        lines = (f"- {a.date}: {escape_markdown(' '.join(a.sentences()))}" for a in amendments)
+        sections += ["## Amendments", "\n".join(lines)]
     supported = {each.name for each in _tasks_of_export(weights, task, bool(classes))}
     unsupported = [name for name in trained if name not in supported]
     if unsupported:
@@ -72,6 +85,21 @@ def model_card(
     return "\n\n".join(sections) + "\n"
 
 
+def _abstaining(calibration: Calibration) -> list[str]:
+    """Return the card's section on the probabilities below which a text should get no class."""
+    lines = ["| coverage | threshold | accuracy on the rows kept |", "|---:|---:|---:|"]
+    for share in COVERAGES:
+        threshold, accuracy = calibration.threshold(share), calibration.accuracy(share)
+        lines.append(f"| {share:.0%} | {threshold:.4f} | {accuracy:.3f} |")
+    return [
+        "## Abstaining",
+        "Give a text no class if the highest softmax probability is below a threshold. Coverage is "
+        f"the share of {len(calibration.confidence):,} held-out rows that reach it. "
+        f"`{THRESHOLDS}` has the thresholds in full, by coverage.",
+        "\n".join(lines),
+    ]
+
+
 def public_name(model: str) -> str:
     """Return a model name that is safe to publish: an absolute path is cut to its last part."""
     return Path(model).name if Path(model).is_absolute() else model
@@ -80,10 +108,10 @@ def public_name(model: str) -> str:
 def _tasks_of_export(weights: Stored, exported: TaskInfo, is_classifier: bool) -> list[TaskInfo]:
     """Return the tasks that an export can answer, with its one adapter and at most one head."""
     if weights.run.traits.is_isolated:
-        return [exported]
+        return [exported.amended or exported]
     # A language model has the exported task's head beside it, in a file of its own.
     heads = {exported.head} if is_classifier else {exported.head, None}
-    return [task for task in weights.manifest.tasks if task.head in heads]
+    return [task for task in weights.manifest.as_amended().tasks if task.head in heads]
 
 
 def _loading_code(

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from curlora.errors import InputError
-from curlora.experiment.export.card import SENTENCE_MODEL, model_card
+from curlora.experiment.export.card import SENTENCE_MODEL, THRESHOLDS, model_card
 from curlora.experiment.export.encoders import write_encoder
 from curlora.experiment.export.sentence_model import needs_sentence_model, write_sentence_model
 from curlora.experiment.export.serving import copy_tokenizer, write_end_tokens
@@ -15,6 +15,7 @@ from curlora.experiment.export.weights import AdapterHead, write_adapter, write_
 from curlora.experiment.runner.stored import Stored
 from curlora.model.loading import load_config
 from curlora.model.tensors import copied
+from curlora.stats.calibration import COVERAGES
 from curlora.store.types import ModelInfo, TaskInfo
 from curlora.store.whole_folder import writing_whole_folder
 from curlora.tasks.prompted import PromptedTask
@@ -67,6 +68,10 @@ def write_export(
                 save_file(copied(task_head.state_dict()), folder / "head.safetensors")
             if task_head:
                 (folder / "labels.json").write_text(json.dumps(task_head.classes), encoding="utf-8")
+            calibration = weights.calibration(stage, task.head) if head else None
+            if calibration:
+                thresholds = {share: calibration.threshold(share) for share in COVERAGES}
+                (folder / THRESHOLDS).write_text(json.dumps(thresholds), encoding="utf-8")
             # As in the run, a text that spells "[SEP]" is only text.
             tokenizer_changes = {}
             if is_sentence_model or base.is_encoder:

@@ -39,7 +39,7 @@ def as_markdown(report: Report, spread: str = "interval") -> str:
         spread: "interval", or "sd" for tables with the standard deviation over seeds.
     """
     summaries = [
-        *map(escape_markdown, summary.describe_picks(report)),
+        *map(escape_markdown, summary.opening(report)),
         *(summary_paragraph(each.method, each.text) for each in summary.describe_methods(report)),
         escape_markdown(" ".join(summary.list_caveats(report))),
         escape_markdown(report.manifest.note or ""),
@@ -56,7 +56,7 @@ def as_latex(report: Report, spread: str = "interval") -> str:
         report: The report.
         spread: "interval", or "sd" for tables with the standard deviation over seeds.
     """
-    remarks = [*summary.describe_picks(report), *summary.list_caveats(report)]
+    remarks = [*summary.opening(report), *summary.list_caveats(report)]
     remarks += [f"[{found.code}] {found.message}" for found in report.results.findings]
     return latex_document(report.manifest.name, remarks, main_tables(report, spread=spread))
 

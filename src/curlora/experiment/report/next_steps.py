@@ -104,7 +104,7 @@ def _more_training(report: Report, folder: Path, best: MethodRuns | None) -> Ite
 
 def _is_ridge(method: MethodRuns) -> bool:
     """Return whether a method is `ridge`, the one control that is also meant to be shipped."""
-    return method.settings.get("adapter") == "ridge"
+    return method.runs[0].info.is_ridge
 
 
 def _has_head_bias(method: MethodRuns) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from curlora.experiment.analysis.classes import ClassChange
 from curlora.experiment.analysis.comparisons import Comparison, Question
+from curlora.experiment.analysis.latest_task import indistinct_classes
 from curlora.experiment.analysis.results import MethodResult, summarise
 from curlora.experiment.analysis.shared_heads import ClassesSeen
 from curlora.experiment.analysis.study import MethodRuns, StageSequence, Study
@@ -26,6 +27,11 @@ class Report:
         self.study = Study(records)
         self.manifest = records.manifest
         self.results = summarise(self.study)
+        ridge = next(
+            (run for m in self.study.main_methods for run in m.done if run.info.is_ridge), None
+        )
+        if ridge and len(folders) == 1:
+            self.results.findings += indistinct_classes(ridge, self.manifest.tasks, folders[0])
         self._measures: dict[tuple[str, int, int, str, str, bool], dict[str, Estimate]] = {}
         for method in self.results.methods:
             for is_text, observations in ((False, method.scores), (True, method.perplexities)):

@@ -12,6 +12,7 @@ from curlora.experiment.analysis.study import MethodRuns, StageSequence
 from curlora.experiment.report.head_tables import classes_seen_tables, loss_parts_table
 from curlora.experiment.report.published import published_tables
 from curlora.experiment.report.report import Report
+from curlora.experiment.report.upkeep import amendments_table, latest_task_tables
 from curlora.findings.wording import join_words
 from curlora.render.tables import (
     MISSING,
@@ -53,6 +54,8 @@ def main_tables(
         orders = orders[:1]
     sequences = [sequence for sequence in report.study.sequences if sequence.order in orders]
     tables = [
+        *latest_task_tables(report, classes),
+        amendments_table(report),
         *(table for sequence in sequences for table in classes_seen_tables(report, sequence)),
         *(_abridge(report, sequence_table(report, sequence), is_brief) for sequence in sequences),
         metrics_table(report),

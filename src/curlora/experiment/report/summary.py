@@ -14,6 +14,7 @@ from curlora.experiment.analysis.comparisons import UNTRAINED, Comparison
 from curlora.experiment.analysis.metrics import log_perplexity_ratio
 from curlora.experiment.analysis.study import MethodRuns
 from curlora.experiment.report.report import Report
+from curlora.experiment.report.upkeep import describe_latest_task
 from curlora.findings.wording import format_count, format_magnitude, format_signed, join_words
 from curlora.render.changes import Change
 from curlora.render.tables import display_name
@@ -99,7 +100,12 @@ def describe_methods(report: Report) -> list[MethodSummary]:
     return [summary for summary in found if summary.claims]
 
 
-def describe_picks(report: Report) -> list[str]:
+def opening(report: Report) -> list[str]:
+    """Return what a report says first: what its latest task changed, and its sweeps' picks."""
+    return [*describe_latest_task(report), *_describe_picks(report)]
+
+
+def _describe_picks(report: Report) -> list[str]:
     """Return a sentence for each sweep that names its best setting."""
     return [
         f"Of {len(pick.dev_scores)} settings of {pick.family}, {pick.method} had the best "

@@ -34,7 +34,7 @@ def show(console: Console, report: Report, spread: str = "interval") -> None:
 def _show_run(console: Console, report: Report, spread: str) -> None:
     """Print a report's summary, brief tables, findings and note, without the next steps."""
     say = partial(print_sentence, console)
-    for sentence in summary.describe_picks(report):
+    for sentence in summary.opening(report):
         say(sentence)
         console.print()
     for answer in summary.describe_methods(report):

@@ -1,41 +1,50 @@
 """Remove users' text from a run folder, and keep its weights and its scores."""
 
 from curlora.checkpoints.snapshots import Snapshot
-from curlora.store import files, ownership
+from curlora.store import files
 from curlora.store.folder import RunFolder, StageFolder
 from curlora.store.marks import is_marked
+from curlora.store.transaction import Transaction
+from curlora.store.types import RunInfo
 
 
-def drop_text(folder: RunFolder) -> None:
+def drop_text(folder: RunFolder, change: Transaction) -> None:
     """Delete users' text from a run folder, as if its runs had used `store_text: false`.
 
-    Weights and scores are kept. If this is interrupted, it is safe to call again.
+    Weights and scores are kept.
 
     Args:
         folder: The run folder, which the caller has locked.
+        change: Collects the changes.
     """
     manifest = folder.require_manifest()
-    for info in filter(None, map(folder.run_info, manifest.runs)):
+    for run_id in manifest.runs:
+        info = files.read_record(change.current(folder.run_file(run_id)), RunInfo)
+        if not info:
+            continue
         for stage in (folder.bare(info), *folder.stages(info)):
-            _drop_from_stage(stage)
-        ownership.delete(folder, [folder.error_file(info.id)])
+            _drop_from_stage(stage, change)
+        change.delete([folder.error_file(info.id)])
         if info.status == "failed":  # its error may quote a row
             info.problem = "it failed"
-            folder.write_run_info(info)
+            files.write_record(change.staged(folder.run_file(run_id)), info)
     rows = [folder.inputs_file(t.name, role) for t in manifest.tasks for role in ("eval", "dev")]
-    ownership.delete(folder, [*folder.report_files, *rows])
+    change.delete([*folder.report_files, *rows])
 
 
-def _drop_from_stage(stage: StageFolder) -> None:
+def _drop_from_stage(stage: StageFolder, change: Transaction) -> None:
     """Rewrite a stage's predictions without their text, and its weights without replayed tokens."""
     # Not only the planned ones: a task that has left the experiment leaves its answers behind.
     for file in filter(is_marked, stage.path.glob("*.parquet")):
-        table = files.read_table(file, None)
-        if table is not None and "prediction" in table.column_names:
-            rows = files.as_predictions(table).without_text()
-            files.write_predictions(file, rows, files.stored_key(table))
+        table = files.read_table(change.current(file), None)
+        if table is None or "prediction" not in table.column_names:
+            continue
+        rows = files.as_predictions(table)
+        if not rows.classes:
+            key = files.stored_key(table)
+            files.write_predictions(change.staged(file), rows.without_text(), key)
     for file in filter(is_marked, (stage.weights_file, stage.checkpoint_file)):
-        weights = Snapshot.read(file)
+        weights = Snapshot.read(change.current(file))
         without = weights.without_replayed_text()
         if without.tensors.keys() != weights.tensors.keys():
-            without.write(file)
+            without.write(change.staged(file))

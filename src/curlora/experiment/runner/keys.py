@@ -8,6 +8,7 @@ arrives at the same keys.
 Stored folders depend on every string that is hashed here. `tests/released` pins them.
 """
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from curlora.chat.model_tokenizer import ModelTokenizer
@@ -32,8 +33,9 @@ class Keys:
 
     def __init__(self, model: ModelIdentity, inputs: Inputs, tokenizer: ModelTokenizer) -> None:
         self.model = model.key
-        self._inputs = inputs
-        tasks = inputs.tasks.items()
+        as_read = {name: data.as_read for name, data in inputs.tasks.items()}
+        self._inputs = replace(inputs, tasks=as_read)
+        tasks = as_read.items()
         arguments = {"chat_template_kwargs": tokenizer.template_arguments}
         self._template = {
             name: arguments if data.task.chat and tokenizer.template_arguments else {}

@@ -2,13 +2,12 @@
 
 from curlora.config import Experiment
 from curlora.config.saving import training_rows_key
-from curlora.data.examples import AbsentSplit, TaskData
+from curlora.data.examples import TaskData
 from curlora.experiment.runner.resources import RunResources
 from curlora.hashing import digest
 from curlora.store import ownership
-from curlora.store.files import write_columns
 from curlora.store.folder import RunFolder
-from curlora.store.task_records import task_info, write_rows
+from curlora.store.task_records import amended_info, task_info, write_task
 from curlora.store.types import (
     Finding,
     Manifest,
@@ -52,32 +51,27 @@ def build_manifest(
         texts=texts,
         findings=findings,
         environment=resources.environment(),
+        amendments=list(resources.inputs.amendments),
     )
 
 
 def write_inputs(experiment: Experiment, resources: RunResources, folder: RunFolder) -> None:
-    """Save each task's evaluation rows, and hashes of its training rows, in the run folder.
+    """Save each task's evaluation rows, and hashes of all its rows, in the run folder.
 
     If the experiment sets `store_text: false`, any stored evaluation rows are deleted instead.
     """
-    for name, data in resources.inputs.tasks.items():
-        if data.train.examples:  # to find overlaps once the training file is gone
-            hashes = {"hash": data.train.text_hashes}
-            write_columns(folder.inputs_file(name, "train-hashes"), hashes, data.train.digest)
-        for role, split in (("eval", data.eval), ("dev", data.dev)):
-            file = folder.inputs_file(name, role)
-            if split and experiment.file.store_text and not isinstance(split, AbsentSplit):
-                write_rows(file, split)
-            else:
-                ownership.delete(folder, [file])
+    inputs, store_text = resources.inputs, experiment.file.store_text
+    for data in inputs.tasks.values():
+        ownership.delete(folder, write_task(folder, data.as_read, inputs.amendments, store_text))
 
 
-def _task_info(data: TaskData, experiment: Experiment, resources: RunResources) -> TaskInfo:
+def _task_info(amended: TaskData, experiment: Experiment, resources: RunResources) -> TaskInfo:
     """Return a task's manifest entry, with the keys that show later whether the task changed."""
+    data = amended.as_read
     scoring = digest(
         data.eval.digest, data.dev and data.dev.digest, resources.keys.scoring[data.name]
     )
     info = task_info(data)
     info.scoring_key = resources.keys.current(data.name, scoring)
     info.train_key = training_rows_key(data.task, experiment.file.data_seed, experiment.file.dev)
-    return info
+    return amended_info(info, amended)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from curlora.config import Method, Run
 from curlora.experiment.runner.resources import RunResources
 from curlora.model.learner import Learner
-from curlora.store.types import BARE, EvalItem, PlannedStage, RunInfo
+from curlora.store.types import BARE, EvalItem, PlannedStage, RunInfo, Traits
 from curlora.store.writer import RunWriter
 from curlora.tasks.evaluator import Evaluator
 
@@ -110,6 +110,8 @@ def plan_run(run: Run, resources: RunResources) -> RunInfo:
         stage.tasks = tasks
         stage.identity = identity
         stages.append(stage)
+    if not strategy.has_own_scoring:
+        _plan_upcoming(resources, method, stages)
     bare = plan_evaluations(resources, method, keys.model, [], every_text=True)
     return RunInfo(
         id=run.id,
@@ -126,6 +128,25 @@ def plan_run(run: Run, resources: RunResources) -> RunInfo:
         stages=stages[1:],
         bare=bare if saved else PlannedStage(tasks=[]),
     )
+
+
+def _plan_upcoming(resources: RunResources, method: Method, stages: list[PlannedStage]) -> None:
+    """Plan to score the last task before it is trained, if its head has some of its classes.
+
+    That shows whether this month's classifier is better than last month's, on this month's rows.
+    """
+    inputs = resources.inputs
+    *earlier, last = stages
+    if Traits.of(method.settings()).is_isolated or len(last.tasks) != 1:
+        return
+    data = inputs.tasks[last.tasks[0]]
+    if not data.task.spec.has_head or ("upcoming", data.name) in inputs.unscorable:
+        return
+    trained = [inputs.tasks[name] for stage in earlier for name in stage.tasks]
+    same_head = (each for each in trained if each.task.head_name == data.task.head_name)
+    if any(each.train.counts.keys() & data.eval.counts.keys() for each in same_head):
+        before = earlier[-1]
+        before.upcoming[data.name] = resources.keys.split(before.key, method, data.name, "eval")
 
 
 def plan_evaluations(

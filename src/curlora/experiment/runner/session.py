@@ -18,6 +18,7 @@ from curlora.experiment.runner.execution import Executor, PendingRuns
 from curlora.experiment.runner.external import External
 from curlora.experiment.runner.manifest import build_manifest, write_inputs
 from curlora.experiment.runner.missing_rows import refuse_missing_rows
+from curlora.experiment.runner.new_classes import replaced_classes
 from curlora.experiment.runner.protocol import plan_run, run_protocol
 from curlora.experiment.runner.resources import RunResources
 from curlora.findings.wording import make_finding
@@ -31,6 +32,8 @@ from curlora.store.folder import RunFolder
 from curlora.store.migrations import rescore_stored_answers, with_stored_layers
 from curlora.store.ownership import locked
 from curlora.store.reconcile import FolderUpdate
+from curlora.store.stored_tasks import amendments_for
+from curlora.store.transaction import all_or_nothing
 from curlora.store.types import (
     Finding,
     Manifest,
@@ -64,6 +67,7 @@ class Session:
             An iterator that carries out the unfinished runs, and yields each as it ends.
         """
         with quiet_libraries():
+            self._add_findings(replaced_classes(self.inputs, self.folder, executor.device))
             resources = self._load_resources(executor)
             runs = [(run, plan_run(run, resources)) for run in self.experiment.runs]
             plans = [info for _, info in runs]
@@ -223,6 +227,8 @@ class Session:
         manifest = self._manifest(resources)
         manifest.environment |= executor.environment()
         lock.enter_context(locked(folder))
+        if amendments_for(self.experiment, folder.manifest()) != manifest.amendments:
+            raise InputError(f"{folder.path}: was amended just now. Run this command again.")
         update = FolderUpdate(folder, manifest, plans, replan, self.inputs.unscorable)
         update.claim_files()
         refuse_missing_rows(update, self.inputs, self.experiment.file.store_text)
@@ -231,7 +237,8 @@ class Session:
         if not overwrite:
             update.refuse_losses()
         if update.drops_text:
-            drop_text(folder)
+            with all_or_nothing(folder.path) as change:
+                drop_text(folder, change)
             self.progress.say(f"Removed the stored text from {folder.path}.")
         update.apply(rescore, self.progress)
         text = as_yaml(self.experiment, folder.path, resources.files.commit)

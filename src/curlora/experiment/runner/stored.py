@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 
+from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.checkpoints.snapshots import Snapshot
 from curlora.config import TrainingConfig, file_name
 from curlora.config.saving import recorded_task
+from curlora.data.amendments import retired_classes
 from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
@@ -16,6 +18,7 @@ from curlora.experiment.runner.resources import RunResources
 from curlora.model.learner import Learner
 from curlora.model.loading import quiet_libraries
 from curlora.model.tensors import add_prefix, strip_prefix
+from curlora.stats.calibration import Calibration
 from curlora.store.folder import RunFolder
 from curlora.store.types import RunInfo, TaskInfo
 from curlora.tasks.base import Task
@@ -50,30 +53,38 @@ class Stored(WeightSource):
         self._device = device
         self._dtype = dtype
         self._snapshots: dict[int, Snapshot] = {}
+        self._calibrations: dict[tuple[int, str | None], Calibration | None] = {}
 
     @contextmanager
     def load(self, stage: int, task: str | None) -> Iterator[Learner]:
         """Yield the model with a stage's stored weights, as a `Learner`.
 
-        Under `isolated`, the adapter is the one trained on `task`.
+        Under `isolated`, the adapter is the one trained on `task`. The heads are as they are
+        served: calibrated, and without their retired classes.
         """
         isolated_task = task if self.run.traits.is_isolated else None
         with quiet_libraries():
             yield self._keep_open(
-                (stage, isolated_task), partial(self._restored, stage, isolated_task)
+                (stage, isolated_task), partial(self._served, stage, isolated_task)
             )
 
     def task_info(self, stage: int, name: str | None) -> TaskInfo:
         """Return the record of the task `name`, by default the last task trained by `stage`.
 
-        Raises `InputError` if there is no such task, or its head is not trained by that stage.
+        A head's name stands for the last task that trained it. Raises `InputError` if there is no
+        such task, or its head is not trained by that stage.
         """
         tasks = {task.name: task for task in self.manifest.tasks}
         trained = [task for planned in self.run.stages[:stage] for task in planned.tasks]
         if not name:
             name = trained[-1] if trained else next(iter(tasks))
+        # Of a head's tasks, the last one that was trained wins.
+        by_head = {tasks[task].head: task for task in (*tasks, *trained) if task in tasks}
+        if name not in tasks and name in by_head:
+            name = by_head[name]
         if name not in tasks:
-            raise InputError(f'--task: there is no "{name}". {suggest(name, tasks)}')
+            known = dict.fromkeys([*tasks, *filter(None, by_head)])
+            raise InputError(f'--task: there is no "{name}". {suggest(name, known)}')
         if tasks[name].head and tasks[name].head not in self.snapshot(stage).notes["heads"]:
             raise InputError(f"{name} is not trained by stage {stage}. Choose a later --stage.")
         return tasks[name]
@@ -81,8 +92,27 @@ class Stored(WeightSource):
     def task(self, info: TaskInfo) -> Task:
         """Rebuild a `Task` from its manifest record, without any rows, to predict on new ones."""
         data = TaskData(recorded_task(info.name, info.settings), info.classes, Split([]), Split([]))
-        task: Task = data.task.spec.load()(data, self.training(info), self._resources.tokenizer)
+        task: Task = data.task.spec.load()(data, self.training(info), self.tokenizer)
         return task
+
+    @property
+    def tokenizer(self) -> ModelTokenizer:
+        """The base model's tokenizer. Asking for it loads the model."""
+        return self._resources.tokenizer
+
+    def free_model(self) -> None:
+        """Release the base model's memory, if it was loaded."""
+        resources = vars(self).pop("_resources", None)
+        if resources:
+            resources.free_model()
+
+    def calibration(self, stage: int, head: str | None) -> Calibration | None:
+        """Return a head's calibration at a stage, or None if no held-out row was scored there."""
+        if (stage, head) not in self._calibrations:
+            measured = self.folder.stages(self.run)[stage].evaluation()
+            found = Calibration.of(self.run, measured, self.manifest.tasks, head)
+            self._calibrations[stage, head] = found
+        return self._calibrations[stage, head]
 
     def training(self, task: TaskInfo) -> TrainingConfig:
         """Return the training settings that this run used for a task."""
@@ -111,8 +141,19 @@ class Stored(WeightSource):
         return self._snapshots[stage]
 
     @contextmanager
-    def _restored(self, stage: int, task: str | None) -> Iterator[Learner]:
-        """Load a stage's adapter and heads on the base model, and yield the `Learner`.
+    def _served(self, stage: int, task: str | None) -> Iterator[Learner]:
+        """Load a stage's weights, and yield the `Learner` with its heads as they are served."""
+        with self.restored(self.snapshot(stage), task) as learner:
+            for name, head in learner.heads.items():
+                calibration = self.calibration(stage, name) if self.run.is_ridge else None
+                retired = retired_classes(name, self.manifest.amendments)
+                temperature = calibration.temperature if calibration else 1.0
+                learner.heads[name] = head.without(retired, temperature)
+            yield learner
+
+    @contextmanager
+    def restored(self, weights: Snapshot, task: str | None) -> Iterator[Learner]:
+        """Load an adapter and heads of this run on the base model, and yield the `Learner`.
 
         Under `isolated`, the adapter is the one trained on `task`.
         """
@@ -121,7 +162,6 @@ class Stored(WeightSource):
                 f"{self.run.method}: its strategy chooses the weights for each task in code that "
                 "the folder does not hold, so its results cannot be reproduced from here."
             )
-        weights = self.snapshot(stage)
         if self.run.traits.is_isolated:
             task_adapter = strip_prefix(
                 f"strategy/isolated/{file_name(task or '')}", weights.tensors

@@ -33,7 +33,7 @@ def as_html(report: Report) -> str:
     return page.render(
         manifest=report.manifest,
         facts=_facts(report),
-        picks=summary.describe_picks(report),
+        opening=summary.opening(report),
         answers=summary.describe_methods(report),
         caveats=summary.list_caveats(report),
         findings=group_findings(report.results.findings),
@@ -41,6 +41,7 @@ def as_html(report: Report) -> str:
         further_tables=[table for table in (*later_orders, *measures) if table.rows],
         styles=figures.styles,
         trade_off=figures.trade_off(),
+        coverage=figures.coverage(),
         sequences=map(figures.scores, sequences),
         losses=map(figures.losses, sequences),
         update_sizes=map(figures.update_sizes, sequences),

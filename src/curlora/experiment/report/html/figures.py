@@ -14,6 +14,7 @@ from curlora.experiment.analysis.study import MethodRuns, StageSequence
 from curlora.experiment.report.report import Report
 from curlora.render.charts import Chart, Figure, Point, Series, assign_styles
 from curlora.render.tables import display_name
+from curlora.stats.calibration import COVERAGES, Calibration
 from curlora.stats.intervals import Estimate
 from curlora.stats.paired import Runs, When
 from curlora.store.types import TaskInfo
@@ -107,6 +108,25 @@ class Figures:
                 "the marker."
             )
         return _figure("Learning against forgetting", charts, note)
+
+    def coverage(self) -> Figure:
+        """Return a chart for each head of its final accuracy against the share of rows answered."""
+        tasks = self._study.manifest.tasks
+        charts = []
+        for head in dict.fromkeys(task.head for task in tasks if task.head):
+            series = []
+            for method in self._study.main_methods:
+                for run in method.done[:1]:
+                    calibration = Calibration.of(run.info, run.evaluations[-1], tasks, head)
+                    if calibration:
+                        points = _coverage_points(method.name, calibration)
+                        series.append(Series(method.name, self.styles[method.name], points, points))
+            charts.append(Chart(head, "coverage", "accuracy", series))
+        note = (
+            "Coverage is the share of held-out rows that get a class, the surest first, and the "
+            "accuracy is on those rows. With --coverage, predict abstains on the rest."
+        )
+        return _figure("Accuracy against coverage", charts, note)
 
     def losses(self, sequence: StageSequence) -> Figure:
         """Return a chart of training loss by step for each task and loss term."""
@@ -239,6 +259,16 @@ def confusion_grids(report: Report, method: MethodRuns) -> Iterator[Grid]:
 def _figure(title: str, charts: list[Chart], note: str = "") -> Figure:
     """Return a `Figure` of the charts that have at least one series."""
     return Figure(title, [chart for chart in charts if chart.series], note)
+
+
+def _coverage_points(method: str, calibration: Calibration) -> list[Point]:
+    """Return a classifier's accuracy at each of several coverages, with its threshold there."""
+    points = []
+    for share in sorted(COVERAGES):
+        accuracy, threshold = calibration.accuracy(share), calibration.threshold(share)
+        tooltip = f"{method}: {accuracy:.3f} at {share:.0%}, from a probability of {threshold:.3f}"
+        points.append(Point(share, accuracy, tooltip=tooltip))
+    return points
 
 
 def _loss_curve(runs: Runs, task: str, term: str) -> list[Point]:
