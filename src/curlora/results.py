@@ -12,8 +12,7 @@ from curlora.diff.formats import diff_views
 from curlora.diff.gate import judge_diff
 from curlora.diff.report import DiffReport, DiffResults
 from curlora.errors import InputError
-from curlora.experiment.analysis.results import Results, summarise
-from curlora.experiment.analysis.study import Study
+from curlora.experiment.analysis.results import Results
 from curlora.experiment.api.gate import judge_experiment
 from curlora.experiment.api.report import joint_report
 from curlora.experiment.report.formats import views_of
@@ -35,7 +34,7 @@ def load_results(folder: str | PathLike[str]) -> Results | DiffResults:
     opened = RunFolder.open(folder)
     if opened.require_manifest().diff:
         return DiffReport(opened).results()
-    return summarise(Study(opened.read()))
+    return joint_report([opened.path]).results
 
 
 def compare(

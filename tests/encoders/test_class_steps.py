@@ -152,3 +152,20 @@ def test_the_presets_read_every_row(name, steps, train, test):
     assert (sum(len(t.train) for t in tasks), sum(len(t.eval) for t in tasks)) == (train, test)
     names = json.loads((SHARED_DATA / name / "labels.json").read_text())
     assert list(tasks[0].task.labels.values()) == names and set(tasks[-1].classes) == set(names)
+
+
+def test_a_file_is_read_once_for_all_its_steps(experiment, monkeypatch):
+    from curlora.config import load_experiment
+    from curlora.data import tasks
+    from curlora.data.inputs import load_inputs
+
+    opened, open_source = [], tasks.open_source
+
+    def noted(source, *arguments):
+        opened.append(source.path.name)
+        return open_source(source, *arguments)
+
+    monkeypatch.setattr(tasks, "open_source", noted)
+    experiment["tasks"] = [experiment["tasks"][1] | {"split_by_class": 2}]
+    assert len(load_inputs(load_experiment(experiment), None).tasks) == 2
+    assert opened == ["thing-train.jsonl", "thing-eval.jsonl"]

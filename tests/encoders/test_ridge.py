@@ -100,6 +100,7 @@ def test_each_row_is_encoded_once_and_none_is_kept(steps, tmp_path, monkeypatch)
     assert {key.removeprefix("head/0/"): tuple(value.shape) for key, value in saved.items()} == {
         **{"weight": (7, 64), "bias": (7,), "projection": (64, 32)},
         **{"gram": (64 * 65 // 2,), "by_class": (7, 64), "counts": (7,), "buckets": (65536,)},
+        "rows": (7 * 20, 2),  # a hash and a class
     }
 
 

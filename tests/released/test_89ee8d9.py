@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import curlora
+from curlora.checkpoints.snapshots import Snapshot
 from curlora.repair.results import Repair
 from tests.released import fine_tunes
 from tests.released.experiments import run_all, stored_keys
+from tests.support import task_rows, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -107,6 +109,31 @@ def test_its_ridge_classifier_takes_another_month(cli, trained_stages):
     [now] = curlora.load_results("runs/months").runs
     assert [scores[:2] for scores in now.scores[:2]] == then["scores"]
     assert len(curlora.predict("runs/months", ["a cat"])[0].probabilities) == 7
+
+
+def test_its_ridge_classifier_can_be_amended(cli):
+    def amend(*options):
+        return cli("amend", "runs/months", *options)
+
+    def sums():
+        file = Path("runs/months/runs/ridge-seed0/stage-2/weights.safetensors")
+        [head] = Snapshot.read(file).heads().values()
+        return dict(zip(head.classes, head.sums.counts.tolist(), strict=True))
+
+    before = sums()
+    write_rows(Path("old.jsonl"), task_rows("mood", 40))
+    assert "it cannot be known" in amend("--remove", "old.jsonl").err  # January's file is gone
+    write_rows(
+        Path("tools.jsonl"), [row for row in task_rows("thing", 40) if row["label"] == "tool"]
+    )
+    assert amend("--remove", "tools.jsonl", "--rename", "bad=good", "--retire", "food").code == 0
+    expected = {"good": before["bad"] + before["good"]}
+    assert sums() == expected | {name: before[name] for name in ("animal", "food")}
+    Path("february.jsonl").unlink()
+    fine_tunes.write_month("march")
+    assert cli("add", "months.yaml", "march.jsonl").code == 0
+    [row] = curlora.predict("runs/months", ["a cat"])
+    assert row.probabilities.keys() == {"good", "animal", "big", "small"}
 
 
 def test_its_score_and_its_comparison_can_be_written_again(cli):

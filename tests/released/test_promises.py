@@ -60,6 +60,9 @@ def test_no_public_name_parameter_flag_key_or_default_is_lost(release):
     then = {name: value for name, value in recorded("surface", release).items() if is_shown(name)}
     assert len(then) > 300
     expected = {name: CHANGED_DEFAULTS.get(name, value) for name, value in then.items()}
+    for name, value in expected.items():  # no caller can depend on the position of `**keywords`
+        if str(value).startswith("variadic keyword") and "variadic keyword" in now.get(name, ""):
+            expected[name] = now[name]
     assert {name: now.get(name, "gone") for name in then} == expected
 
 

@@ -161,7 +161,8 @@ def _overlap_invalidates_score(task: TaskInfo, judged: list[LimitCheck], overlap
 def _task_findings(manifest: Manifest, task: TaskInfo, method: str) -> list[Finding]:
     """Return the findings that could invalidate a task's score for one method."""
     found = [*manifest.findings, *outdated_scores([task])]
-    if manifest.diff and task.classes:  # a diff of classifiers has only the classes' counts
+    # A diff of classifiers has only the classes' counts, and an amendment changes those.
+    if task.classes and (manifest.diff or manifest.amendments):
         found += evaluation_findings(task.name, task.eval.rows, task.eval.classes, 0, is_share=True)
     codes = (*_INVALIDATE_TASK, *_TRUNCATION, _OVERLAP)
     return [

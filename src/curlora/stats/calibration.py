@@ -12,6 +12,7 @@ from curlora.store.types import Evaluation, Predictions, RunInfo, TaskInfo
 
 COVERAGES = (1.0, 0.99, 0.98, 0.95, 0.9, 0.8, 0.7, 0.5)
 """The shares of held-out rows for which reports and exports give a threshold."""
+_ROUNDING = 1e-6
 _TEMPERATURES = (0.1, 10.0)
 
 
@@ -69,9 +70,10 @@ class Calibration:
         """Return the probability that a share `coverage` of the held-out rows reach."""
         if coverage == 1:
             return 0.0
-        # A little below the last row that is kept, so that rounding does not decide on that row.
+        # Halfway from the last row that is kept to the next, so that rounding decides on neither.
         last = self.confidence[self._kept(coverage) - 1]
-        return float(last - 1e-5 * min(last, 1 - last) - 1e-7)
+        lower = self.confidence[self.confidence < last - _ROUNDING]
+        return float((last + lower[0]) / 2 if len(lower) else last - _ROUNDING)
 
     def accuracy(self, coverage: float) -> float:
         """Return the accuracy on the share `coverage` of held-out rows that it is surest of."""

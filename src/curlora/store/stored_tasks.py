@@ -189,7 +189,7 @@ class StoredTaskLoader:
             if evaluation.examples and self.experiment.file.store_text:
                 notice += (
                     f" The folder keeps its {len(evaluation):,} evaluation rows, to score them. "
-                    "`store_text: false` removes them."
+                    "`amend --drop-text` removes them."
                 )
         if isinstance(evaluation, AbsentSplit):
             task = _require_unchanged_scoring(task, info)

@@ -102,8 +102,6 @@ class RowFinder:
         """
         removal = Removal()
         rows = [row for file in files for row in self._read(file, removal.notices)]
-        for row in rows:
-            self._refuse_unknowable(row)
         if other_labels:
             self._take_other_labels(rows)
         else:
@@ -152,16 +150,18 @@ class RowFinder:
         return parsed.split(parsed.usable).examples
 
     def _refuse_unknowable(self, row: Example) -> None:
-        """Raise `InputError` if the folder cannot tell whether, or as what, a row was learned."""
-        copies = self._copies[row.text_hash]
-        unknown = [copy.task for copy in copies if copy.label is None]
-        unknown += [data.name for data in self._tasks if data.train and not data.train.text_hashes]
-        if unknown:
+        """Raise `InputError` if a task whose rows the folder does not list may have a row."""
+        for task in self._unlisted_tasks(row):
             raise InputError(
-                f"{row.where}: it cannot be known whether {unknown[0]} learned this row with this "
-                "label, since an earlier version trained it and its file is gone or changed. Put "
-                "that file back, or --retire the class. Nothing was changed."
+                f"{row.where}: it cannot be known whether {task} learned this row, since an "
+                "earlier version trained it and its file is gone or changed. Put that file back, "
+                "or --retire the class. Nothing was changed."
             )
+
+    def _unlisted_tasks(self, row: Example) -> list[str]:
+        """Return the tasks that may have learned a row's text, under a label that is not known."""
+        found = [copy.task for copy in self._copies[row.text_hash] if copy.label is None]
+        return found + [d.name for d in self._tasks if d.train and not d.train.text_hashes]
 
     def _take_listed(self, rows: Sequence[Example], notices: list[str]) -> None:
         """Take a training row for each of `rows`, and all the held-out rows that equal it."""
@@ -170,7 +170,10 @@ class RowFinder:
         for row in rows:
             copies = self._matching(row)
             listed[row.text_hash, row.label] += 1
-            if not copies or (row.label and listed[row.text_hash, row.label] > len(copies)):
+            is_too_often = bool(row.label) and listed[row.text_hash, row.label] > len(copies)
+            if is_too_often or not row.label:
+                self._refuse_unknowable(row)
+            if is_too_often or not copies:
                 refused.append(f"{row.where}: {self._why_not(row, len(copies))}.")
                 continue
             left = [copy for copy in copies if copy.is_learned and copy not in self._taken]
@@ -216,8 +219,12 @@ class RowFinder:
             by_text[row.text_hash].append(row)
         for text_hash, given in by_text.items():
             for copy in self._copies[text_hash]:
-                if not any(copy.has_label(row.label) for row in given):
+                if copy.label and not any(copy.has_label(row.label) for row in given):
                     self._taken[copy] = given[0]
+        found = {row.text_hash for row in self._taken.values()}
+        for text_hash, given in by_text.items():
+            if text_hash not in found:
+                self._refuse_unknowable(given[0])
         if not self._taken:
             raise InputError(
                 "--other-labels: none of those texts has another label. Nothing was changed."

@@ -38,6 +38,7 @@ def replaced_classes(inputs: Inputs, folder: RunFolder, device: str) -> Iterator
     previous, present = on_head[-1], last.train.counts | last.eval.counts
     vanished = previous.train.counts.keys() - present.keys() - last.retired
     new = last.train.counts.keys() - {name for data in on_head for name in data.train.counts}
+    new -= {name for each in inputs.amendments for name in each.renamed}  # has its own finding
     # A file that has only new classes lacks the old ones as a matter of course.
     if not (vanished and new and previous.train.counts.keys() & present.keys()):
         return
