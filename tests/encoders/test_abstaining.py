@@ -104,3 +104,6 @@ def test_a_loaded_classifier_answers_as_predict_does(folder, method):
     assert classify([]) == [] and classify.classes == ["animal", "food", "tool"]
     with pytest.raises(curlora.InputError, match="text 2: is a NoneType, and should be a string"):
         classify(["a cat", None])
+    for wrong in ({"text": ["a cat"]}, None, "\ud83d"):
+        with pytest.raises(curlora.InputError):
+            classify(wrong)

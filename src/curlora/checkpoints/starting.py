@@ -13,6 +13,7 @@ from curlora.checkpoints.peft_adapter import refuse_untrainable
 from curlora.checkpoints.saved_adapter import acts_in_forward
 from curlora.checkpoints.snapshots import Snapshot
 from curlora.config import Method
+from curlora.data.amendments import retired_classes
 from curlora.data.fingerprints import file_digest
 from curlora.data.json_settings import read_settings
 from curlora.data.model_files import ModelFiles
@@ -22,6 +23,7 @@ from curlora.errors import InputError
 from curlora.findings.wording import make_finding
 from curlora.hashing import digest
 from curlora.model.encoder import head_modules
+from curlora.model.ridge import RidgeHead
 from curlora.model.tensors import Tensors, add_prefix, strip_prefix
 from curlora.store.folder import STAGE_WEIGHTS, RunFolder
 from curlora.store.types import Finding
@@ -99,7 +101,14 @@ def _from_stage(folder: Path, base: ModelFiles) -> StartingPoint:
     if strip_prefix("strategy/isolated", stored.tensors):
         raise InputError(f"{folder}: holds an adapter for each task. Export one, and give that.")
     tensors = {k: v for k, v in stored.tensors.items() if not k.startswith("strategy/")}
-    return StartingPoint(Snapshot(tensors, stored.notes), file_digest(folder / STAGE_WEIGHTS))
+    start, key = Snapshot(tensors, stored.notes), file_digest(folder / STAGE_WEIGHTS)
+    for name, head in start.heads().items():
+        retired = retired_classes(name, manifest.amendments if manifest else ())
+        if retired and not isinstance(head, RidgeHead):  # whose sums no other method goes on from
+            served = head.without(retired)
+            start = start.with_head(name, served.classes, served.state())
+            key = digest(key, served.classes)
+    return StartingPoint(start, key)
 
 
 def _from_adapter(path: Path, base: ModelFiles, shown: str) -> StartingPoint:

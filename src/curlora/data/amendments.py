@@ -41,12 +41,13 @@ class Amendment(BaseModel):
         removed: The texts that were taken out.
         training_rows: How many training rows those were.
         held_out_rows: How many held-out rows those were.
-        emptied: The classes that were left without a training row, and so are gone.
+        emptied: The classes that were left without a training row, and so are gone with their
+            held-out rows.
         renamed: Each class's new name, by its old one.
         merged: The old names whose classes were merged with another.
         retired: The classes that are no longer predicted.
         drops_text: Whether the folder's texts were deleted.
-        not_rescored: The tasks that could not be scored again, since their texts were gone.
+        not_rescored: The tasks that could not be scored again at every stage.
     """
 
     date: str
@@ -73,7 +74,7 @@ class Amendment(BaseModel):
             held_out = f", and {self.held_out_rows:,} held out" if self.held_out_rows else ""
             yield f"Removed {self.training_rows:,} training {rows}{held_out}."
         for name in self.emptied:
-            yield f'"{name}" has no rows left, and is gone.'
+            yield f'"{name}" has no rows left, and is gone with any held-out ones.'
         for old, new in self.renamed.items():
             if old in self.merged:
                 yield f'Merged "{old}" into "{new}".'
@@ -85,8 +86,8 @@ class Amendment(BaseModel):
             yield "Deleted all stored text."
         if self.not_rescored:
             yield (
-                f"With the texts gone, {', '.join(self.not_rescored)} could not be scored again. "
-                "The final scores were dropped, and earlier ones are from before this change."
+                f"{', '.join(self.not_rescored)} could not be scored again at stages whose texts "
+                "or weights are gone. Any scores that are left there are from before this change."
             )
 
 
@@ -141,7 +142,7 @@ def amended_labels(
                 continue
             labels[row] = amendment.new_name(label)
             key = (split.text_hashes[row], label)
-            if to_keep.get(key) == 0:
+            if to_keep.get(key) == 0 or (label in amendment.emptied and not is_training):
                 labels[row] = None
             elif key in to_keep:
                 to_keep[key] -= 1
@@ -171,15 +172,34 @@ def amend_task(data: TaskData, amendments: Sequence[Amendment]) -> TaskData:
         kept = {row: label for row, label in enumerate(labels) if label and label not in left_out}
         return _with_labels(split, kept)
 
+    train = amend(data.train, is_training=True)
     return replace(
         data,
-        classes=amended_classes(data.classes, own),
-        train=amend(data.train, is_training=True),
+        # A class that was emptied has rows again if its file has been changed since.
+        classes=list(dict.fromkeys([*amended_classes(data.classes, own), *train.counts])),
+        train=train,
         eval=amend(data.eval, is_training=False),
         dev=data.dev and amend(data.dev, is_training=False),
         retired=retired,
         unamended=data,
     )
+
+
+def amended_rows(
+    data: TaskData, amendments: Sequence[Amendment], with_eval: bool
+) -> Counter[tuple[bytes, str | None]]:
+    """Count the hash and the present label of each row that a task has left, in any of its splits.
+
+    Args:
+        data: The task, as it was read.
+        amendments: All of the folder's amendments.
+        with_eval: Whether its evaluation rows count.
+    """
+    rows: Counter[tuple[bytes, str | None]] = Counter()
+    for split in filter(None, (data.train, data.dev, data.eval if with_eval else None)):
+        labels = amended_labels(split, data.name, amendments, split is data.train)
+        rows.update(row for row in zip(split.text_hashes, labels, strict=False) if row[1])
+    return rows
 
 
 def _with_labels(split: Split, labels: dict[int, str]) -> Split:
@@ -201,8 +221,8 @@ def _amend_counts(split: Split, amendments: Sequence[Amendment], left_out: froze
     """Return a split whose rows are unknown, with its class counts amended."""
     counts: Counter[str] = Counter()
     for name, count in split.counts.items():
-        if latest_name(name, amendments) not in left_out:
-            counts[latest_name(name, amendments)] += count
+        for now in set(amended_classes([name], amendments)) - left_out:
+            counts[now] += count
     if counts == split.counts:
         return split
     return AbsentSplit(dict(counts), digest(split.digest, counts), text_hashes=split.text_hashes)

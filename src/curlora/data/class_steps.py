@@ -28,13 +28,16 @@ class StepLoader:
         data_dir: Path | None,
         dev: float | None = None,
         inherited: Sequence[str] = (),
+        new_names: Sequence[str] = (),
     ) -> TaskData:
         """Return one step's rows. The arguments are as in `load_task`."""
         assert isinstance(task, ClassStep)
         key = (task.whole, is_old_reading())
         if key not in self._whole_tasks:
             whole = task.model_copy(update={"name": task.whole})
-            self._whole_tasks[key] = load_task(whole, data_seed, data_dir, dev, inherited)
+            self._whole_tasks[key] = load_task(
+                whole, data_seed, data_dir, dev, inherited, new_names
+            )
         return _step_of(self._whole_tasks[key], task, data_seed, inherited)
 
 

@@ -74,6 +74,12 @@ class Example:
         return hashlib.blake2b(joined, digest_size=8).digest()
 
     @property
+    def exact_hash(self) -> bytes:
+        """A short hash that tells apart the spellings of texts that have one `text_hash`."""
+        joined = "\n".join(self.texts).encode(errors="surrogatepass")
+        return hashlib.blake2b(joined, digest_size=4).digest()
+
+    @property
     def right_answers(self) -> list[str]:
         """The reference answers as they are scored, with any leading reasoning block removed."""
         return list(map(without_thinking, self.answers))
@@ -155,6 +161,11 @@ class Split:
         return [row.text_hash for row in self.examples]
 
     @cached_property
+    def exact_hashes(self) -> list[bytes]:
+        """The `exact_hash` of each row."""
+        return [row.exact_hash for row in self.examples]
+
+    @cached_property
     def labels(self) -> list[str]:
         """The `label` of each row."""
         return [row.label for row in self.examples]
@@ -180,7 +191,7 @@ class AbsentSplit(Split):
     """A placeholder for a split whose rows are no longer available.
 
     The placeholder has no examples, but gives the length and class counts that a run folder stored
-    for the split, and each row's hash, label and id if it stored those.
+    for the split, and each row's hashes, label and id if it stored those.
     """
 
     def __init__(
@@ -191,10 +202,12 @@ class AbsentSplit(Split):
         text_hashes: Sequence[bytes] = (),
         labels: Sequence[str] = (),
         ids: Sequence[str] = (),
+        exact_hashes: Sequence[bytes] = (),
     ) -> None:
         super().__init__([])
         # Writing to the instance's dictionary fills in the cached properties of `Split`.
         vars(self).update(text_hashes=list(text_hashes), labels=list(labels), ids=list(ids))
+        vars(self).update(exact_hashes=list(exact_hashes))
         vars(self).update(counts=counts, digest=digest, rows=rows or sum(counts.values()))
 
     def __len__(self) -> int:

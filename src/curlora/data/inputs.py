@@ -136,6 +136,9 @@ def load_inputs(
             data_dir=data_dir,
             dev=settings.dev,
             inherited=inherited,
+            new_names=[
+                n for each in covering(task.name, amendments) for n in each.renamed.values()
+            ],
         )
         try:
             data = load_with(load, task)

@@ -48,6 +48,7 @@ def load_task(
     data_dir: Path | None,
     dev: float | None = None,
     inherited: Sequence[str] = (),
+    new_names: Sequence[str] = (),
 ) -> TaskData:
     """Read a task's sources and divide the rows into splits.
 
@@ -57,17 +58,21 @@ def load_task(
         data_dir: The folder of built-in data sets, or None for the Hub.
         dev: The share or number of training rows to hold out for development, if any.
         inherited: The classes that other tasks have given to this task's head.
+        new_names: What `amend` has since renamed classes to. Evaluation rows may have these too.
     """
     _require_metric(task)
     if task.watch or not task.train:
-        return _load_eval_only(task, data_seed, data_dir, inherited)
+        return _load_eval_only(
+            task, data_seed, data_dir, [*dict.fromkeys([*inherited, *new_names])]
+        )
     rows = _read_rows(task, task.train, "train", data_dir, [*declared_classes(task), *inherited])
     classes = _find_classes(task, rows, inherited)
     _require_known_classes(task, rows, classes)
     _refuse_other_notation(task, rows, inherited)
     training = rows.usable
     if task.eval:
-        evaluation, eval_notices = _read_eval(task, task.eval, classes, data_seed, data_dir)
+        known = [*classes, *new_names]
+        evaluation, eval_notices = _read_eval(task, task.eval, known, data_seed, data_dir)
     else:
         portion = task.holdout or max(1, min(round(_HOLDOUT_SHARE * len(training)), _HOLDOUT_CAP))
         training, held = _hold_out(task, rows, training, portion, "holdout", data_seed)

@@ -9,7 +9,7 @@ from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.chat.template_fit import TemplateFit
 from curlora.config import Experiment, TaskConfig, TextConfig
 from curlora.config.saving import task_settings, training_rows_key
-from curlora.data.amendments import Amendment
+from curlora.data.amendments import Amendment, amended_rows, covering
 from curlora.data.examples import AbsentSplit, Split, TaskData
 from curlora.data.inputs import Inputs, TaskLoader, TextLoader
 from curlora.data.old_reading import old_reading
@@ -75,7 +75,27 @@ class StoredTaskLoader:
             return found
         if is_as_trained(data, info) and data.eval.digest == info.eval.digest:
             return data
-        return self._load_with_old_reading(load, task, info, today=data) or data
+        old = self._load_with_old_reading(load, task, info, today=data)
+        return old or self._load_as_amended(data, info) or data
+
+    def _load_as_amended(self, today: TaskData, info: TaskInfo) -> TaskData | None:
+        """Return the folder's record of a task whose file now has just the corrections of `amend`.
+
+        That is so once a removed row has been deleted from the file too. Otherwise returns None.
+        """
+        amendments = covering(info.name, self.manifest.amendments if self.manifest else ())
+        if not amendments or is_as_trained(today, info):
+            return None
+        stored = self._load_without_file(today.task, info)
+        is_held_out = not today.task.eval
+        if not stored or amended_rows(stored, amendments, is_held_out) != amended_rows(
+            today, amendments, is_held_out
+        ):
+            return None
+        notice = (
+            f"{info.name}: its file has been corrected as the classifier was, and is not needed."
+        )
+        return replace(stored, notices=(notice,))
 
     def text(self, load: TextLoader, settings: TextConfig) -> TextData:
         """Load a perplexity or anchor text, with the old reader if only that matches the folder.
@@ -183,28 +203,23 @@ class StoredTaskLoader:
             except MissingFileError:
                 if not _is_deleted_with_its_training_file(task, info):
                     raise
-        notice = f"{task.name}: its training file is gone; going on from what was trained on it."
         if evaluation is None:
             evaluation = read_split(self.folder, task.name, "eval", info.eval)
-            if evaluation.examples and self.experiment.file.store_text:
-                notice += (
-                    f" The folder keeps its {len(evaluation):,} evaluation rows, to score them. "
-                    "`amend --drop-text` removes them."
-                )
         if isinstance(evaluation, AbsentSplit):
             task = _require_unchanged_scoring(task, info)
         held_out = read_split(self.folder, task.name, "dev", info.dev) if info.dev else None
         training = read_split(self.folder, task.name, "train", info.train)
-        return TaskData(task, info.classes, training, evaluation, (notice,), held_out)
+        return TaskData(task, info.classes, training, evaluation, dev=held_out)
 
     def _load_eval(self, task: TaskConfig, info: TaskInfo) -> Split:
         """Read the evaluation file, with the old reader if that gives the rows that were scored."""
         seed = self.experiment.file.data_seed
+        classes = [*info.classes, *(info.amended.classes if info.amended else ())]
         with suppress(InputError), old_reading():
-            rows = load_eval(task, info.classes, seed, self.data_dir)
+            rows = load_eval(task, classes, seed, self.data_dir)
             if rows.digest == info.eval.digest:
                 return rows
-        return load_eval(task, info.classes, seed, self.data_dir)
+        return load_eval(task, classes, seed, self.data_dir)
 
 
 def amendments_for(experiment: Experiment, manifest: Manifest | None) -> list[Amendment]:

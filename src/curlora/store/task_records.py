@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from curlora.config.metric_names import metric_name
 from curlora.config.saving import task_settings
@@ -75,7 +76,9 @@ def write_task(
     for role, split in (("train", data.train), ("eval", data.eval), ("dev", data.dev)):
         # Once a file is gone, these still show overlaps, and which rows can be removed.
         if split and split.examples and (has_head or role == "train"):
-            columns = {"label": split.labels, "id": split.ids} if has_head else {}
+            columns: dict[str, Any] = {}
+            if has_head:
+                columns = {"label": split.labels, "id": split.ids, "exact": split.exact_hashes}
             file = place(folder.inputs_file(data.name, f"{role}-hashes"))
             write_columns(file, {"hash": split.text_hashes, **columns}, split.digest)
         if role == "train":
@@ -107,7 +110,7 @@ def read_split(folder: RunFolder, task: str, role: str, info: SplitInfo) -> Spli
     path = folder.inputs_file(task, role)
     table = read_table(path, info.digest)
     if table is None:
-        known = (columns.get(name, ()) for name in ("hash", "label", "id"))
+        known = (columns.get(name, ()) for name in ("hash", "label", "id", "exact"))
         return AbsentSplit(info.classes, info.digest, info.rows, *known)
     examples = []
     for number, row in enumerate(table.to_pylist(), start=1):

@@ -152,3 +152,48 @@ def test_numbered_labels_keep_their_new_names_in_later_months(team):
     team.amend("--rename", "pets=animals")
     assert team.cli("add", "tickets.yaml", write("n.csv", rows(8, 1, renamed=numbers))).code == 0
     assert head().keys() == {"animals", "meals", "joy"}
+
+
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_spellings_of_one_text_are_told_apart(team, has_labels):
+    small, capital = ("cat dog drill", "pets"), ("Cat dog drill", "pets")
+    team.month([*rows(8, 0), small])
+    team.month([*rows(8, 1), capital])
+    if has_labels:
+        team.amend("--remove", write("a.csv", [small]))
+        team.assert_head_is_that_of(rows(8, 0), stage=1)
+        team.amend("--remove", write("a.csv", [capital]))
+    else:
+        team.amend("--remove", write("a.csv", [(7, small[0]), (8, capital[0])], ("id", "text")))
+    team.assert_head_is_that_of([*rows(8, 0), *rows(8, 1)])
+
+
+def test_an_emptied_class_that_gets_rows_again_is_trained_as_itself(team):
+    team.month(rows(8, 0))
+    team.amend("--remove", write("a.csv", [row for row in rows(8, 0) if row[1] == "joy"]))
+    write("m1-train.csv", rows(8, 1))
+    write("m1-test.csv", rows(2, 2))
+    assert "amendments still apply" in team.cli("run", "tickets.yaml", "--overwrite").err
+    team.assert_head_is_that_of(rows(8, 1))
+
+
+def test_the_old_files_may_be_corrected_in_the_same_way(team, trained_stages):
+    first, new_name = rows(8, 0), {"pets": "animals"}
+    team.month(first, rows(3, 9), keeps_files=True)
+    team.amend("--remove", write("a.csv", first[-2:]), "--rename", "pets=animals")
+    write("m1-test.csv", rows(3, 9, renamed=new_name))
+    assert team.cli("run", "tickets.yaml").code == 0
+    write("m1-train.csv", rows(8, 0, renamed=new_name)[:-2])
+    team.month(rows(8, 1, renamed=new_name))
+    assert len(trained_stages) == 2
+    team.assert_head_is_that_of([*rows(8, 0, renamed=new_name)[:-2], *rows(8, 1, renamed=new_name)])
+    write("m1-train.csv", rows(8, 0, renamed=new_name)[:-3])
+    assert team.cli("run", "tickets.yaml").code == 2
+
+
+def test_excels_unicode_text_is_read_as_a_table(team):
+    team.month(rows(8, 0))
+    lines = ["text\tlabel", *map("\t".join, rows(8, 0)[-2:])]
+    Path("a.txt").write_text("\r\n".join(lines), encoding="utf-16", newline="")
+    team.amend("--remove", "a.txt")
+    team.assert_head_is_that_of(rows(8, 0)[:-2])

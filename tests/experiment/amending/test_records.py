@@ -140,3 +140,41 @@ def test_a_watched_task_follows_a_rename(team):
     later = task | {"name": "n", "train": write("n.csv", rows(8, 1, renamed={"pets": "animals"}))}
     [now] = curlora.run(experiment | {"tasks": [task, later, watched]}, FOLDER, progress=False).runs
     assert now.scores[0][-1] == before.scores[0][-1] and now.scores[1][-1] > 0.8
+
+
+@pytest.mark.parametrize("settings", [{"keep_weights": "last"}, {"store_text": False}])
+def test_a_class_comes_back_where_earlier_stages_cannot_be_scored_again(team, settings):
+    team.month(rows(8, 0), rows(4, 8), **settings)
+    team.month(rows(8, 1), rows(4, 9), keeps_files=True)
+    team.amend("--retire", "joy")
+    team.amend("--rename", "joy=delight")
+    team.month(rows(8, 2, renamed={"joy": "delight"}))
+    assert answers(["the the the happy great happy great"], coverage=1) == ["delight"]
+
+
+def test_last_months_scores_from_before_a_removal_do_not_open_the_report(team):
+    team.month(rows(8, 0), keep_weights="last")
+    assert team.month(rows(8, 1)).out.startswith("On the 6 held-out rows")
+    assert "from before this change" in team.amend("--remove", write("a.csv", rows(2, 0))).out
+    assert curlora.load_results(FOLDER).methods[0].latest_task is None
+
+
+def test_an_emptied_class_takes_its_held_out_rows_along(team):
+    team.month(rows(8, 0), rows(5, 9))
+    team.amend("--remove", write("a.csv", [row for row in rows(8, 0) if row[1] == "joy"]))
+    gold = pq.read_table(FOLDER / "runs/ridge-seed0/stage-1/predictions-m1.parquet")["gold"]
+    assert gold.to_pylist() == ["pets", "meals"] * 5
+
+
+def test_a_text_that_another_classifier_has_too_is_named(team):
+    tasks = [{"name": n, "train": write(f"{n}.csv", rows(8, 0))} for n in ("one", "two")]
+    curlora.run(team.settings | {"tasks": tasks}, FOLDER, progress=False)
+    assert "Name one with --head" in team.refused("--remove", write("a.csv", rows(1, 0)))
+    assert "also in two, and stay" in team.amend("--remove", "a.csv", "--head", "one").err
+
+
+def test_an_export_after_an_amendment_has_a_folder_of_its_own(team):
+    team.month(rows(8, 0))
+    first = curlora.export_model(FOLDER, format="merged")
+    team.amend("--retire", "joy")
+    assert curlora.export_model(FOLDER, format="merged") != first

@@ -97,3 +97,13 @@ def test_a_command_that_began_before_an_amendment_does_not_undo_it(team, monkeyp
     monkeypatch.setattr(Session, "_load_resources", amend_meanwhile)
     assert "was amended just now" in team.cli("run", "tickets.yaml").err
     assert json.loads(Path(FOLDER, "manifest.json").read_text())["amendments"][0]["retired"]
+
+
+def test_a_run_that_starts_from_a_stage_lacks_its_retired_classes(team):
+    team.month(rows(8, 0), methods=[{"adapter": "lora", "rank": 2}])
+    team.amend("--retire", "joy")
+    [stage] = FOLDER.glob("runs/*/stage-1")
+    task = {"name": "n", "head": "queue", "train": write("n.csv", rows(8, 1, ("pets", "meals")))}
+    methods = [{"adapter": "lora", "start_from": str(stage)}]
+    curlora.run(team.settings | {"methods": methods, "tasks": [task]}, "next", progress=False)
+    assert curlora.predict("next", ["a cat"])[0].probabilities.keys() == {"pets", "meals"}

@@ -28,7 +28,9 @@ def amend_predictions(
     kept = [
         row
         for row, example in enumerate(rows.examples)
-        if gold[row] not in retired and (not kept_ids or example in kept_ids)
+        if gold[row] not in retired
+        and rows.gold[row] not in amendment.emptied
+        and (not kept_ids or example in kept_ids)
     ]
     if not (kept and classes):
         return None

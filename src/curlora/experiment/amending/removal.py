@@ -5,14 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from curlora.config import DataSource
-from curlora.config.sources import READING_OPTIONS
-from curlora.data.amendments import Amendment, RemovedText, amended_labels
+from curlora.data.amendments import Amendment, RemovedText, amend_task, amended_labels
 from curlora.data.examples import Example, Split, TaskData
-from curlora.data.rows import input_columns, read_labelled, read_unlabelled, wanted_columns
-from curlora.data.sources import open_source, open_unlabelled, require_path
 from curlora.data.tables import format_names, label_key
 from curlora.errors import InputError
+from curlora.experiment.amending.removal_files import read_rows_to_remove
 from curlora.findings.wording import format_count
 from curlora.store.types import TaskInfo
 
@@ -29,13 +26,15 @@ class _Copy:
         label: Its class now, or None if the folder does not record that.
         first_label: Its class as it was written in its file.
         row: The row itself, if its file is still there.
+        exact_hash: Tells it from other spellings of its text.
     """
 
     task: str
     is_learned: bool
     label: str | None
     first_label: str | None
-    row: Example | None
+    row: Example | None = None
+    exact_hash: bytes = b""
 
     def has_label(self, label: str) -> bool:
         """Return whether it is of the class `label`, by that class's present name or its first."""
@@ -74,6 +73,7 @@ class RowFinder:
     ) -> None:
         self._tasks = tasks
         self._infos = infos
+        self._present = {name for data in tasks for name in amend_task(data, amendments).classes}
         self._copies: dict[bytes, list[_Copy]] = defaultdict(list)
         for data in tasks:
             for split in (data.train, data.eval, data.dev):
@@ -87,10 +87,13 @@ class RowFinder:
         labels = amended_labels(split, data.name, amendments, is_learned)
         for index, text_hash in enumerate(split.text_hashes):
             if not labels:
-                self._copies[text_hash].append(_Copy(data.name, is_learned, None, None, None))
+                self._copies[text_hash].append(_Copy(data.name, is_learned, None, None))
             elif labels[index]:
                 row = split.examples[index] if split.examples else None
-                found = _Copy(data.name, is_learned, labels[index], split.labels[index], row)
+                # A name that has passed to another class no longer means this one.
+                first = None if split.labels[index] in self._present else split.labels[index]
+                exact = split.exact_hashes[index]
+                found = _Copy(data.name, is_learned, labels[index], first, row, exact)
                 self._copies[text_hash].append(found)
 
     def removal(self, files: Sequence[Path], other_labels: bool) -> Removal:
@@ -101,7 +104,15 @@ class RowFinder:
             other_labels: Remove the files' texts where they have any label but the one given.
         """
         removal = Removal()
-        rows = [row for file in files for row in self._read(file, removal.notices)]
+        trained = [self._infos[data.name] for data in self._tasks if not data.task.watch]
+        names = {name for info in trained for name in (info.amended or info).classes}
+        names |= {name for info in trained for name in info.classes}
+        rows: list[Example] = []
+        for file in files:
+            parsed = read_rows_to_remove(file, trained, names)
+            rows += parsed.split(parsed.usable).examples
+            removal.notices += parsed.notices
+        spelled = {(row.text_hash, row.exact_hash): row for row in rows}
         if other_labels:
             self._take_other_labels(rows)
         else:
@@ -109,45 +120,13 @@ class RowFinder:
         for copy, row in self._taken.items():
             if copy.is_learned:
                 assert copy.label
-                example = replace(copy.row or row, label=copy.label, where=row.where)
+                as_learned = copy.row or spelled.get((row.text_hash, copy.exact_hash), row)
+                example = replace(as_learned, label=copy.label, where=row.where)
                 removal.learned.setdefault(copy.task, []).append(example)
             else:
                 removal.held_out += 1
         removal.texts = list(self._records())
         return removal
-
-    def _read(self, file: Path, notices: list[str]) -> list[Example]:
-        """Read a file as the latest task with its columns was read, and add to `notices`."""
-        errors = []
-        for data in reversed(self._tasks):
-            if data.task.watch:
-                continue
-            trained_on = self._infos[data.name].settings.get("train") or {}
-            is_alike = Path(trained_on.get("path", "")).suffix == file.suffix
-            options = {k: v for k, v in trained_on.items() if is_alike and k in READING_OPTIONS}
-            source = DataSource.model_construct(path=require_path(file), **options)
-            try:
-                return self._read_as(data, source, notices)
-            except InputError as error:
-                errors.append(error)
-        raise errors[0]
-
-    def _read_as(self, data: TaskData, source: DataSource, notices: list[str]) -> list[Example]:
-        """Read a source with one task's columns. If it has only the texts, labels are empty."""
-        task = data.task.model_copy(update={"group": None, "classes": None})
-        table = open_unlabelled(source, input_columns(task))
-        # With any other column, a label under another name would be passed over.
-        if len(table.columns) == len(task.text):
-            parsed = read_unlabelled(task, table)
-        else:
-            table = open_source(source, task.name, "train", None, wanted_columns(task))
-            copies = (copy for found in self._copies.values() for copy in found)
-            known = {name for copy in copies for name in (copy.label, copy.first_label) if name}
-            parsed = read_labelled(task, table, sorted(known), is_training=False)
-        if not parsed.usable:
-            raise InputError(f"{source.path}: has no rows. Give the rows to remove.")
-        notices += parsed.notices
-        return parsed.split(parsed.usable).examples
 
     def _refuse_unknowable(self, row: Example) -> None:
         """Raise `InputError` if a task whose rows the folder does not list may have a row."""
@@ -178,7 +157,7 @@ class RowFinder:
                 continue
             left = [copy for copy in copies if copy.is_learned and copy not in self._taken]
             # The latest goes first, of those that are spelled just as the row is.
-            left.sort(key=lambda copy: bool(copy.row and copy.row.texts == row.texts))
+            left.sort(key=lambda copy: copy.exact_hash == row.exact_hash)
             held_out = [copy for copy in copies if not copy.is_learned]
             self._taken |= dict.fromkeys([*(left[-1:] if row.label else left), *held_out], row)
         if refused:

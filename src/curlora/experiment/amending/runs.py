@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 
 from curlora.checkpoints.snapshots import Snapshot
-from curlora.data.amendments import Amendment, amended_classes
+from curlora.data.amendments import Amendment, amended_classes, retired_classes
 from curlora.data.examples import Example, Split, TaskData
 from curlora.errors import InputError
 from curlora.experiment.amending.predictions import amend_predictions
@@ -58,6 +58,9 @@ class RunAmender:
                 weights = self._amend_weights(stage, trained)
                 self._amend_evaluations(stage, weights, is_last=stage is stages[-1])
                 advance(1)
+        if self.amendment.removed and run.status == "failed":  # its error may quote a row
+            run.problem = "it failed"
+            self.change.delete([folder.error_file(run.id)])
         files.write_record(self.change.staged(folder.run_file(run.id)), run)
 
     def _amend_weights(self, stage: StageFolder, trained: Sequence[str]) -> Snapshot | None:
@@ -149,10 +152,11 @@ class RunAmender:
             return None
         if self.needs_scoring and weights and split.examples:
             return self._score(weights, item.name, split)
-        if self.needs_scoring and not split.examples:
+        if self.needs_scoring:
             if item.name not in self.amendment.not_rescored:
                 self.amendment.not_rescored.append(item.name)
-            if is_last:  # or else a gate would pass the new head on the old one's scores
+            # An earlier score may stay as history. These would be taken for the amended head's.
+            if is_last or item.kind == "upcoming" or self._brings_a_class_back:
                 return None
         table = files.read_table(stage.evaluation_file(item), item.key)
         stored = files.as_predictions(table)
@@ -164,6 +168,12 @@ class RunAmender:
             return None
         with self.stored.restored(weights, name) as learner:
             return self._head_tasks[name].predict(learner, split)
+
+    @property
+    def _brings_a_class_back(self) -> bool:
+        """Whether a retired class is renamed, whose rows and outputs the stored results lack."""
+        retired = retired_classes(self.amendment.head, self.stored.manifest.amendments)
+        return not retired.isdisjoint(self.amendment.renamed)
 
     def _drop(self, stage: StageFolder, item: EvalItem) -> None:
         """Delete an evaluation, and take it out of the stage's plan."""

@@ -4,8 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from curlora.config import load_experiment
+from curlora.config import TaskConfig, load_experiment
 from curlora.config.saving import recorded_task
+from curlora.data.amendments import Amendment
 from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import load_inputs
 from curlora.errors import InputError
@@ -36,6 +37,11 @@ def with_rows_from_files(
     # The files are a help and no need. What cannot be done without them is said where it arises.
     with suppress(InputError):
         experiment = load_experiment(experiment_file, overrides={"perplexity": []})
+        # The folder cannot stand in for a watched task's file, as it does for a trained one's.
+        readable = [task for task in experiment.file.tasks if not _is_watched_and_gone(task)]
+        experiment = replace(
+            experiment, file=experiment.file.model_copy(update={"tasks": readable})
+        )
         loader = StoredTaskLoader(folder, manifest, experiment, data_dir)
         inputs = load_inputs(experiment, data_dir, loader, (), loader.text, manifest.amendments)
         for name in tasks.keys() & inputs.tasks.keys():
@@ -47,6 +53,24 @@ def with_rows_from_files(
                 dev=stored.dev and _fuller(stored.dev, read.dev),
             )
     return found
+
+
+def other_tasks_with(folder: RunFolder, manifest: Manifest, amendment: Amendment) -> list[str]:
+    """Return the tasks outside an amendment that have any of the texts which it removes."""
+    removed = {bytes.fromhex(text.text_hash) for text in amendment.removed}
+    found = []
+    for info in manifest.tasks if removed else ():
+        recorded = {"train": info.train, "eval": info.eval, "dev": info.dev}
+        splits = (read_split(folder, info.name, role, s) for role, s in recorded.items() if s)
+        if info.name not in amendment.tasks and any(removed & {*s.text_hashes} for s in splits):
+            found.append(info.name)
+    return found
+
+
+def _is_watched_and_gone(task: TaskConfig) -> bool:
+    """Return whether a task is only watched, and its file is no longer there."""
+    source = task.eval_source
+    return bool(task.watch and source and source.path and not source.path.exists())
 
 
 def _stored_task(folder: RunFolder, info: TaskInfo) -> TaskData:

@@ -3,9 +3,9 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
+from curlora.config import RowSource
 from curlora.data.amendments import latest_name
 from curlora.data.examples import TaskData
 from curlora.data.inputs import Inputs
@@ -82,18 +82,26 @@ def _relabelled_texts(
     if not changed:
         return
     was, now = min(earlier[changed[0]] - own[changed[0]]), min(own[changed[0]])
-    file = "FILE"
-    if data.task.train and data.task.train.path:
-        file = data.task.train.path.name
-        with suppress(ValueError):  # on another Windows drive
-            file = Path(os.path.relpath(data.task.train.path)).as_posix()
-    command = amend_command(folder, data.task.head_name, "--remove", file, "--other-labels")
+    options = ["--remove", _shown_path(data.task.train)]
+    if data.task.eval and not set(changed).isdisjoint(data.eval.text_hashes):
+        options += ["--remove", _shown_path(data.task.eval)]
+    command = amend_command(folder, data.task.head_name, *options, "--other-labels")
     evidence = (
         f"{data.name}: {format_count(len(changed), 'text')} had been learned or held out under "
         f'another label, such as "{was}" for "{now}". The old labels stay in the classifier, and '
         f"compete with the new. If the new ones are right, take the old out: {command}"
     )
     yield make_finding(_RELABELLED, evidence, task=data.name)
+
+
+def _shown_path(source: RowSource | None) -> str:
+    """Return a source's file as the user would write it here, or "FILE" if it is no file."""
+    if not (source and source.path):
+        return "FILE"
+    try:
+        return Path(os.path.relpath(source.path)).as_posix()
+    except ValueError:  # on another Windows drive
+        return source.path.as_posix()
 
 
 def _old_classes(data: TaskData, inputs: Inputs, folder: Path) -> Iterator[Finding]:

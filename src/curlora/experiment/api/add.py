@@ -127,6 +127,9 @@ def _with_new_tasks(
         message = error.with_option("--overwrite", "`curlora run --overwrite`")
         if path.read_bytes() != after:  # to undo our edit would also undo someone else's
             raise InputError(f"{message}\n{path} has changed since. Check its tasks.") from None
+        manifest = folder.manifest()
+        if entries and manifest and names[-1] in {task.name for task in manifest.tasks}:
+            raise message from None  # the folder has it, and may have trained on it
         if entries:
             write_atomically(target, before)
         raise InputError(f"{message}\nNothing was added to {path}.") from None

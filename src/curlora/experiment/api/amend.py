@@ -1,6 +1,6 @@
 """`curlora.amend`: correct a trained classifier, without its old files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
 
@@ -9,7 +9,11 @@ from curlora.data.inputs import resolve_data_dir
 from curlora.errors import InputError
 from curlora.experiment.amending.classes import choose_head
 from curlora.experiment.amending.plan import Plan, Request, plan_amendment, plan_text_only
-from curlora.experiment.amending.stored_rows import stored_tasks, with_rows_from_files
+from curlora.experiment.amending.stored_rows import (
+    other_tasks_with,
+    stored_tasks,
+    with_rows_from_files,
+)
 from curlora.experiment.api.report import write_report
 from curlora.experiment.api.run import run_folder
 from curlora.progress import Progress
@@ -98,15 +102,31 @@ def amend(
         kept = [Stored(folder, run, *loading) for run in runs if run not in discarded]
         amend_folder(folder, plan, tasks, kept, discarded, display)
         write_report(folder)
-    for notice in plan.removal.notices:
-        display.say(notice)
+        for notice in _notices(folder, plan, discarded):
+            display.say(notice)
+    return plan.amendment
+
+
+def _notices(folder: RunFolder, plan: Plan, discarded: Sequence[RunInfo]) -> Iterator[str]:
+    """Yield what the user should know once a folder is amended."""
+    manifest = folder.require_manifest()
+    yield from plan.removal.notices
+    others = other_tasks_with(folder, manifest, plan.amendment)
+    if others:
+        yield (
+            f"Some of those texts are also in {', '.join(others)}, and stay there. Remove them "
+            "from another classifier with --head, and from any other task with --drop-text."
+        )
     if discarded:
         methods = ", ".join(dict.fromkeys(run.method for run in discarded))
-        display.say(
+        yield (
             f"Deleted the runs of {methods}. Take them out of `methods`, or the next command "
             "trains them anew on the corrected rows, for which it needs all the files."
         )
-    return plan.amendment
+    runs = folder.run_infos(manifest) if plan.amendment.drops_text else []
+    strategies = ((run, each) for run in runs for each in run.settings.get("strategy") or ())
+    for method in dict.fromkeys(run.method for run, each in strategies if each["name"] == "replay"):
+        yield f"{method} has lost its replayed rows. To go on, it needs the earlier training files."
 
 
 def find_folder(given: Path, out: File | None) -> tuple[RunFolder, Path]:

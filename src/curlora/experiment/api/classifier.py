@@ -1,6 +1,6 @@
 """`curlora.Classifier`: load a trained classifier once, and call it on texts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import overload
 
@@ -73,6 +73,9 @@ class Classifier:
         """
         if isinstance(texts, str):
             return self([texts])[0]
+        is_table = isinstance(texts, Mapping) or hasattr(texts, "columns")  # would give its keys
+        if is_table or not isinstance(texts, Iterable):
+            raise InputError(f"Give a text or a list of texts, and not a {type(texts).__name__}.")
         examples = [self._example(number, row) for number, row in enumerate(texts)]
         filled = [row for row in examples if any(text.strip() for text in row.texts)]
         answers = dict(zip((row.id for row in filled), self._classify(filled), strict=True))
@@ -85,6 +88,10 @@ class Classifier:
         if len(parts) != len(columns) or not all(isinstance(part, str) for part in parts):
             wanted = "a string" if len(columns) == 1 else f"strings for {', '.join(columns)}"
             raise InputError(f"{where}: is a {type(row).__name__}, and should be {wanted}.")
+        try:
+            "".join(parts).encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{where}: has half of a character. Decode it again.") from None
         return Example(str(number), parts, "", where)
 
     def _classify(self, examples: list[Example]) -> list[Prediction]:

@@ -45,6 +45,8 @@ def export_model(
     weights, number = open_stored(folder, method, seed, order, stage, model, "cpu", "float32")
     info = weights.task_info(number, task)
     name = f"{weights.run.id}-stage{number}-{file_name(info.name)}-{format}"
+    if weights.manifest.amendments:  # so that it is not taken for an export from before them
+        name += f"-amended{len(weights.manifest.amendments)}"
     target = weights.folder.path / "exports" / name if out is None else Path(out).expanduser()
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise InputError(f"{target}: is there already. Give a new or empty folder with --out.")

@@ -1,6 +1,6 @@
 """The first steps that commands share, which read and check input before torch is imported."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.config import Experiment, ExperimentSource, ModelSettings
+from curlora.data.amendments import covering
 from curlora.data.examples import AbsentSplit
 from curlora.data.inputs import DataDir, Inputs, load_inputs, refuse_long_inputs, resolve_data_dir
 from curlora.data.model_files import find_model
@@ -21,6 +22,7 @@ from curlora.progress import Progress
 from curlora.store.destinations import require_usable
 from curlora.store.folder import RunFolder, select_runs, stage_number
 from curlora.store.migrations import (
+    is_as_trained,
     keep_plain_anchors,
     methods_that_dropped,
     scored_with_default_max_new_tokens,
@@ -54,7 +56,9 @@ def prepare(
     was_dropped = any(each.drops_text for each in amendments) and not (
         earlier and earlier.store_text
     )
-    if was_dropped and "store_text" not in experiment.file.given():
+    if was_dropped and experiment.file.given().get("store_text"):
+        progress.say(f"{folder.path} stores text again, as the experiment has `store_text: true`.")
+    elif was_dropped and experiment.file.store_text:
         progress.say(f"{folder.path} stores no text, since `amend --drop-text`.")
         without_text = experiment.file.model_copy(update={"store_text": False})
         experiment = replace(experiment, file=without_text)
@@ -78,7 +82,19 @@ def prepare(
     findings = run_checks(experiment, inputs, tokenizer)
     findings += label_findings(inputs, folder.path)
     findings += _remembered_findings(inputs, earlier, findings)
-    notices = [*inputs.notices, *fitted.notices, *anchor_notices]
+    notices = [
+        *_gone_notices(inputs, folder, experiment),
+        *inputs.notices,
+        *fitted.notices,
+        *anchor_notices,
+    ]
+    for info in earlier.tasks if earlier else ():
+        data = inputs.tasks.get(info.name)
+        if data and covering(info.name, amendments) and not is_as_trained(data.as_read, info):
+            notices.append(
+                f"{info.name}: its rows have changed, and the folder's amendments still apply to "
+                "them. To train without those, use another --out."
+            )
     for message in (*notices, *(finding.message for finding in findings)):
         progress.say(message)
 
@@ -120,6 +136,25 @@ def open_stored(
     from curlora.experiment.runner.stored import Stored
 
     return Stored(folder, run, None if model is None else fspath(model), device, dtype), number
+
+
+def _gone_notices(inputs: Inputs, folder: RunFolder, experiment: Experiment) -> Iterator[str]:
+    """Yield one notice about all the tasks whose training file is gone, if there are any."""
+    absent = (data for data in inputs.tasks.values() if isinstance(data.train, AbsentSplit))
+    tasks = [data for data in absent if not data.notices]  # the others have said why
+    if not tasks:
+        return
+    names = ", ".join(data.name for data in tasks)
+    notice = f"{names}: the training file is gone; going on from what was trained on it."
+    if len(tasks) > 1:
+        notice = f"{names}: the training files are gone; going on from what was trained on them."
+    kept = sum(len(data.eval) for data in tasks if folder.inputs_file(data.name).exists())
+    if kept and experiment.file.store_text:
+        notice += (
+            f" The folder keeps {kept:,} evaluation rows, to score them. `amend --drop-text` "
+            "removes them."
+        )
+    yield notice
 
 
 def _remembered_findings(

@@ -78,7 +78,7 @@ def amendments_table(report: Report) -> ReportTable:
         [Cell(each.date), Cell(each.tasks[-1]), Cell(" ".join(each.sentences()))]
         for each in report.manifest.amendments
     ]
-    note = "Earlier stages were amended too, so every score is of the corrected classes and rows."
+    note = "Earlier stages were amended too. All scores are on the corrected classes and rows."
     return ReportTable("Amendments", ["date", "after", "change"], rows, note, labels=3)
 
 
