@@ -24,7 +24,7 @@ import curlora
 from benchmarks import zoo_served
 from benchmarks.servers import llama_server
 
-ROWS = (200, 2000)
+ROWS = (150, 1500)
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 QUIET = {"progress": False}
 
@@ -48,8 +48,8 @@ def write_inputs(news, rows, base):
     task = {"name": "january", "train": "january.csv"}
     experiment = {"model": ENCODER, "methods": ["ridge"], "perplexity": None, "tasks": [task]}
     Path("news.yaml").write_text(json.dumps(experiment))
-    stages = pd.DataFrame({"stage": range(1, 11)})
-    scored = stages.merge(first.reset_index(names="example"), how="cross")
+    seeds = pd.DataFrame({"stage": 1, "seed": range(10)})
+    scored = seeds.merge(first.reset_index(names="example"), how="cross")
     scored = scored.assign(task="news", gold=scored.label, prediction=scored.label.shift().bfill())
     scored.drop(columns=["text", "label"]).to_csv("predictions.csv", index=False)
 

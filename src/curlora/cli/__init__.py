@@ -3,6 +3,8 @@
 Commands import what they need when they run, so that `--help` answers at once.
 """
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -71,6 +73,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     Args:
         arguments: The command-line arguments. By default those in `sys.argv`.
     """
+    if arguments is None:  # so the process is ours
+        _collect_garbage_less_often()
     rank = _torchrun_rank()
     previous = {
         number: signal.signal(number, _raise_stopped) for number in (signal.SIGINT, signal.SIGTERM)
@@ -97,6 +101,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _collect_garbage_less_often() -> None:
+    """Spare Python's full passes over the objects of torch and Transformers, which all stay alive.
+
+    There would be six while they are imported and more on exit, which take two seconds in all.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 200)
+    atexit.register(gc.freeze)
 
 
 def _mark_refused(arguments: Sequence[str]) -> None:
