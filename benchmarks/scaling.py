@@ -1,4 +1,4 @@
-"""Whole commands: how soon they answer, and how time and memory grow with ten times the work."""
+"""How the time and the memory of `run` grow with ten times the work."""
 
 import argparse
 import os
@@ -37,8 +37,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data_dir", type=Path)
     data = ("--data-dir", parser.parse_args().data_dir)
-    for command in (["--help"], ["check", "quick", *data]):
-        print(f"{command[0]}: {min(measure(*command)[0] for _ in range(3)):.2f} s", flush=True)
 
     def run(method, rows=16, tokens=None, seeds=1):
         settings = ["training.epochs=1", ONE_TASK.format(rows), f"seeds={list(range(seeds))}"]

@@ -11,20 +11,22 @@ import torch
 import transformers
 
 from curlora.checkpoints.snapshots import Snapshot
+from curlora.config.schema import MIXED
 from curlora.data.examples import Split
+from curlora.model.products import linear
 from curlora.tasks.evaluator import score_windows
 from curlora.tasks.head import HeadTask
 
 
-def matrix_product_flops():
-    """The best that this machine does in float32, over a few shapes."""
+def matrix_product_flops(dtype):
+    """The best that this machine does in a precision, over a few shapes and both libraries."""
     best = 0
     for rows, inner, columns in [(2048, 2048, 2048), (1700, 768, 3072), (850, 3072, 768)] * 8:
-        first, second = torch.randn(rows, inner), torch.randn(inner, columns)
-        out = first @ second
-        started = peers.clock()
-        torch.mm(first, second, out=out)
-        best = max(best, 2 * rows * inner * columns / (peers.clock() - started))
+        x, weight = (torch.randn(count, inner, dtype=dtype) for count in (rows, columns))
+        for multiply in (torch.nn.functional.linear, linear):
+            started = peers.clock()
+            multiply(x, weight)
+            best = max(best, 2 * rows * inner * columns / (peers.clock() - started))
     return best
 
 
@@ -74,7 +76,7 @@ def compare_training(setting, classifier, tokenizer, batches, rounds):
         print(f"training, {name}: {sum(weight.values()) / total[name]:.0f} tokens/s ({rates})")
     for ours, peer in itertools.product(("curlora", "lora"), ("Trainer", "length-grouped Trainer")):
         print(f"  {ours} against the {peer}: {total[peer] / total[ours]:.2f}x")
-    achieved, best = flops / total["curlora"], matrix_product_flops()
+    achieved, best = flops / total["curlora"], matrix_product_flops(classifier.dtype)
     print(f"  useful FLOP/s: {achieved / best:.0%} ({achieved / 1e9:.0f} of {best / 1e9:.0f} G)")
     ceiling = total["length-grouped Trainer"] / (flops / best)
     print(f"  if nothing but those products took time: {ceiling:.2f}x the length-grouped Trainer")
@@ -126,19 +128,23 @@ def main():
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--batches", type=int, default=3, help="of each task, in each round")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtype", choices=["float32", MIXED], default="float32")
     arguments = parser.parse_args()
     name, rounds = arguments.model, arguments.rounds
-    resources, tasks = peers.prepared(*(setting := ("standard", arguments.data_dir, name)))
+    setting = ("standard", arguments.data_dir, name, arguments.dtype)
+    resources, tasks = peers.prepared(*setting)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
     kind = transformers.AutoModelForSequenceClassification
-    network = kind.from_pretrained(name, num_labels=3, dtype=torch.float32)
+    # The peer's fastest form with bfloat16 has all its frozen weights in that.
+    dtype = torch.bfloat16 if arguments.dtype == MIXED else torch.float32
+    network = kind.from_pretrained(name, num_labels=3, dtype=dtype)
     classifier = peers.lora_classifier(network, tokenizer)
     print(f"{name}, {torch.get_num_threads()} threads")
     compare_scoring(resources, tasks, classifier, tokenizer, 1)  # first, as a warm-up too
     compare_training(setting, classifier, tokenizer, arguments.batches, rounds)
-    network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     compare_perplexity(resources, network, rounds)
 
 

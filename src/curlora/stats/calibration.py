@@ -85,7 +85,7 @@ class Calibration:
 
 
 def _best_temperature(logits: np.ndarray, is_gold: np.ndarray) -> float:
-    """Return the temperature with the least cross-entropy (Guo et al., 2017).
+    """Return the temperature with the least cross-entropy.
 
     Args:
         logits: Shape (rows, classes). A class that is never predicted has minus infinity.
