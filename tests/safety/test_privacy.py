@@ -144,7 +144,11 @@ def test_ridge_goes_on_with_neither_the_old_files_nor_their_text(project, cli, c
         done = cli("add", "monthly.yaml", f"{month}.jsonl", "--out", "out")
         assert done.code == 0 and f"{earlier}: " in done.err
         assert "can no longer be scored" in done.err
-    assert curlora.predict("out", ["a huge cat"]) == curlora.predict("whole", ["a huge cat"])
+    # The weights, since probabilities are calibrated on the held-out rows that are left.
+    weights = [
+        Path(name, "runs/ridge-seed0/stage-3/weights.safetensors") for name in ("out", "whole")
+    ]
+    assert weights[0].read_bytes() == weights[1].read_bytes()
     [own], [whole] = (curlora.load_results(name).runs for name in ("out", "whole"))
     diagonal = [
         [s if n == m else None for m, s in enumerate(r)] for n, r in enumerate(whole.scores)
@@ -163,7 +167,7 @@ def test_a_month_s_own_test_file_may_be_deleted_with_it(project, cli):
     Path("t.jsonl").unlink()
     assert "t.jsonl: there is no such file" in cli("run", "monthly.yaml").err
     Path("jan.jsonl").unlink()
-    assert "keeps its 10 evaluation rows" in cli("add", "monthly.yaml", "feb.jsonl").err
+    assert "keeps 10 evaluation rows" in cli("add", "monthly.yaml", "feb.jsonl").err
     assert curlora.load_results("runs/monthly").runs[0].scores[1][0] is not None
 
 

@@ -130,8 +130,8 @@ class RunAmender:
     ) -> None:
         """Replace a stage's predictions with those of its amended `weights`, if it has any."""
         # What is not in the plan would be stale if a later plan asked for it.
-        planned = set(stage.files())
-        self.change.delete(set(stage.path.glob("upcoming-*.parquet")) - planned)
+        unplanned = self.tasks.keys() - stage.plan.upcoming.keys()
+        self.change.delete(stage.evaluation_file(EvalItem("upcoming", name)) for name in unplanned)
         for item in stage.plan.items:
             if item.task not in self.tasks or not stage.holds(item):
                 continue

@@ -1,5 +1,7 @@
 """Remove users' text from a run folder, and keep its weights and its scores."""
 
+from pathlib import Path
+
 from curlora.checkpoints.snapshots import Snapshot
 from curlora.store import files
 from curlora.store.folder import RunFolder, StageFolder
@@ -32,6 +34,12 @@ def drop_text(folder: RunFolder, change: Transaction) -> None:
     change.delete([*folder.report_files, *rows])
 
 
+def _is_users_copy(stage: StageFolder, file: Path, key: str) -> bool:
+    """Return whether a file is a copy of a planned one, with something added to its name."""
+    originals = (stage.evaluation_file(item) for item in stage.plan.items if item.key == key)
+    return file not in stage.files() and any(file.stem.startswith(o.stem) for o in originals)
+
+
 def _drop_from_stage(stage: StageFolder, change: Transaction) -> None:
     """Rewrite a stage's predictions without their text, and its weights without replayed tokens."""
     # Not only the planned ones: a task that has left the experiment leaves its answers behind.
@@ -39,9 +47,8 @@ def _drop_from_stage(stage: StageFolder, change: Transaction) -> None:
         table = files.read_table(change.current(file), None)
         if table is None or "prediction" not in table.column_names:
             continue
-        rows = files.as_predictions(table)
-        if not rows.classes:
-            key = files.stored_key(table)
+        rows, key = files.as_predictions(table), files.stored_key(table)
+        if not (rows.classes or _is_users_copy(stage, file, key)):
             files.write_predictions(change.staged(file), rows.without_text(), key)
     for file in filter(is_marked, (stage.weights_file, stage.checkpoint_file)):
         weights = Snapshot.read(change.current(file))
