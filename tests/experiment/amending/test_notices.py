@@ -95,3 +95,10 @@ def test_the_report_opens_with_this_month_against_last(team, settings):
     assert "New classes have 20 of those rows" in first
     joy = [sum(ok for ok, name in zip(e, labels, strict=True) if name == "joy") for e in (was, now)]
     assert f'"joy" ({joy[0]} to {joy[1]} of 10 right, confused with "meals")' in first
+
+
+def test_the_command_covers_relabelled_texts_in_a_test_file(team):
+    team.month(rows(12, 0), rows(3, 8))
+    team.month(rows(12, 1), [(rows(12, 0)[0][0], "joy"), *rows(3, 9)], keeps_files=True)
+    follow(team, "texts-relabelled")
+    team.assert_head_is_that_of([*rows(12, 0)[1:], *rows(12, 1)])

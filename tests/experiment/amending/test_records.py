@@ -178,3 +178,22 @@ def test_an_export_after_an_amendment_has_a_folder_of_its_own(team):
     first = curlora.export_model(FOLDER, format="merged")
     team.amend("--retire", "joy")
     assert curlora.export_model(FOLDER, format="merged") != first
+
+
+def test_a_missing_watched_file_does_not_keep_the_others_from_being_read(team):
+    watched = {"name": "w", "head": "queue", "watch": True, "eval": write("w.csv", rows(4, 7))}
+    task = {"name": "m", "head": "queue", "train": write("m.csv", rows(8, 0))}
+    experiment = team.settings | {"tasks": [task, watched], "store_text": False}
+    curlora.run(experiment, FOLDER, progress=False)
+    Path("w.csv").unlink()
+    assert curlora.amend(FOLDER, rename={"joy": "pets"}, progress=False).not_rescored == ["w"]
+
+
+def test_a_month_that_was_trained_stays_in_the_experiment_after_a_late_error(team, monkeypatch):
+    def fail(_):
+        raise curlora.InputError("the report failed")
+
+    team.month(rows(8, 0))
+    monkeypatch.setattr("curlora.experiment.api.run.write_report", fail)
+    assert team.cli("add", "tickets.yaml", write("later.csv", rows(8, 1))).code == 2
+    assert "later.csv" in Path("tickets.yaml").read_text()
