@@ -87,10 +87,11 @@ class StoredTaskLoader:
         if not amendments or is_as_trained(today, info):
             return None
         stored = self._load_without_file(today.task, info)
-        is_held_out = not today.task.eval
-        if not stored or amended_rows(stored, amendments, is_held_out) != amended_rows(
-            today, amendments, is_held_out
-        ):
+        if not stored:
+            return None
+        with_eval = not today.task.eval  # since those rows are then held out of the same file
+        expected = amended_rows(stored, amendments, with_eval)
+        if amended_rows(today, amendments, with_eval) != expected:
             return None
         notice = (
             f"{info.name}: its file has been corrected as the classifier was, and is not needed."

@@ -58,7 +58,9 @@ class Classes:
                     f'{option}: "{new}" is retired. Give another name, or --retire "{old}" too.'
                 )
             renamed[old] = new
-        for name in renamed.keys() & renamed.values():
+        both = renamed.keys() & renamed.values()
+        if both:
+            name = min(both)
             raise InputError(
                 f'--rename: "{name}" is both an old name and a new one, so the order would matter. '
                 "Give those in separate commands."

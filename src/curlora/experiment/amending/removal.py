@@ -130,17 +130,14 @@ class RowFinder:
 
     def _refuse_unknowable(self, row: Example) -> None:
         """Raise `InputError` if a task whose rows the folder does not list may have a row."""
-        for task in self._unlisted_tasks(row):
+        tasks = [copy.task for copy in self._copies[row.text_hash] if copy.label is None]
+        tasks += [data.name for data in self._tasks if data.train and not data.train.text_hashes]
+        if tasks:
             raise InputError(
-                f"{row.where}: it cannot be known whether {task} learned this row, since an "
+                f"{row.where}: it cannot be known whether {tasks[0]} learned this row, since an "
                 "earlier version trained it and its file is gone or changed. Put that file back, "
                 "or --retire the class. Nothing was changed."
             )
-
-    def _unlisted_tasks(self, row: Example) -> list[str]:
-        """Return the tasks that may have learned a row's text, under a label that is not known."""
-        found = [copy.task for copy in self._copies[row.text_hash] if copy.label is None]
-        return found + [d.name for d in self._tasks if d.train and not d.train.text_hashes]
 
     def _take_listed(self, rows: Sequence[Example], notices: list[str]) -> None:
         """Take a training row for each of `rows`, and all the held-out rows that equal it."""
@@ -161,8 +158,9 @@ class RowFinder:
             held_out = [copy for copy in copies if not copy.is_learned]
             self._taken |= dict.fromkeys([*(left[-1:] if row.label else left), *held_out], row)
         if refused:
-            more = len(refused) - _LINES_SHOWN
-            lines = refused[:_LINES_SHOWN] + [f"And {more:,} more."] * (more > 0)
+            lines = refused[:_LINES_SHOWN]
+            if len(refused) > _LINES_SHOWN:
+                lines.append(f"And {len(refused) - _LINES_SHOWN:,} more.")
             lines.append("Correct those rows, or delete them. Nothing was changed.")
             raise InputError("\n".join(lines))
         staying = [row for row in rows if not self._taken.keys() >= set(self._matching(row))]

@@ -115,9 +115,11 @@ class RunAmender:
         examples, task = self.learned[name], self._head_tasks[name]
         rows = task.encode(examples)
         labels, hashes = [row.label for row in examples], list(map(token_hash, rows))
-        for index in head.never_added(labels, hashes):
+        missing = head.never_added(labels, hashes)
+        if missing:
+            where = examples[missing[0]].where
             raise InputError(
-                f"{examples[index].where}: was learned with other capitals or spaces, which this "
+                f"{where}: was learned with other capitals or spaces, which this "
                 "model tells apart. Write it as it was learned. Nothing was changed."
             )
         if name not in self._features:

@@ -104,8 +104,9 @@ def indistinct_classes(
         splits = [final[task.name] for task in tasks if task.head == head and task.name in final]
         pairs = Counter(pair for p in splits for pair in zip(p.gold, p.predictions, strict=True))
         rows = Counter(label for split in splits for label in split.gold)
-        classes = splits[0].classes or [] if splits else []
-        if len(classes) < 3:  # two classes that are alike are a task that was not learned
+        classes = splits[0].classes if splits else None
+        # If a head's only two classes are alike, the task was not learned.
+        if not classes or len(classes) < 3:
             continue
         confused = {frozenset(pair) for pair in pairs if pair[0] != pair[1]}
         for old, new in sorted(

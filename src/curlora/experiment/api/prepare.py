@@ -53,15 +53,8 @@ def prepare(
     require_usable(folder, "experiment")
     earlier = folder.manifest()
     amendments = amendments_for(experiment, earlier)
-    was_dropped = any(each.drops_text for each in amendments) and not (
-        earlier and earlier.store_text
-    )
-    if was_dropped and experiment.file.given().get("store_text"):
-        progress.say(f"{folder.path} stores text again, as the experiment has `store_text: true`.")
-    elif was_dropped and experiment.file.store_text:
-        progress.say(f"{folder.path} stores no text, since `amend --drop-text`.")
-        without_text = experiment.file.model_copy(update={"store_text": False})
-        experiment = replace(experiment, file=without_text)
+    if earlier and not earlier.store_text and any(each.drops_text for each in amendments):
+        experiment = _after_dropping_text(experiment, folder, progress)
     data_dir = resolve_data_dir(data_dir)
     files = find_model(_pinned(experiment.model, earlier), experiment.document.folder)
     files = replace(files, known_as=earlier.model.revision if earlier and earlier.model else None)
@@ -87,14 +80,8 @@ def prepare(
         *inputs.notices,
         *fitted.notices,
         *anchor_notices,
+        *_changed_since_amended(inputs, earlier),
     ]
-    for info in earlier.tasks if earlier else ():
-        data = inputs.tasks.get(info.name)
-        if data and covering(info.name, amendments) and not is_as_trained(data.as_read, info):
-            notices.append(
-                f"{info.name}: its rows have changed, and the folder's amendments still apply to "
-                "them. To train without those, use another --out."
-            )
     for message in (*notices, *(finding.message for finding in findings)):
         progress.say(message)
 
@@ -136,6 +123,32 @@ def open_stored(
     from curlora.experiment.runner.stored import Stored
 
     return Stored(folder, run, None if model is None else fspath(model), device, dtype), number
+
+
+def _after_dropping_text(
+    experiment: Experiment, folder: RunFolder, progress: Progress
+) -> Experiment:
+    """Return the experiment with `store_text` off, unless the user has set that themselves."""
+    if "store_text" in experiment.file.given():
+        if experiment.file.store_text:
+            progress.say(
+                f"{folder.path} stores text again, as the experiment has `store_text: true`."
+            )
+        return experiment
+    progress.say(f"{folder.path} stores no text, since `amend --drop-text`.")
+    return replace(experiment, file=experiment.file.model_copy(update={"store_text": False}))
+
+
+def _changed_since_amended(inputs: Inputs, earlier: Manifest | None) -> Iterator[str]:
+    """Yield a notice for each amended task whose training rows are no longer the recorded ones."""
+    for info in earlier.tasks if earlier else ():
+        data = inputs.tasks.get(info.name)
+        is_amended = bool(covering(info.name, inputs.amendments))
+        if data and is_amended and not is_as_trained(data.as_read, info):
+            yield (
+                f"{info.name}: its rows have changed, and the folder's amendments still apply to "
+                "them. To train without those, use another --out."
+            )
 
 
 def _gone_notices(inputs: Inputs, folder: RunFolder, experiment: Experiment) -> Iterator[str]:
