@@ -23,7 +23,7 @@ from curlora.data.inputs import load_inputs
 from curlora.data.model_files import find_model
 from curlora.experiment.runner.resources import RunResources
 from curlora.model.learner import Learner
-from curlora.training.trainer import GradientDescent
+from curlora.training.trainer import GradientDescent, StepHooks
 
 OPTIONS = {
     "rank": 16,
@@ -49,7 +49,7 @@ def train_ours(model, adapter, data, training, examples):
     tokenizer = ModelTokenizer(model.tokenizer)
     task = data.task.spec.load()(replace(data, train=Split(examples)), training, tokenizer)
     task.begin_training(learner)
-    trainer = GradientDescent(learner, [task], lambda *_: {})
+    trainer = GradientDescent(learner, [task], StepHooks())
     started = clock()
     for _ in range(trainer.steps):
         trainer.step()

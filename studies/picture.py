@@ -2,15 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
 
 from curlora.config.specs import is_control
 from curlora.experiment.analysis.results import Results
 from curlora.experiment.report.html.figures import frontier
+from curlora.render.chart_files import as_svg
 from curlora.render.charts import Chart, Point, Series, assign_styles
-from curlora.render.page import templates
-
-_TEMPLATE = Path(__file__).with_suffix(".svg.jinja")
 
 
 def trade_off_picture(results: Results) -> str:
@@ -34,15 +31,6 @@ def frontier_picture(results: Results) -> str:
     rise = _chart("rise in perplexity, %", rises, log_y=True)
     adapted = [series for series in rise.series if not is_control(series.name)]
     return as_svg([_chart("forgetting", forgetting), replace(rise, series=adapted)])
-
-
-def as_svg(charts: list[Chart]) -> str:
-    """Draw up to two charts side by side, under one legend."""
-    legend = {series.name: series.style for chart in charts for series in chart.series}
-    template = templates("curlora.experiment.report.html").from_string(
-        _TEMPLATE.read_text(encoding="utf-8")
-    )
-    return template.render(charts=charts, styles=legend) + "\n"
 
 
 def _chart(cost: str, points: list[Point], *, log_y: bool = False) -> Chart:

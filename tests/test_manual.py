@@ -40,3 +40,9 @@ def test_each_link_leads_to_one_place(page):
 
 def test_the_readme_lists_every_page():
     assert set(PAGES) <= {target for target, _ in links(README)}
+
+
+@pytest.mark.parametrize("name", ["own_adapter.py", "a_gem.py"])
+def test_the_manual_shows_the_examples_that_are_tested(name):
+    code = (ROOT / "examples" / name).read_text(encoding="utf-8").split('"""')[2].strip()
+    assert code in (ROOT / "docs/own-methods.md").read_text(encoding="utf-8")

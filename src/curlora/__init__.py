@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     from curlora.experiment.api.predict import predict as predict
     from curlora.experiment.api.run import run as run
     from curlora.experiment.api.score import score as score
+    from curlora.experiment.methods.adapters.layer_update import LayerUpdate as LayerUpdate
     from curlora.experiment.methods.strategies.base import Strategy as Strategy
     from curlora.repair.command import repair as repair
     from curlora.results import compare as compare
     from curlora.results import gate as gate
     from curlora.results import load_results as load_results
+    from curlora.results import save_charts as save_charts
     from curlora.targets.target import Reply as Reply
 
 # While torch's threads wait for each other, they spin for milliseconds. On a shared machine that
@@ -42,6 +44,7 @@ _MODULES = {
     "Check": "diff.check",
     "Classifier": "experiment.api.classifier",
     "InputError": "errors",
+    "LayerUpdate": "experiment.methods.adapters.layer_update",
     "Reply": "targets.target",
     "Strategy": "experiment.methods.strategies.base",
     "amend": "experiment.api.amend",
@@ -57,6 +60,7 @@ _MODULES = {
     "protect": "callbacks.protect",
     "repair": "repair.command",
     "run": "experiment.api.run",
+    "save_charts": "results",
     "score": "experiment.api.score",
     "watch": "callbacks.watch",
 }

@@ -1,4 +1,4 @@
-"""The functions that read a run folder of any kind: `load_results`, `compare` and `gate`.
+"""The functions that read a run folder of any kind, such as `load_results` and `gate`.
 
 Each checks whether the folder holds a diff or an experiment, and calls the matching package.
 """
@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Literal
 
 from curlora.diff.formats import diff_views
 from curlora.diff.gate import judge_diff
@@ -18,6 +19,7 @@ from curlora.experiment.api.report import joint_report
 from curlora.experiment.report.formats import views_of
 from curlora.gating.limits import Gate, Limits, StageRuns
 from curlora.gating.verdict import Verdict
+from curlora.render.chart_files import write_charts
 from curlora.render.views import Views
 from curlora.store.folder import RunFolder
 from curlora.store.ownership import claim
@@ -53,6 +55,21 @@ def compare(
         save_elsewhere(views, out)
     assert isinstance(views.results, Results | DiffResults)
     return views.results
+
+
+def save_charts(
+    *folders: str | PathLike[str], out: str | PathLike[str], format: Literal["svg", "pdf"] = "svg"
+) -> list[Path]:
+    """Save each chart of a report as a file of its own, with its legend.
+
+    Args:
+        *folders: A run folder, or several to compare.
+        out: A new or empty folder.
+        format: `svg`, or `pdf`, which needs the extra `pdf`.
+    Returns:
+        The files that were written.
+    """
+    return write_charts(report_on(folders).figures(), Path(out).expanduser(), format)
 
 
 def report_on(folders: Sequence[str | PathLike[str]]) -> Views:

@@ -41,6 +41,9 @@ class Runtime:
     def sum_gradients(self, parameters: Sequence[Any]) -> None:
         """Replace the gradients of `parameters` by their sum over all ranks (an all-reduce)."""
 
+    def copy_from_first(self, parameters: Sequence[Any]) -> None:
+        """Give `parameters` the values that they have on rank 0 (a broadcast)."""
+
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """Raise on every rank any error that occurs on one rank inside the context."""

@@ -6,11 +6,11 @@ from statistics import fmean
 
 from curlora.diff.summary import format_nats
 from curlora.experiment.report.html.figures import frontier
+from curlora.render.chart_files import as_svg
 from curlora.render.charts import Chart, Point, Series, assign_styles
 from curlora.render.tables import MISSING, Cell, ReportTable
 from studies.cures.outcomes import PLAIN, Outcome, best_setting
 from studies.cures.tasks import CONFIRMING, TUNING
-from studies.picture import as_svg
 
 _GROUPS = {"tuning": TUNING, "confirming": CONFIRMING}
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from curlora.config.user_code import callable_identity
+from curlora.config.user_code.identity import callable_identity
 from tests.support import run
 
 

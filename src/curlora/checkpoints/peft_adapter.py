@@ -17,6 +17,7 @@ from peft.mapping import PEFT_TYPE_TO_CONFIG_MAPPING
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.integrations import dequantize_bnb_weight
+from transformers.pytorch_utils import Conv1D
 
 from curlora.adapter.config import default_targets, outside_text_decoder
 from curlora.adapter.layer import CURLoRALinear
@@ -39,7 +40,7 @@ _NOT_PORTABLE = (
 
 PEFT_CONFIGS: dict[str, Any] = {kind.value: c for kind, c in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
 _NEED_CUSTOM_TRAINING_LOOP = ("ADALORA", "XLORA", "POLY")
-_INITIALISED_FROM_DATA = ("eva", "corda", "lora_ga")
+_INITIALISED_FROM_DATA = ("eva", "lora_ga", "astra")
 
 
 def portable_config(settings: dict[str, Any]) -> dict[str, Any]:
@@ -294,6 +295,11 @@ class GenericPeftAdapter(PeftAdapter):
             settings["target_modules"] = default_targets(network)
         if "exclude_modules" in known and not settings.get("exclude_modules"):
             settings["exclude_modules"] = outside_text_decoder(network)
+        if kind == "OSF" and any(isinstance(layer, Conv1D) for layer in network.modules()):
+            raise InputError(
+                f"OSF adapts only `nn.Linear` layers, and {type(network).__name__} has `Conv1D` "
+                "ones. Choose another model, such as one of Llama's kind."
+            )
         config: PeftConfig = PEFT_CONFIGS[kind](**settings | {"task_type": None})
         return config
 

@@ -13,6 +13,7 @@ from safetensors.torch import save
 from curlora.checkpoints.full import Full
 from curlora.checkpoints.saved_adapter import SavedAdapter
 from curlora.config import file_name
+from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.model.backbone import Backbone
 from curlora.model.head import Head
@@ -30,7 +31,8 @@ class Snapshot:
 
     Args:
         tensors: Named `adapter/...`, `head/N/...`, `strategy/...` and, in a checkpoint,
-            `trainer/...`.
+            `trainer/...`. A user's own adapter is under `update/...`, and `adapter/...` then holds
+            an equal LoRA, if there is one.
         notes: The file's metadata: the stage's key, each head's classes, and PEFT's configuration.
     """
 
@@ -51,7 +53,7 @@ class Snapshot:
             strategy_state: The tensors that the run's strategies keep between stages.
             key: The hash that identifies the stage.
         """
-        tensors = add_prefix("adapter", learner.adapter.state())
+        tensors = add_prefix(learner.adapter.saved_under, learner.adapter.state())
         tensors |= add_prefix("strategy", strategy_state)
         for number, head in enumerate(learner.heads.values()):
             tensors |= add_prefix(f"head/{number}", head.state())
@@ -61,6 +63,24 @@ class Snapshot:
             {"key": key, "heads": heads, "peft_config": learner.adapter.peft_config()},
         )
 
+    def with_lora_of(self, adapter: Adapter) -> "Snapshot":
+        """Return the snapshot with the LoRA that equals a user's `adapter`, if there is one."""
+        lora = adapter.as_lora()
+        if lora is None:
+            return self
+        config, state = lora
+        tensors = self.tensors | copied(add_prefix("adapter", state))
+        return Snapshot(tensors, self.notes | {"peft_config": config})
+
+    def require_loadable(self) -> None:
+        """Raise `InputError` if only the user's own code can compute with these weights."""
+        if strip_prefix("update", self.tensors) and not self.notes["peft_config"]:
+            raise InputError(
+                "this adapter's update is not linear in its input, so it cannot be merged, or "
+                "loaded without your code. Only `curlora run` can use it: to score other rows, add "
+                "them to the experiment as a task with `watch: true`."
+            )
+
     @property
     def strategy_state(self) -> Tensors:
         """The tensors that the run's strategy kept."""
@@ -68,7 +88,7 @@ class Snapshot:
 
     def restore(self, learner: Learner) -> None:
         """Load the adapter and the heads into a learner."""
-        learner.adapter.load(strip_prefix("adapter", self.tensors))
+        learner.adapter.load(strip_prefix(learner.adapter.saved_under, self.tensors))
         training = [name for name, head in learner.heads.items() if head.weight.requires_grad]
         learner.heads.clear()
         for name, head in self.heads().items():
@@ -88,6 +108,7 @@ class Snapshot:
     @property
     def kind(self) -> str:
         """The kind of adapter that these weights need: "peft", "full" or "frozen"."""
+        self.require_loadable()
         if self.notes["peft_config"]:
             return "peft"
         return "full" if strip_prefix("adapter", self.tensors) else "frozen"

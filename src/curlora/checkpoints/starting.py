@@ -100,7 +100,13 @@ def _from_stage(folder: Path, base: ModelFiles) -> StartingPoint:
     stored = Snapshot.read(folder / STAGE_WEIGHTS)
     if strip_prefix("strategy/isolated", stored.tensors):
         raise InputError(f"{folder}: holds an adapter for each task. Export one, and give that.")
-    tensors = {k: v for k, v in stored.tensors.items() if not k.startswith("strategy/")}
+    try:
+        stored.require_loadable()
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+    tensors = {
+        k: v for k, v in stored.tensors.items() if not k.startswith(("strategy/", "update/"))
+    }
     start, key = Snapshot(tensors, stored.notes), file_digest(folder / STAGE_WEIGHTS)
     for name, head in start.heads().items():
         retired = retired_classes(name, manifest.amendments if manifest else ())

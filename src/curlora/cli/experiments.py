@@ -201,7 +201,7 @@ def check(
     data_dir: options.DataDir = None,
     assignments: options.Assignments = None,
 ) -> None:
-    """Validate an experiment and show its data as read, without loading a model."""
+    """Validate an experiment, show its data as read, and try any method of your own."""
     from curlora.experiment.api.check import check_experiment
     from curlora.experiment.report.preview import print_preview
     from curlora.render.console import stdout

@@ -23,7 +23,10 @@ Out = Annotated[Path | None, Option(metavar="DIR", help="Write results.json and 
 
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="One or more run folders.")],
-    format_name: Format = "text",
+    format_name: Annotated[
+        Literal["text", "markdown", "csv", "latex", "json", "svg", "pdf"],
+        Option("--format", help="What to print. svg and pdf save each chart in --out instead."),
+    ] = "text",
     out: Out = None,
     spread: Spread = "interval",
 ) -> None:
@@ -31,6 +34,15 @@ def report(
     from curlora.results import report_on, save_elsewhere
     from curlora.store.folder import RunFolder
 
+    if format_name == "svg" or format_name == "pdf":
+        if out is None:
+            raise InputError(
+                f"--format {format_name} writes a file for each chart. Give --out DIR."
+            )
+        if spread == "sd":
+            raise InputError("--spread has no effect on charts, which show intervals. Remove it.")
+        print(*curlora.save_charts(*folders, out=out, format=format_name), sep="\n")
+        return
     views = report_on(folders)
     folder = folders[0].expanduser() if len(folders) == 1 else None
     if folder and (out is None or out.resolve() == folder.resolve()):

@@ -4,15 +4,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
 
 from curlora.config.base import Count, Name, NotNegative, OneOrMore, Positive, config_error, one_of
 from curlora.config.sources import UserPath
-from curlora.config.specs import ADAPTERS, EXTERNAL, AdapterSpec
-from curlora.config.strategies import AnyStrategy, StrategySettings, StrategySpec, refuse_clashes
+from curlora.config.specs import ADAPTERS, CORDA, EXTERNAL, USERS_UPDATE, AdapterSpec
+from curlora.config.strategies import (
+    AnyStrategy,
+    PlugIn,
+    StrategySettings,
+    StrategySpec,
+    refuse_clashes,
+)
 from curlora.config.training import TrainingConfig
+from curlora.config.user_code.classes import UserClass, names_users_class, require_plain_arguments
 
 RIDGE_FEATURES = 3000
+_ADAPTER_SETTINGS = {key for spec in ADAPTERS.values() for key in spec.settings}
 
 
 class MethodEntry(TrainingConfig):
@@ -47,15 +62,19 @@ class MethodEntry(TrainingConfig):
     tasks: dict[str, TrainingConfig] = Field(default_factory=dict)
     """Training settings for this method on one task, by the task's name."""
 
+    @property
+    def spec(self) -> AdapterSpec:
+        """The traits of the entry's adapter."""
+        return ADAPTERS[self.adapter]
+
     @model_validator(mode="after")
     def _refuse_unused_settings(self) -> Self:
         """Reject settings and strategies that do not fit the adapter, or a missing `peft_type`."""
-        spec = ADAPTERS[self.adapter]
+        spec = self.spec
         takes_config = "config" in spec.settings
-        adapter_settings = {key for other in ADAPTERS.values() for key in other.settings}
         for key in self.given():
             if key in spec.unused_training or (
-                key in adapter_settings and key not in spec.settings
+                key in _ADAPTER_SETTINGS and key not in spec.settings
             ):
                 advice = "Give PEFT's setting in `config`" if takes_config else "Remove it"
                 raise config_error(f"has no effect on `{self.adapter}`. {advice}.", key)
@@ -68,7 +87,7 @@ class MethodEntry(TrainingConfig):
 
     def options(self) -> dict[str, Any]:
         """Return the adapter's settings; with `start_from`, only those that were written."""
-        keys = [key for key in ADAPTERS[self.adapter].settings if key != "start_from"]
+        keys = [key for key in self.spec.settings if key != "start_from"]
         return {
             key: getattr(self, key) for key in keys if not self.start_from or key in self.given()
         }
@@ -82,6 +101,75 @@ class MethodEntry(TrainingConfig):
         return {
             key: value for key, value in self.given().items() if key in TrainingConfig.model_fields
         }
+
+
+@dataclass(frozen=True)
+class UsersUpdate:
+    """A user's `curlora.LayerUpdate`, as a method names it.
+
+    Args:
+        code: The class.
+        arguments: The method's settings that go to the constructor.
+        withheld: The names of the method's other settings, which curlora reads itself.
+    """
+
+    code: UserClass
+    arguments: dict[str, Any]
+    withheld: tuple[str, ...]
+
+
+class UsersEntry(MethodEntry):
+    """An entry of `methods` whose `adapter` is a user's class, and takes any further settings."""
+
+    adapter: str
+    update: InstanceOf[UsersUpdate] = Field(exclude=True)
+
+    @property
+    def spec(self) -> AdapterSpec:
+        """The traits that all users' adapters have."""
+        return USERS_UPDATE
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_arguments_aside(cls, value: Any, info: ValidationInfo) -> Any:
+        """Move the class, and the settings that are meant for its constructor, into `update`."""
+        if isinstance(value, cls):
+            return value
+        block = value if isinstance(value, dict) else {"adapter": value}
+        code = UserClass.read(
+            block["adapter"], (info.context or {}).get("folder", Path()), "adapter"
+        )
+        if code.name in (*ADAPTERS, EXTERNAL.name):
+            raise config_error(
+                f"`{code.name}` is a name of curlora's. Rename the class.", "adapter"
+            )
+        general = MethodEntry.model_fields.keys() - _ADAPTER_SETTINGS
+        read_here = general | {"target_modules", "start_from"}
+        settings = {key: item for key, item in block.items() if key in read_here}
+        arguments = {key: item for key, item in block.items() if key not in read_here}
+        require_plain_arguments(arguments)
+        update = UsersUpdate(code, arguments, tuple(settings))
+        return settings | {"adapter": code.name, "update": update}
+
+
+def entry_class(value: Any) -> type[MethodEntry]:
+    """Return the class that validates an entry of `methods`, as it was written."""
+    adapter = value.get("adapter") if isinstance(value, dict) else value
+    return UsersEntry if names_users_class(adapter) else MethodEntry
+
+
+def _read_method(value: Any, info: ValidationInfo) -> MethodEntry:
+    return entry_class(value).model_validate(value, context=info.context)
+
+
+_FILE_AND_CLASS = {"type": "string", "pattern": ":"}
+_USERS_ENTRY = {
+    "type": "object",
+    "required": ["adapter"],
+    "properties": {"adapter": _FILE_AND_CLASS},
+}
+_Written = MethodEntry | Annotated[Any, WithJsonSchema({"anyOf": [_FILE_AND_CLASS, _USERS_ENTRY]})]
+AnyMethod = Annotated[MethodEntry, BeforeValidator(_read_method, json_schema_input_type=_Written)]
 
 
 @dataclass(frozen=True)
@@ -100,6 +188,7 @@ class Method:
         start_from: The folder of the weights that it starts from, if not the base model.
         entry: The position in the experiment's `methods` that it came from.
         layers: The layers that its stored runs adapt, which a further run must adapt too.
+        update: The user's own adapter, if it is one. `adapter` is then the name of its class.
     """
 
     adapter: str
@@ -113,11 +202,31 @@ class Method:
     start_from: Path | None = None
     entry: int = 0
     layers: set[str] | None = None
+    update: UsersUpdate | None = None
 
     @property
     def spec(self) -> AdapterSpec:
         """The traits of the method's adapter."""
+        if self.update:
+            return USERS_UPDATE
+        if self.options.get("config", {}).get("init_lora_weights") == "corda":
+            return CORDA
         return EXTERNAL if self.adapter == EXTERNAL.name else ADAPTERS[self.adapter]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The settings for the constructor of a user's own adapter."""
+        return self.update.arguments if self.update else {}
+
+    @property
+    def plug_ins(self) -> list[PlugIn]:
+        """Those of the method's strategies that are the user's own."""
+        return [each for each in self.strategies if isinstance(each, PlugIn)]
+
+    @property
+    def users_classes(self) -> list[UserClass]:
+        """The user's own classes that the method runs, as its adapter or as strategies."""
+        return [each.code for each in (self.update, *self.plug_ins) if each]
 
     @property
     def strategy_specs(self) -> list[StrategySpec]:
@@ -138,6 +247,7 @@ class Method:
             "adapter": self.adapter,
             **self.options,
             **start,
+            **({"arguments": self.arguments} if self.arguments else {}),
             "strategy": strategy,
             "training": training,
         }

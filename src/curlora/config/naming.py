@@ -8,8 +8,9 @@ from typing import Any
 
 from curlora.config.document import Document, entry_name, plain_copy
 from curlora.config.methods import Method
-from curlora.config.specs import ADAPTERS
+from curlora.config.specs import ADAPTERS, CORDA
 from curlora.config.strategies import PlugIn
+from curlora.config.user_code.classes import names_users_class
 from curlora.config.variants import Variant
 from curlora.errors import InputError, suggest
 
@@ -57,11 +58,14 @@ def _stem(variant: Variant, with_rank: bool = True) -> str:
     The rank is added to a user's `name` only if it is swept, and never if `with_rank` is false.
     """
     entry, method = variant.entry, variant.method
-    shows_rank = with_rank and "rank" in (method.swept if entry.name else method.options)
-    suffix = f"-{entry.rank}" if shows_rank else ""
+    settings = method.options | method.arguments
+    shows_rank = with_rank and "rank" in (method.swept if entry.name else settings)
+    suffix = f"-{_format_value(settings.get('rank', entry.rank))}" if shows_rank else ""
     if entry.name:
         return entry.name + suffix
-    adapter = str(entry.config.get("peft_type", entry.adapter)).lower()
+    adapter = str(entry.config.get("peft_type", "")).lower() or entry.adapter
+    if method.spec is CORDA:
+        adapter = "corda"
     return "+".join([adapter + suffix, *(strategy.name for strategy in method.strategies)])
 
 
@@ -81,8 +85,9 @@ def _name_settings(variant: Variant) -> dict[str, Any]:
         given = strategy.options() if isinstance(strategy, PlugIn) else strategy.given()
         nested[strategy.name] = {key: summary[key] for key in given if key != "name"}
     flat = entry.given()
-    for key in ("adapter", "rank", "config", "strategy", "tasks"):
+    for key in ("adapter", "rank", "config", "strategy", "tasks", "update"):
         flat.pop(key, None)
+    flat |= variant.method.arguments
     if entry.start_from:
         flat["start_from"] = "/".join(entry.start_from.parts[-2:])
     for block, settings in nested.items():
@@ -161,8 +166,8 @@ def new_entry(
         document: The experiment.
         methods: The experiment's methods, whose names the error message suggests.
     """
-    match = re.fullmatch(r"([a-z]+)(?:-(\d+))?(?:\+(.+))?", name)
-    if not match or match[1] not in ADAPTERS:
+    match = re.fullmatch(r"([^+]+\.py:\w+|[a-z]+)(?:-(\d+))?(?:\+(.+))?", name)
+    if not match or not (match[1] in ADAPTERS or names_users_class(match[1])):
         known = dict.fromkeys([*(method.name for method in methods), *ADAPTERS])
         raise InputError(f'{argument}: there is no "{name}". {suggest(name, known)}')
     adapter, rank, strategies = match.groups()

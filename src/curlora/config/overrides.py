@@ -17,6 +17,7 @@ from curlora.config.document import (
     resolve_preset_paths,
 )
 from curlora.config.schema import DEFAULT_METHODS
+from curlora.config.sources import TextConfig
 from curlora.config.training import TrainingConfig, training_layers
 from curlora.errors import InputError, suggest
 
@@ -126,6 +127,9 @@ def _assign(node: Any, parts: list[str], value: Any, at: Key, argument: str) -> 
     """
     places: Sequence[Any] = [parts[0]]
     if isinstance(node, list):
+        is_named = any(parts[0] in _entry_aliases(entry) for entry in node)
+        if at == ("perplexity",) and parts[0] in TextConfig.model_fields and not is_named:
+            parts = ["0", *parts]  # a setting of the first text, which is the main one
         places, parts = _find_entries(node, parts, argument)
     section = next((part for part in reversed(at) if isinstance(part, str)), "")
     for place in places:

@@ -135,7 +135,7 @@ class _PathRewriter:
                 return {name: self.method_setting(name, item) for name, item in value.items()}
             case "start_from", str():
                 return self.written_path(value)
-            case "strategy", str() if ":" in value:
+            case "methods" | "adapter" | "strategy", str() if ":" in value:
                 file, _, name = value.rpartition(":")
                 return f"{self.written_path(file)}:{name}"
             case "strategy", {"name": "anchor", "text": text}:

@@ -8,7 +8,7 @@ from pydantic_core import core_schema
 
 from curlora.config.base import Count, NotNegative, OneOrMore, Seed, Settings, as_list, config_error
 from curlora.config.builtin import with_builtin
-from curlora.config.methods import MethodEntry
+from curlora.config.methods import AnyMethod, MethodEntry
 from curlora.config.sources import Portion, TextConfig
 from curlora.config.strategies import StrategySettings
 from curlora.config.tasks import TaskConfig
@@ -82,7 +82,7 @@ class ExperimentFile(Settings):
     note: str | None = None
     """A few words to show with the results."""
     model: ModelSettings
-    methods: Annotated[list[MethodEntry], OneOrMore, Field(min_length=1)] = [
+    methods: Annotated[list[AnyMethod], OneOrMore, Field(min_length=1)] = [
         MethodEntry.model_validate(adapter) for adapter in DEFAULT_METHODS
     ]
     only: Annotated[list[str], OneOrMore] = []

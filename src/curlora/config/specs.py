@@ -7,7 +7,7 @@ strategies is in `strategies.py`, beside their settings.
 
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
 from curlora.config.training import INPUT_SETTINGS, TrainingConfig
@@ -89,6 +89,7 @@ class AdapterSpec(MethodPartSpec):
         changes_model: False for a control, which trains only the heads.
         trains_all_weights: It trains the base model's own weights.
         takes_steps: It is fitted by gradient steps, to which a strategy can add a loss.
+        starts_from_rows: Its first weights are computed from the first stage's training rows.
     """
 
     package = "experiment.methods.adapters"
@@ -98,6 +99,7 @@ class AdapterSpec(MethodPartSpec):
     changes_model: bool = True
     trains_all_weights: bool = False
     takes_steps: bool = True
+    starts_from_rows: bool = False
 
     def load_trainer(self) -> Any:
         """Import and return the `Trainer` class that fits this adapter."""
@@ -178,6 +180,12 @@ EXTERNAL = AdapterSpec(
     "checkpoints", "controls:NoAdapter", unused_training=frozenset({"learning_rate"})
 )
 """The placeholder adapter of checkpoints trained elsewhere. An experiment file cannot name it."""
+
+USERS_UPDATE = AdapterSpec("FILE.py:Class", "layer_update:LayerUpdates", ("target_modules",))
+"""The adapter that puts a user's `curlora.LayerUpdate` on each target layer."""
+
+CORDA = replace(ADAPTERS["peft"], impl="corda:CorDA", starts_from_rows=True)
+"""What `adapter: peft` stands for if its `config` has `init_lora_weights: corda`."""
 
 
 def is_control(adapter: object) -> bool:

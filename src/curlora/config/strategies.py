@@ -7,15 +7,15 @@ from operator import or_
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, InstanceOf, ValidationInfo, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from curlora.config.base import Count, NotNegative, Positive, Settings, config_error
 from curlora.config.key_defaults import STRATEGY_DEFAULTS, without_defaults
 from curlora.config.sources import TextConfig
 from curlora.config.specs import AdapterSpec, MethodPartSpec, by_name
-from curlora.config.user_code import class_source
-from curlora.errors import WHERE_PATHS_START, suggest
+from curlora.config.user_code.classes import UserClass, names_users_class, require_plain_arguments
+from curlora.errors import suggest
 
 
 class StrategySettings(Settings):
@@ -137,8 +137,7 @@ class OrthogonalSettings(StrategySettings):
 class PlugIn(StrategySettings):
     """A user's own `curlora.Strategy`. Any further keys go to its constructor."""
 
-    file: SkipJsonSchema[Path | None] = None
-    code: SkipJsonSchema[type | None] = Field(None, exclude=True)
+    code: SkipJsonSchema[InstanceOf[UserClass]] = Field(exclude=True)
     arguments: SkipJsonSchema[dict[str, Any]] = {}
 
     @property
@@ -149,15 +148,6 @@ class PlugIn(StrategySettings):
     def options(self) -> dict[str, Any]:
         """Return the keyword arguments for the constructor of the user's class."""
         return self.arguments
-
-    def source(self) -> str:
-        """Return the source code of the user's strategy: the whole file, or else the class.
-
-        The source is hashed into the run's keys, so that an edit makes stored results stale.
-        """
-        if self.file:
-            return self.file.read_text(encoding="utf-8", errors="replace")
-        return class_source(self.code or object)
 
 
 @dataclass(frozen=True)
@@ -246,20 +236,16 @@ def _read_strategy(value: Any, info: ValidationInfo) -> StrategySettings:
     if isinstance(name, str) and name in STRATEGIES:
         return STRATEGIES[name].settings.model_validate(block, context=info.context)
     block.pop("name", None)
-    if isinstance(name, type):
-        return PlugIn(name=name.__name__, code=name, arguments=block)
-    if not isinstance(name, str):
+    if not isinstance(name, str | type):
         raise config_error("give a strategy's name or class, or `{name: replay, size: 100}`.")
-    file, colon, class_name = name.rpartition(":")
-    if not colon:
+    if not names_users_class(name):
         raise config_error(
-            f'"{name}" is not a strategy. {suggest(name, STRATEGIES)} For one of your own, write '
-            "`file.py:Class`."
+            f'"{name}" is not a strategy. {suggest(str(name), STRATEGIES)} For one of your own, '
+            "write `file.py:Class`."
         )
-    path = (info.context or {}).get("folder", Path()) / Path(file).expanduser()
-    if not path.is_file():
-        raise config_error(f"there is no file {path}. {WHERE_PATHS_START}")
-    return PlugIn(name=class_name, file=path, arguments=block)
+    code = UserClass.read(name, (info.context or {}).get("folder", Path()))
+    require_plain_arguments(block)
+    return PlugIn(name=code.name, code=code, arguments=block)
 
 
 _Written = reduce(or_, [str, *(spec.settings for spec in STRATEGIES.values()), dict[str, Any]])

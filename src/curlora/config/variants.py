@@ -9,7 +9,7 @@ from operator import or_
 from typing import Any
 
 from curlora.config.document import Document, Key
-from curlora.config.methods import Method, MethodEntry
+from curlora.config.methods import Method, MethodEntry, UsersEntry, entry_class
 from curlora.config.schema import ExperimentFile
 from curlora.config.tasks import TaskConfig
 from curlora.config.training import TrainingConfig, training_layers
@@ -58,7 +58,8 @@ def expand(document: Document, tasks: list[TaskConfig], entries: Iterable[int]) 
             variant = _build_variant(document, index, choice, tasks)
             method = variant.method
             distinct.setdefault(
-                repr((method.settings(), method.strategies, method.start_from)), variant
+                repr((method.settings(), method.strategies, method.start_from, method.update)),
+                variant,
             )
         variants += _without_constant_sweeps(list(distinct.values()))
     return variants
@@ -70,7 +71,8 @@ def _build_variant(
     """Validate and resolve the method at `index`, with the sweep values in `choice`."""
     key = ("methods", index)
     names = [task.name for task in tasks]
-    entry = document.validate(MethodEntry, chosen(document.at(key) or {}, choice, key), key)
+    written = chosen(document.at(key) or {}, choice, key)
+    entry = document.validate(entry_class(written), written, key)
     unknown = entry.tasks.keys() - set(names)
     if unknown:
         name = next(iter(unknown))
@@ -88,6 +90,7 @@ def _build_variant(
         strategies=entry.strategies(),
         start_from=entry.start_from,
         entry=index,
+        update=entry.update if isinstance(entry, UsersEntry) else None,
     )
     return Variant(entry, method, layers)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from curlora.diff.page import diff_page
+from curlora.diff.page import diff_figure, diff_page
 from curlora.diff.report import DiffReport
 from curlora.diff.results import ClassResult, Diff
 from curlora.diff.summary import (
@@ -32,6 +32,7 @@ def diff_views(report: DiffReport) -> Views:
         latex=lambda _: _as_latex(report),
         csv=partial(_as_csv, report.diff),
         html=partial(diff_page, report),
+        figures=lambda: [diff_figure(report)],
     )
 
 

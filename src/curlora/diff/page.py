@@ -27,12 +27,17 @@ def diff_page(report: DiffReport) -> str:
         not_measured=describe_not_measured(diff),
         levels=report.info.levels,
         sentences=report.details(),
-        gain=Figure("", []) if report.focus.deployment else gain_against_drift(diff),
+        gain=diff_figure(report),
         tables=diff_tables(diff),
         changed=changed,
         provenance=model_and_data_tables(report.manifest),
         steps=report.next_steps(),
     )
+
+
+def diff_figure(report: DiffReport) -> Figure:
+    """Return a diff's one figure, which is empty for a served model or a GGUF file."""
+    return Figure("", []) if report.focus.deployment else gain_against_drift(report.diff)
 
 
 def gain_against_drift(diff: Diff) -> Figure:

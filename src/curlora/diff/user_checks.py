@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from curlora.config.user_code import load_object
+from curlora.config.user_code.files import load_object
 from curlora.diff.check import Check
 from curlora.errors import InputError
 

@@ -122,6 +122,14 @@ class Distributed(Runtime):
             for reduction in reductions:
                 reduction.wait()
 
+    def copy_from_first(self, parameters: Sequence[Any]) -> None:
+        """Give `parameters` the values that they have on rank 0."""
+        self._exchange(None)
+        with _communicating():
+            copies = [distributed.broadcast(w.detach(), 0, async_op=True) for w in parameters]
+            for copy in copies:
+                copy.wait()
+
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """Raise on every rank an error that any rank raises inside the context."""

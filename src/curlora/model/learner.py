@@ -31,6 +31,8 @@ class Adapter:
     """Whether `disabled()` gives exactly the base model."""
     supports_cuda_graphs: ClassVar[bool] = False
     """Whether its layers always run the same kernels, with no randomness."""
+    saved_under: ClassVar[str] = "adapter"
+    """The prefix of its `state` in a file of weights."""
 
     def __init__(self, model: Backbone, options: dict[str, Any], seed: int) -> None:
         self.model = model
@@ -47,6 +49,13 @@ class Adapter:
 
     def peft_config(self) -> dict[str, Any] | None:
         """Return the settings from which PEFT rebuilds this adapter, or None if not a PEFT one."""
+        return None
+
+    def as_lora(self) -> tuple[dict[str, Any], Tensors] | None:
+        """Return the config and `state` of an equal LoRA, to be stored beside a user's update.
+
+        That lets the stage be loaded without the user's code. Other adapters return None.
+        """
         return None
 
     def state(self) -> Tensors:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rich.console import Console
 
 from curlora.errors import InputError
+from curlora.render.charts import Figure
 from curlora.render.console import stdout
 from curlora.render.escaping import escape_formula, printable
 from curlora.stats.run_results import FolderResults
@@ -28,6 +29,7 @@ class Views:
         latex: Returns the report's tables as LaTeX.
         csv: Returns the report's numbers as CSV.
         html: Returns the contents of report.html.
+        figures: Returns the figures that report.html has.
     """
 
     results: FolderResults
@@ -36,6 +38,7 @@ class Views:
     latex: Callable[[str], str]
     csv: Callable[[], str]
     html: Callable[[], str]
+    figures: Callable[[], list[Figure]]
 
     def print(self, format_name: str, spread: str = "interval") -> None:
         """Print the report to stdout.

@@ -14,7 +14,7 @@ from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
 from curlora.tasks.base import Row, Task
 from curlora.training.teacher_targets import TeacherTargets, distillation_losses, divergences
-from curlora.training.trainer import Batch, GradientDescent
+from curlora.training.trainer import Batch, GradientDescent, StepHooks
 
 
 class DistillationTask(Task):
@@ -65,7 +65,7 @@ class DistillationTask(Task):
         return self.task.predict(learner, split, advance)
 
 
-class TwoTeachers(GradientDescent):
+class TwoTeachers(GradientDescent, StepHooks):
     """A trainer that distils from the tasks' teachers and from the base model at once.
 
     Each step has a batch of one task's teacher targets, and an equal share of the general ones.
@@ -87,10 +87,13 @@ class TwoTeachers(GradientDescent):
         general: Task,
         targets: Sequence[TeacherTargets],
     ) -> None:
-        def general_loss(learner: Learner, batch: Batch) -> dict[str, Tensor]:
-            rows = len(targets) // self.steps
-            step_targets = targets[batch.step * rows :][:rows]
-            loss = batch.mean_over(step_targets, partial(distillation_losses, learner, general))
-            return {"general": loss}
+        super().__init__(learner, tasks, self)
+        self._general = general
+        self._targets = targets
 
-        super().__init__(learner, tasks, general_loss)
+    def losses(self, learner: Learner, batch: Batch) -> dict[str, Tensor]:
+        """Return the distillation loss on this step's share of the general prompts."""
+        rows = len(self._targets) // self.steps
+        step_targets = self._targets[batch.step * rows :][:rows]
+        losses = partial(distillation_losses, learner, self._general)
+        return {"general": batch.mean_over(step_targets, losses)}

@@ -137,6 +137,32 @@ def scored_with_default_max_new_tokens(inputs: Inputs, manifest: Manifest | None
     }
 
 
+def stage_key(previous: str, identity: dict[str, Any], stored: dict[str, dict[str, Any]]) -> str:
+    """Return the key of a stage, or the key under which an earlier release stored that stage.
+
+    Up to 89ee8d9, a key did not cover the code that a user's strategy imports. Such a stage keeps
+    its key. Its identity gains that code's digest, and a later edit then changes the key.
+
+    Args:
+        previous: The key of the weights that the stage starts from.
+        identity: Everything else that the stage depends on.
+        stored: What `stored_identities` returned.
+    """
+    imported = [name for name in identity if name.endswith(".imported code")]
+    old_key = digest(previous, {k: v for k, v in identity.items() if k not in imported})
+    recorded = stored.get(old_key)
+    if recorded and all(recorded.get(name) in (None, identity[name]) for name in imported):
+        return old_key
+    return digest(previous, identity)
+
+
+@in_first_process
+def stored_identities(folder: RunFolder) -> dict[str, dict[str, Any]]:
+    """Return what each stage in a run folder depends on, by the stage's key."""
+    infos = filter(None, map(folder.run_info, folder.run_ids()))
+    return {stage.key: stage.identity for info in infos for stage in info.stages}
+
+
 def with_stored_layers(
     folder: RunFolder, runs: Sequence[tuple[Run, RunInfo]]
 ) -> list[tuple[Run, RunInfo]]:

@@ -12,7 +12,8 @@ import numpy as np
 from curlora.config import TaskConfig
 from curlora.config.metric_names import ALWAYS_MEASURED, metric_name
 from curlora.config.tasks import METRICS
-from curlora.config.user_code import callable_identity, load_object
+from curlora.config.user_code.files import imported_code, load_object
+from curlora.config.user_code.identity import callable_identity
 from curlora.data.answers import same_json, same_number, same_words, squad_words, word_f1
 from curlora.data.examples import Example
 from curlora.data.facts import checked_f1
@@ -88,7 +89,8 @@ def _score_example(metric: str, prediction: str, example: Example) -> float:
 def metric_identity(task: TaskConfig) -> str:
     """Return a value that changes when the metric does, so that the task is scored again."""
     if task.metric_function:
-        return digest(metric_name(task), task.metric_function[0].read_bytes().hex())
+        file = task.metric_function[0]
+        return digest(metric_name(task), file.read_bytes().hex(), *imported_code(file))
     return task.metric if isinstance(task.metric, str) else callable_identity(task.metric)
 
 

@@ -87,7 +87,43 @@ class Batch:
         )
 
 
-ExtraLosses = Callable[[Learner, Batch], dict[str, Tensor]]
+class StepHooks:
+    """What a strategy may do at each training step. By default, nothing."""
+
+    def losses(self, learner: Learner, batch: Batch) -> dict[str, Tensor]:
+        """Compute terms to add to the task's mean loss.
+
+        Args:
+            learner: The model, in training mode.
+            batch: The step's `rows` and their `hidden` states. If memory runs out, or several
+                processes share the batch, this is called for each part, and the terms are averaged.
+        Returns:
+            Scalar tensors, by the names that they are logged under.
+        """
+        return {}
+
+    def before_update(self, learner: Learner, batch: Batch) -> None:
+        """Read or change the gradients, before they are clipped and the optimizer uses them.
+
+        Args:
+            learner: The model, in training mode. Each weight's `grad` is that of the whole step,
+                over all parts and processes, and is not scaled.
+            batch: The whole step's rows, without their hidden states.
+        """
+
+    def after_update(self, learner: Learner, batch: Batch) -> None:
+        """Read or change the weights, just after the optimizer has moved them.
+
+        Args:
+            learner: The model. Its weights still have the `grad` that the optimizer used.
+            batch: The whole step's rows, without their hidden states.
+        """
+
+    @property
+    def has_update_hooks(self) -> bool:
+        """Whether `before_update` or `after_update` is overridden."""
+        own = (type(self).before_update, type(self).after_update)
+        return own != (StepHooks.before_update, StepHooks.after_update)
 
 
 class Trainer(ABC):
@@ -98,15 +134,15 @@ class Trainer(ABC):
     Args:
         learner: The learner to train.
         tasks: The stage's tasks.
-        extra_losses: Gives the strategies' loss terms for a batch.
+        hooks: What the strategies do at each step.
     """
 
     steps: int
 
-    def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
+    def __init__(self, learner: Learner, tasks: Sequence[Task], hooks: StepHooks) -> None:
         self.learner = learner
         self.tasks = tasks
-        self.extra_losses = extra_losses
+        self.hooks = hooks
         self.tokens = 0
         self.log: list[dict[str, Any]] = []
         """For each step taken: its task, loss, and whatever else was measured."""
@@ -139,8 +175,8 @@ class GradientDescent(Trainer):
 
     betas = (0.9, 0.999)
 
-    def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
-        super().__init__(learner, tasks, extra_losses)
+    def __init__(self, learner: Learner, tasks: Sequence[Task], hooks: StepHooks) -> None:
+        super().__init__(learner, tasks, hooks)
         self._batches = stage_batches(learner, tasks)
         self.steps = len(self._batches)
         adapter_parameters = list(learner.adapter.parameters().values())
@@ -166,9 +202,15 @@ class GradientDescent(Trainer):
             group.update(lr=rate, eps=training.adam_epsilon, weight_decay=training.weight_decay)
 
         losses = self._scale.backward(partial(self._shared_gradient, batch), self._parameters)
+        self._call_hook(self.hooks.before_update, batch)
         if training.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(self._parameters, training.max_grad_norm)
         self._optimizer.step()
+        self._call_hook(self.hooks.after_update, batch)
+        if self.hooks.has_update_hooks:
+            runtime().copy_from_first(
+                self._parameters
+            )  # a GPU may not repeat a hook's sums exactly
         self.learner.adapter.after_step()
         self._optimizer.zero_grad()
 
@@ -200,6 +242,18 @@ class GradientDescent(Trainer):
             if not all(abs(entry[key]) < torch.inf for key in entry if key != "task"):
                 del self.log[step:]
                 raise DivergedError(f"the loss is not finite at step {step} of {entry['task']}")
+
+    def _call_hook(self, hook: Callable[[Learner, Batch], None], batch: Batch) -> None:
+        """Call a strategy's hook in training mode, with random numbers that depend on the step."""
+        if not self.hooks.has_update_hooks:  # changing the mode takes a millisecond
+            return
+        learner, task = self.learner, batch.task
+        seed = stream_seed(learner.seed, task.name, hook.__name__, batch.step)
+        with (
+            learner.model.training(dropout=task.training.dropout),
+            seeded(seed, learner.model.device),
+        ):
+            hook(learner, batch)
 
     def _shared_gradient(self, batch: Batch, scale: float) -> dict[str, Any]:
         """Compute a batch's gradients across all ranks, and return the batch's losses by name.
@@ -262,7 +316,7 @@ class GradientDescent(Trainer):
                 with learner.model.use_graph_forward(self._graphs.hidden if self._graphs else None):
                     part = replace(part, hidden=task.read(learner, part.rows, part.width))
                 terms = {"loss": task.losses(learner, part.rows, part.hidden).mean()}
-                terms |= self.extra_losses(learner, part)
+                terms |= self.hooks.losses(learner, part)
                 trained = [term.float() for term in terms.values() if term.requires_grad]
                 torch.autograd.backward([term * (part.share * scale) for term in trained])
                 for name, term in terms.items():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -94,6 +95,20 @@ def test_results_equal_the_local_ones_through_a_lost_worker_and_a_restarted_driv
     assert observations(tmp_path / "spread") == observations(tmp_path / "local")
     with pytest.raises(curlora.InputError, match="no machine in the cluster has 1 CPUs and 2 GPUs"):
         run(experiment, tmp_path / "other", ray=address, gpus_per_run=2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Ray's clusters are for Linux")
+def test_a_users_adapter_is_shipped_with_the_files_that_it_imports(
+    experiment, tmp_path, address, one_thread, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "parts").mkdir()
+    shutil.copy(Path(__file__).parents[3] / "examples/own_adapter.py", tmp_path / "parts/core.py")
+    (tmp_path / "mine.py").write_text("from parts.core import Core")
+    experiment["methods"] = [f"{tmp_path}/mine.py:Core"]
+    run(experiment, tmp_path / "spread", ray=address)
+    run(experiment, tmp_path / "local", device="cpu")
+    assert observations(tmp_path / "spread") == observations(tmp_path / "local")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray's clusters are for Linux")

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pandas
@@ -112,6 +113,11 @@ def test_two_processes_give_the_numbers_of_one(mixed, experiment_file, tmp_path,
     strategies += [{"name": "anchor", "length": 8, "fresh": True, "batch_size": 1}]
     mixed["methods"] += ["probe", {"adapter": "full", "learning_rate": 1e-4}]
     mixed["methods"] += [{"adapter": "peft", "config": {"peft_type": "IA3"}}]
+    examples = Path(__file__).parents[3] / "examples"
+    mixed["methods"] += [
+        {"adapter": f"{examples}/own_adapter.py:Core", "strategy": f"{examples}/a_gem.py:AGem"},
+        {"adapter": "peft", "config": {"peft_type": "LORA", "init_lora_weights": "corda"}},
+    ]
     mixed["methods"] += [
         {"name": f"with-{number}", "adapter": "lora", "rank": 4, "strategy": strategy}
         for number, strategy in enumerate([*strategies, spy])

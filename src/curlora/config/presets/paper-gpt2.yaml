@@ -34,4 +34,15 @@ tasks:
     labels: {0: negative, 2: negative, 4: positive}
     classes: [negative, positive, neutral]
     training: {epochs: 5, schedule: constant, eval_batch_size: 128}
-perplexity: {source: wikitext2, join: "", max_tokens: 256, window: 256}
+  # Not in the paper, whose rows of Sentiment140 are all negative. This trains nothing.
+  - name: sentiment140-balanced
+    watch: true
+    head: sentiment140
+    eval: {builtin: sentiment140, split: train, limit: 2000, sample: balanced}
+    label: sentiment
+    labels: {0: negative, 4: positive}
+    training: {eval_batch_size: 128}
+perplexity:
+  - {source: wikitext2, join: "", max_tokens: 256, window: 256}
+  # Not in the paper, whose text is short.
+  - {name: wikitext2-long, source: wikitext2, max_tokens: 32768}

@@ -1,4 +1,4 @@
-"""`curlora check`: validate an experiment and its data, without loading a model."""
+"""`curlora check`: validate an experiment and its data, and try any method of the user's own."""
 
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.chat.prompts import Prompts
@@ -17,7 +17,9 @@ from curlora.experiment.fitting import fit_max_new_tokens, fit_to_model
 def check_experiment(
     experiment: Experiment, data_dir: DataDir, rows: int = 0, download: bool = False
 ) -> Preview:
-    """Validate an experiment and its data without loading the model, and return a preview.
+    """Validate an experiment and its data, and return a preview.
+
+    The model is loaded only if a method has code of the user's, which is then tried.
 
     Args:
         experiment: The resolved experiment.
@@ -63,6 +65,13 @@ def check_experiment(
         notices += _try_prompts(experiment, inputs, tokenizer)
     refuse_dropped_classes(inputs, experiment.methods)
     findings = run_checks(experiment, inputs, tokenizer)
+    users_methods = [method for method in experiment.methods if method.users_classes]
+    if users_methods and files:
+        from curlora.experiment.runner.trial import try_methods
+
+        notices += try_methods(users_methods, list(experiment.orders[0]), files, inputs)
+    elif users_methods:
+        notices.append("Without the model, your own code was not tried.")
     return preview(experiment, inputs, findings, notices, rows, expected)
 
 

@@ -137,6 +137,12 @@ def merged(learner: Learner) -> Any:
             raise InputError(
                 "replicated layers share their weights, so it cannot be merged. Use --format peft."
             )
+        has_no_bias = (getattr(m, "bias", None) is None for m in learner.adapter.layers.values())
+        if learner.adapter.peft_config().get("lora_bias") and any(has_no_bias):
+            raise InputError(
+                "this adapter adds a bias to layers that have none, so it cannot be merged. Use "
+                "--format peft."
+            )
         _untie_if_adapted(network)
         try:
             learner.adapter.merge()

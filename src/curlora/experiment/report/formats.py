@@ -6,6 +6,7 @@ from functools import partial
 from curlora.experiment.analysis.classes import ClassChange
 from curlora.experiment.report import summary
 from curlora.experiment.report.html import as_html
+from curlora.experiment.report.html.figures import Figures
 from curlora.experiment.report.next_steps import next_steps
 from curlora.experiment.report.report import Report
 from curlora.experiment.report.score_tables import main_tables
@@ -28,6 +29,7 @@ def views_of(report: Report) -> Views:
         latex=partial(as_latex, report),
         csv=partial(as_csv, report),
         html=partial(as_html, report),
+        figures=lambda: Figures(report).all(),
     )
 
 

@@ -38,25 +38,35 @@ def published_tables(report: Report) -> Iterator[ReportTable]:
     columns = [(adapter, rank) for adapter, rank in data["columns"]]
     tasks = list(dict.fromkeys(name for name, _, _ in paper["rows"][1:-1]))
     is_same_sequence = not sequence.is_custom and sequence.reference.info.tasks == tasks
-    ours = {_adapter_and_rank(method): method for method in reversed(sequence.methods)}
+    methods = {_adapter_and_rank(method): method for method in reversed(sequence.methods)}
 
-    def cell(column: tuple[str, int], name: str, stage: int, published: float) -> Cell:
-        method = ours.get(column)
-        look_up = report.score if name in tasks else report.perplexity
+    def ours(column: tuple[str, int], name: str, stage: int) -> str:
+        """Format our figure for a task or a text, which is a dash if it was not measured."""
+        method = methods.get(column)
+        is_task = name in study.tasks
+        look_up = report.score if is_task else report.perplexity
         found = look_up(method, sequence, stage, name) if method and is_same_sequence else None
-        shown = score_cell(found) if name in tasks else magnitude_cell(found)
-        return Cell(shown.text, f"paper {published:.2f}")
+        return (score_cell(found) if is_task else magnitude_cell(found)).text
 
     rows = []
     for name, stage, values in paper["rows"]:
         label = f"{name} after {tasks[stage - 1]}"
         if name not in tasks:
             label = f"{'final' if stage else 'initial'} perplexity"
-        cells = (cell(c, name, stage, value) for c, value in zip(columns, values, strict=True))
+        pairs = zip(columns, values, strict=True)
+        cells = (Cell(ours(column, name, stage), f"paper {value:.2f}") for column, value in pairs)
         rows.append([Cell(label), *cells])
+    preset = load_experiment(paper["preset"])
+    final = len(tasks)
+    further = [(task.name, final) for task in preset.tasks if task.watch]
+    further += [(text.title, stage) for text in preset.texts[1:] for stage in (0, final)]
+    for name, stage in further:
+        when = f"after {tasks[stage - 1]}" if stage else "before training"
+        cells = (Cell(ours(column, name, stage), "not in the paper") for column in columns)
+        rows.append([Cell(f"{name} {when}"), *cells])
     title = f"Beside the published results for {paper['title']}"
     note = f"Published in {data['source']}."
-    differences = list(dict.fromkeys(_differences(study, load_experiment(paper["preset"]))))
+    differences = list(dict.fromkeys(_differences(study, preset)))
     if differences:
         title += " (NOT THE SAME SET-UP)"
         note = f"This run differs from the paper's in {join_words(differences)}. {note}"
@@ -70,14 +80,15 @@ def _adapter_and_rank(method: MethodRuns) -> tuple[Any, Any]:
 def _differences(study: Study, paper: Experiment) -> Iterator[str]:
     """Yield a phrase for each way in which a study's runs differ from the paper's preset."""
     model = study.manifest.model
-    tasks = [task.name for task in paper.tasks]
+    trained = [task for task in paper.tasks if not task.watch]
+    tasks = [task.name for task in trained]
     if model and model.name != paper.model.name:
         yield f"the model ({model.name}, not {paper.model.name})"
     if model and model.dtype != paper.model.dtype:
         yield f"the precision ({model.dtype})"
     if any(run.info.tasks != tasks for run in study.runs):
         yield "the tasks or their order"
-    for task in paper.tasks:
+    for task in trained:
         if task.name in study.tasks and study.tasks[task.name].settings != task_settings(task):
             yield f"{task.name}'s rows or labels"
     originals = {(m.adapter, m.options.get("rank")): m.settings() for m in paper.methods}
@@ -85,16 +96,21 @@ def _differences(study: Study, paper: Experiment) -> Iterator[str]:
         original = originals.get(_adapter_and_rank(method))
         if original:
             # A further task is either only watched, which changes nothing, or was named above.
-            own = {n: each for n, each in method.settings.get("training", {}).items() if n in tasks}
-            changed = _changed_keys(original, method.settings | {"training": own})
+            changed = _changed_keys(_for_tasks(original, tasks), _for_tasks(method.settings, tasks))
             yield from (f"`{key}`" for key in changed)
-    [wanted] = paper.texts
+    wanted = paper.texts[0]
     if not any(
         (text.name, text.window) == (wanted.title, wanted.window)
         and text.scored_tokens in ((wanted.max_tokens or 0) - 1, wanted.max_tokens)
         for text in study.manifest.texts
     ):
         yield "the perplexity text"
+
+
+def _for_tasks(settings: dict[str, Any], tasks: list[str]) -> dict[str, Any]:
+    """Return a method's settings, with the training settings of only these tasks."""
+    training = settings.get("training", {})
+    return settings | {"training": {name: training[name] for name in tasks if name in training}}
 
 
 def _changed_keys(original: dict[str, Any], actual: dict[str, Any]) -> Iterator[str]:

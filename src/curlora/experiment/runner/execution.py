@@ -8,6 +8,7 @@ from functools import partial
 
 from curlora.config import Run
 from curlora.config.schema import ExperimentFile
+from curlora.config.user_code.tracebacks import error_place, users_traceback
 from curlora.errors import InputError, LostProcessError, StorageError
 from curlora.experiment.runner.protocol import run_protocol
 from curlora.experiment.runner.resources import RunResources
@@ -112,6 +113,9 @@ def advance_run(pending: PendingRuns, run: Run, info: RunInfo) -> Iterator[int]:
         raise
     except Exception as error:
         info.status, info.problem = "failed", _failure_reason(error, settings.store_text)
+        if run.method.users_classes and error_place(error):
+            info.problem = f"{error_place(error)}: {info.problem}"
+            progress.say(users_traceback(error))
         frames = [*traceback.format_tb(error.__traceback__), getattr(error, "remote_frames", "")]
         message = traceback.format_exception_only(error) if settings.store_text else []
         once(partial(write_atomically, error_file, "".join([*frames, *message])))

@@ -14,12 +14,13 @@ from typing import Any, Literal
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.config import Method, Run
 from curlora.config.key_defaults import METHOD_DEFAULTS, STRATEGY_DEFAULTS, without_defaults
-from curlora.config.strategies import PlugIn, StrategySettings
+from curlora.config.strategies import StrategySettings
 from curlora.config.training import INPUT_SETTINGS
+from curlora.config.user_code.classes import UserClass
 from curlora.data.inputs import Inputs
 from curlora.hashing import digest
 from curlora.store.identity import ModelIdentity
-from curlora.store.migrations import revised_key, scores_as_squad
+from curlora.store.migrations import revised_key, scores_as_squad, stage_key
 
 
 def _input_settings(method: Method, task: str) -> dict[str, Any]:
@@ -48,6 +49,9 @@ class Keys:
         for name, data in tasks:
             if scores_as_squad(data.task):
                 self.scoring[name]["metric"] = str(data.task.metric).removeprefix("squad_")
+        self.stored_stages: dict[str, dict[str, Any]] = {}
+        """What went into each stage that the run folder holds, by the stage's key."""
+        self._code: dict[UserClass, dict[str, str]] = {}
         self._rows = {}
         for name, data in tasks:
             for role, split in (("eval", data.eval), ("dev", data.dev)):
@@ -85,6 +89,11 @@ class Keys:
         method = run.method
         identity = {"seed": run.seed, "adapter": method.adapter, "tasks": tasks}
         identity |= without_defaults(method.options, METHOD_DEFAULTS)
+        identity |= {f"{method.adapter}({key})": value for key, value in method.arguments.items()}
+        for code in method.users_classes:
+            if code not in self._code:  # read once, as the code itself is
+                self._code[code] = code.digests()
+            identity |= {f"{code.name}.{key}": value for key, value in self._code[code].items()}
         if method.strategies:
             identity["strategy"] = [strategy.name for strategy in method.strategies]
         for strategy in method.strategies:
@@ -103,7 +112,7 @@ class Keys:
             identity["classifier"] = head
         if start:
             identity["start_from"] = start
-        return digest(previous, identity), identity
+        return stage_key(previous, identity, self.stored_stages), identity
 
     def split(self, weights: str, method: Method, task: str, role: Literal["eval", "dev"]) -> str:
         """Return the key of a task's scores on one split.
@@ -148,9 +157,7 @@ class Keys:
         return digest(weights, self._texts[name])
 
     def _strategy_identity(self, strategy: StrategySettings) -> dict[str, Any]:
-        """Return a strategy's settings to hash, with a digest of any plug-in code or text."""
-        if isinstance(strategy, PlugIn):
-            return strategy.options() | {"source code": digest(strategy.source())}
+        """Return a strategy's settings to hash, with a digest of any general text."""
         options = without_defaults(strategy.options(), STRATEGY_DEFAULTS.get(strategy.name, {}))
         text = self._inputs.anchor_text(strategy)
         return options if text is None else options | {"text": digest(text)}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 
 from curlora.config import Method, Run
+from curlora.config.user_code.tracebacks import showing_users_errors
 from curlora.experiment.runner.resources import RunResources
 from curlora.model.learner import Learner
 from curlora.store.types import BARE, EvalItem, PlannedStage, RunInfo, Traits
@@ -102,7 +103,9 @@ def plan_run(run: Run, resources: RunResources) -> RunInfo:
     key = keys.start(start)
     trained: list[str] = []
     stages = [plan_evaluations(resources, method, key, trained, every_text=True)]
-    for tasks in strategy.stages(run.tasks):
+    with showing_users_errors():
+        planned = strategy.stages(run.tasks)
+    for tasks in planned:
         key, identity = keys.stage(key, run, tasks, start)
         trained += tasks
         is_last = len(trained) == len(run.tasks)

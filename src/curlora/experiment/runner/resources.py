@@ -14,9 +14,13 @@ from curlora.checkpoints.shared_base import SharedBase
 from curlora.checkpoints.starting import StartingPoint, read_starting_point, refuse_other_settings
 from curlora.config import Method
 from curlora.config.specs import EXTERNAL
+from curlora.config.user_code.classes import LoadedCode
+from curlora.config.user_code.tracebacks import showing_users_errors
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
+from curlora.experiment.methods.adapters.layer_update import LayerUpdate, LayerUpdates
+from curlora.experiment.methods.adapters.update_trial import try_update
 from curlora.experiment.methods.strategies import build_strategy
 from curlora.experiment.methods.strategies.base import Combined
 from curlora.experiment.runner.keys import Keys
@@ -46,6 +50,7 @@ class RunResources(SharedBase):
         self.evaluations = SharedResults()
         """The base model's evaluations are the same for all runs."""
         self._encodings: EncodingCache = {}
+        self._code = LoadedCode()
         self._starts: dict[Path, StartingPoint] = {}
 
     @cached_property
@@ -68,7 +73,7 @@ class RunResources(SharedBase):
 
     def strategy(self, method: Method) -> Combined:
         """Return a new instance of a method's combined strategies, with empty state."""
-        return build_strategy(method, self.inputs)
+        return build_strategy(method, self.inputs, self._code)
 
     def starting_point(self, method: Method) -> StartingPoint | None:
         """Return the weights in a method's `start_from`, read only once, or None if it has none."""
@@ -79,10 +84,13 @@ class RunResources(SharedBase):
             self._starts[folder] = read_starting_point(folder, self.files)
         return self._starts[folder]
 
-    def learner(self, method: Method, seed: int) -> AbstractContextManager[Learner]:
+    def learner(
+        self, method: Method, seed: int, first: Sequence[Task] = ()
+    ) -> AbstractContextManager[Learner]:
         """Return a context that yields the base model with the method's adapter attached.
 
-        The adapter is loaded from the method's `start_from`, or else initialised from `seed`.
+        The adapter is loaded from the method's `start_from`, or else initialised from `seed`. An
+        adapter that `starts_from_rows` reads those of `first`, the tasks of the run's first stage.
         """
         start = self.starting_point(method)
         if start:
@@ -91,6 +99,11 @@ class RunResources(SharedBase):
         options = dict(method.options)
         if method.layers:
             options["layers"] = method.layers
+        if method.update:
+            user_class = self._code.subclass(method.update.code, LayerUpdate)
+            options |= {"class": user_class, "update": method.update}
+        if method.spec.starts_from_rows:
+            options["rows"] = [row.tokens for task in first for row in task.rows]
         return self.adapted(
             lambda model: adapter_class(model, options, seed),
             changes_model=method.spec.changes_model,
@@ -110,12 +123,19 @@ class RunResources(SharedBase):
         """Check every task and method against the model before training, and return notices."""
         tasks = (task for method in methods for task in self.tasks(method).values())
         notices = [notice for task in tasks for notice in task.validate(self.model)]
-        notices = list(dict.fromkeys(notices))
-        distinct = {repr((m.adapter, m.options, m.strategies, m.start_from)): m for m in methods}
+        return [*dict.fromkeys(notices), *self.validate_methods(methods)]
+
+    def validate_methods(self, methods: Sequence[Method]) -> list[str]:
+        """Check that each method's adapter and strategies fit the model, and return notices."""
+        notices = []
+        distinct = {
+            repr((m.adapter, m.options, m.strategies, m.start_from, m.update)): m for m in methods
+        }
         for method in (m for m in distinct.values() if m.spec is not EXTERNAL):
             self.model  # noqa: B018 - loaded here, so that its errors are not the method's
             try:
-                notices += self._dry_run(method)
+                with showing_users_errors():
+                    notices += self._dry_run(method)
             except ValueError as error:
                 raise InputError(f"method {method.name}: {error}") from None
         return notices
@@ -127,8 +147,10 @@ class RunResources(SharedBase):
             refuse_other_settings(method, start)
         with warnings.catch_warnings(action="ignore"), self.learner(method, seed=0) as learner:
             self.strategy(method).begin(learner)
-            gaps = list(_unadapted_blocks(method, learner))
-        return list(start.notices) if start else gaps
+            notices = list(start.notices if start else _unadapted_blocks(method, learner))
+            if isinstance(learner.adapter, LayerUpdates):
+                notices += [f"{method.name}: {each}" for each in try_update(learner.adapter)]
+        return notices
 
 
 def _unadapted_blocks(method: Method, learner: Learner) -> Iterator[str]:

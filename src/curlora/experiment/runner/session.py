@@ -29,7 +29,7 @@ from curlora.progress import Progress
 from curlora.runtime import in_first_process, runtime
 from curlora.store.files import write_atomically
 from curlora.store.folder import RunFolder
-from curlora.store.migrations import rescore_stored_answers, with_stored_layers
+from curlora.store.migrations import rescore_stored_answers, stored_identities, with_stored_layers
 from curlora.store.ownership import locked
 from curlora.store.reconcile import FolderUpdate
 from curlora.store.stored_tasks import amendments_for
@@ -69,6 +69,8 @@ class Session:
         with quiet_libraries():
             self._add_findings(replaced_classes(self.inputs, self.folder, executor.device))
             resources = self._load_resources(executor)
+            if any(method.plug_ins for method in self.experiment.methods):
+                resources.keys.stored_stages = stored_identities(self.folder)
             runs = [(run, plan_run(run, resources)) for run in self.experiment.runs]
             plans = [info for _, info in runs]
             self._suggest_mixed_precision(resources)

@@ -17,7 +17,7 @@ from curlora.experiment.runner.protocol import WeightSource
 from curlora.experiment.runner.resources import RunResources
 from curlora.model.learner import Learner
 from curlora.model.loading import quiet_libraries
-from curlora.model.tensors import add_prefix, strip_prefix
+from curlora.model.tensors import Tensors, add_prefix, strip_prefix
 from curlora.stats.calibration import Calibration
 from curlora.store.folder import RunFolder
 from curlora.store.types import RunInfo, TaskInfo
@@ -163,9 +163,7 @@ class Stored(WeightSource):
                 "the folder does not hold, so its results cannot be reproduced from here."
             )
         if self.run.traits.is_isolated:
-            task_adapter = strip_prefix(
-                f"strategy/isolated/{file_name(task or '')}", weights.tensors
-            )
+            task_adapter = _isolated_adapter(weights, task or "")
             if not task_adapter and "start_from" in self.run.settings:
                 raise InputError(f"{task} is scored by the adapter in `start_from`. Use that.")
             heads = add_prefix("head", strip_prefix("head", weights.tensors))
@@ -190,3 +188,16 @@ class Stored(WeightSource):
     def model_files(self) -> ModelFiles:
         """The files of the run's base model, at the given location or else the recorded one."""
         return self.folder.find_model(self.given_model, self._dtype)
+
+
+def _isolated_adapter(weights: Snapshot, task: str) -> Tensors:
+    """Return the weights of the adapter that `isolated` trained on `task`, or {} if it has none."""
+    trained = strip_prefix(f"strategy/isolated/{file_name(task)}", weights.tensors)
+    users_latest = strip_prefix("update", weights.tensors)
+    if not (trained and users_latest):
+        return trained
+    # Only a stage's latest update is stored as a LoRA too, which loads without the user's code.
+    weights.require_loadable()
+    if not all(trained[name].equal(tensor) for name, tensor in users_latest.items()):
+        raise InputError(f"{task} has an adapter of its own. Give --stage {task}, which holds it.")
+    return strip_prefix("adapter", weights.tensors)

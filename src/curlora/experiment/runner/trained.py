@@ -15,6 +15,7 @@ from curlora.experiment.runner.resources import RunResources
 from curlora.hashing import stream_seed
 from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError, add_prefix, copied, seeded, strip_prefix
+from curlora.progress import Progress
 from curlora.runtime import in_first_process, runtime
 from curlora.store import files, ownership
 from curlora.store.files import write_record
@@ -93,7 +94,8 @@ class Trained(WeightSource):
         The number of trainable parameters is saved in the run's record.
         """
         writer, info = self._writer, self._writer.info
-        with self._resources.learner(self._run.method, self._run.seed) as learner:
+        first = [self._tasks[name] for name in info.stages[0].tasks]
+        with self._resources.learner(self._run.method, self._run.seed, first) as learner:
             learner.title = info.title
             learner.may_store_text = writer.store_text
             weights = learner.adapter.parameters().values()
@@ -123,6 +125,22 @@ class Trained(WeightSource):
                 "again."
             )
         return Snapshot.read(file)
+
+
+def begin_stage(
+    learner: Learner, strategy: Combined, tasks: list[Task], earlier: list[Task], progress: Progress
+) -> None:
+    """Make a stage's `tasks` ready to train, and call the strategies' `before_stage`."""
+    for head in learner.heads.values():
+        head.requires_grad_(False)
+    for task in tasks:
+        task.begin_training(learner)
+        count = task.rows_to_precompute(learner)
+        if count:
+            with progress.activity(f"{learner.title}: read {task.name}", count) as advance:
+                task.precompute(learner, advance)
+    with seeded(stream_seed(learner.seed, tasks[0].name, "before"), learner.model.device):
+        strategy.before_stage(learner, tasks, earlier)
 
 
 @dataclass
@@ -158,23 +176,14 @@ class StageTraining:
             tasks: The tasks that this stage trains.
             earlier: The tasks that earlier stages trained, in order.
         """
-        learner, strategy, device = self.learner, self.strategy, self.learner.model.device
-        for head in learner.heads.values():
-            head.requires_grad_(False)
-        for task in tasks:
-            task.begin_training(learner)
-            count = task.rows_to_precompute(learner)
-            if count:
-                with self.progress.activity(f"{learner.title}: read {task.name}", count) as advance:
-                    task.precompute(learner, advance)
-        with seeded(stream_seed(learner.seed, tasks[0].name, "before"), device):
-            strategy.before_stage(learner, tasks, earlier)
+        learner, strategy = self.learner, self.strategy
+        begin_stage(learner, strategy, tasks, earlier, self.progress)
 
         checkpoint = self._read_checkpoint()
         if checkpoint:
             checkpoint.restore(learner)
             strategy.load_state(checkpoint.strategy_state)
-        trainer = trainer_class(learner, tasks, strategy.losses)
+        trainer = trainer_class(learner, tasks, strategy)
         if checkpoint:
             trainer.load(strip_prefix("trainer", checkpoint.tensors))
             trainer.log = checkpoint.notes["log"]
@@ -187,7 +196,7 @@ class StageTraining:
             self._write_steps(trainer)
             raise
 
-        with seeded(stream_seed(learner.seed, tasks[0].name, "after"), device):
+        with seeded(stream_seed(learner.seed, tasks[0].name, "after"), learner.model.device):
             strategy.after_stage(learner, tasks)
         self._store(trainer)
 
@@ -279,7 +288,7 @@ class StageTraining:
         )
         self._write_steps(trainer)
         weights = Snapshot.take(self.learner, self.strategy.saved_state(), info.key)
-        weights.write(self.stage.weights_file)
+        weights.with_lora_of(self.learner.adapter).write(self.stage.weights_file)
         write_record(self.stage.info_file, info)
         ownership.delete(self.writer.folder, [self.stage.checkpoint_file])
 

@@ -22,7 +22,7 @@ from curlora.model.ridge import RidgeHead
 from curlora.model.tensors import require_finite
 from curlora.tasks.base import Task
 from curlora.tasks.head import HeadTask
-from curlora.training.trainer import ExtraLosses, Trainer
+from curlora.training.trainer import StepHooks, Trainer
 
 _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-4, 2, 13)
@@ -36,8 +36,8 @@ class NoAdapter(Adapter):
 class HeadFit(Trainer):
     """A trainer that fits each classification head to convergence, in one step for each head."""
 
-    def __init__(self, learner: Learner, tasks: Sequence[Task], extra_losses: ExtraLosses) -> None:
-        super().__init__(learner, tasks, extra_losses)
+    def __init__(self, learner: Learner, tasks: Sequence[Task], hooks: StepHooks) -> None:
+        super().__init__(learner, tasks, hooks)
         self._by_head: dict[str, list[HeadTask]] = {}
         for task in tasks:
             if isinstance(task, HeadTask):

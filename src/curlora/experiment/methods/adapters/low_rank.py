@@ -2,19 +2,23 @@
 
 import math
 from abc import ABC
-from copy import copy
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig
-from peft.tuners.tuners_utils import _maybe_include_all_linear_layers, check_target_module_exists
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from curlora.adapter import CURLoRAConfig
-from curlora.adapter.config import default_targets, outside_text_decoder
+from curlora.adapter.config import outside_text_decoder
 from curlora.checkpoints.peft_adapter import PeftAdapter
-from curlora.errors import InputError, suggest
+from curlora.errors import InputError
+from curlora.experiment.methods.adapters.targets import (
+    Targets,
+    linear_targets,
+    targeted_layers,
+    with_default,
+)
 from curlora.model.tensors import Tensors
 from curlora.store.migrations import adapted_layers
 
@@ -28,7 +32,7 @@ class LowRank(PeftAdapter, ABC):
         """Inject the adapter, into the layers of the `layers` option if a stored run gave one."""
         # Runs of the first release adapted other layers of multimodal and hybrid models.
         layers = self.options.get("layers")
-        if layers and layers != _targeted_layers(config, self.model.network):
+        if layers and layers != targeted_layers(config, self.model.network):
             config.target_modules, config.exclude_modules = set(layers), None
         super()._inject(config)
 
@@ -83,44 +87,19 @@ class CURLoRA(LowRank):
         )
 
 
-def _targeted_layers(config: Any, network: nn.Module) -> set[str]:
-    """Return the paths of the network's modules that a PEFT config targets."""
-    config = _maybe_include_all_linear_layers(copy(config), network)
-    return {name for name, _ in network.named_modules() if check_target_module_exists(config, name)}
-
-
-def _checked_targets(network: nn.Module, options: dict[str, Any]) -> list[str] | str:
-    """Return the method's `target_modules`, by default the query, key and value projections.
-
-    Raises `InputError` if a name matches no layer or one that is not linear, or if the rank exceeds
-    a layer's width.
-    """
-    targets: list[str] | str | None = options["target_modules"]
-    if isinstance(targets, str) and targets.isidentifier():
-        targets = [targets]
-    if targets is None:
-        targets = default_targets(network)
-    modules = dict(network.named_modules())
-    linear = {name: m for name, m in modules.items() if isinstance(m, nn.Linear | Conv1D)}
-    endings = dict.fromkeys(name.rpartition(".")[2] for name in linear)
-    # Each name is tried alone, so that the error can say which one is wrong.
-    single_targets: list[list[str] | str] = (
-        [[name] for name in targets] if isinstance(targets, list) else [targets]
-    )
-    for target in single_targets:
-        alone = LoraConfig(target_modules=target, exclude_modules=outside_text_decoder(network))
-        matches = _targeted_layers(alone, network)
-        if not matches or not linear.keys() >= matches:
-            word = target if isinstance(target, str) else target[0]
-            what = "matches layers that are not linear" if matches else "matches no layer"
-            raise InputError(f'`target_modules`: "{word}" {what}. {suggest(word, endings)}')
-        for name in (name for name in linear if name in matches):
-            width = _narrower_side(linear[name])
-            if options["rank"] > width:
-                raise InputError(
-                    f"`rank` is {options['rank']}, above the width of {name} ({width}). Lower it."
-                )
+def _checked_targets(network: nn.Module, options: dict[str, Any]) -> Targets:
+    """Return the method's `target_modules`, or raise `InputError` if the rank exceeds a width."""
+    targets = with_default(options["target_modules"], network)
+    require_rank_fits(options["rank"], linear_targets(targets, network), "rank")
     return targets
+
+
+def require_rank_fits(rank: int, layers: dict[str, nn.Linear | Conv1D], key: str) -> None:
+    """Raise `InputError`, which blames the setting `key`, if `rank` exceeds a layer's width."""
+    for name, layer in layers.items():
+        width = _narrower_side(layer)
+        if rank > width:
+            raise InputError(f"`{key}` is {rank}, above the width of {name} ({width}). Lower it.")
 
 
 def _narrower_side(layer: nn.Linear | Conv1D) -> int:

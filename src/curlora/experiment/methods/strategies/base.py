@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from curlora.config.strategies import Plain, StrategySettings
@@ -13,17 +14,18 @@ from curlora.errors import InputError
 from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors, add_prefix, strip_prefix
 from curlora.tasks.base import Task
-from curlora.training.trainer import Batch
+from curlora.training.loss_scale import LossScale
+from curlora.training.trainer import Batch, StepHooks
 
 _Settings = TypeVar("_Settings", bound=StrategySettings)
 _LOGGED_ALREADY = ("task", "loss", "learning_rate")
 
 
-class Strategy:
+class Strategy(StepHooks):
     """Base class of a continual-learning strategy. Override the hooks that you need.
 
     Unchanged, it is `sequential`: each task is trained in turn. Keep whatever must outlive a stage
-    in `self.state`.
+    in `self.state`. The hooks of each step are `losses`, `before_update` and `after_update`.
     """
 
     @cached_property
@@ -57,18 +59,6 @@ class Strategy:
             earlier: The tasks that earlier stages trained, in order.
         """
 
-    def losses(self, learner: Learner, batch: Batch) -> dict[str, Tensor]:
-        """Compute terms to add to the task's mean loss. Called at each step.
-
-        Args:
-            learner: The model, in training mode.
-            batch: The step's `rows` and their `hidden` states. If memory runs out, or several
-                processes share the batch, this is called for each part, and the terms are averaged.
-        Returns:
-            Scalar tensors, by the names that they are logged under.
-        """
-        return {}
-
     def after_stage(self, learner: Learner, tasks: list[Task]) -> None:
         """Called once a stage is trained, before it is saved and scored.
 
@@ -96,6 +86,31 @@ class Strategy:
             learner: The model, after the latest stage.
         """
         return sum(tensor.numel() for tensor in learner.adapter.state().values())
+
+    def gradients_of(self, learner: Learner, loss: Tensor) -> Tensors:
+        """Return the gradient of a further loss, and leave each weight's `grad` as it is.
+
+        Unlike `torch.autograd.grad`, this is right in half precision too.
+
+        Args:
+            learner: The model that computed the loss.
+            loss: A scalar.
+        Returns:
+            A gradient for each of `learner.trainable()`, with zeros where the loss has none.
+        """
+        weights = learner.trainable()
+        kept = {name: weight.grad for name, weight in weights.items()}
+        for weight in weights.values():
+            weight.grad = None
+        if loss.requires_grad:
+            LossScale(learner).backward(
+                lambda scale: (loss.float() * scale).backward(retain_graph=True), weights.values()
+            )
+        gradients = {}
+        for name, weight in weights.items():
+            gradients[name] = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            weight.grad = kept[name]
+        return gradients
 
 
 @dataclass
@@ -174,10 +189,25 @@ class Combined(Strategy):
         """Return all the strategies' loss terms. A name in use gets its strategy's as a prefix."""
         terms: dict[str, Tensor] = {}
         for strategy, part in self.parts.items():
-            for name, term in part.losses(learner, batch).items():
+            for name, term in _checked_terms(strategy, part.losses(learner, batch)).items():
                 is_taken = name in terms or name in _LOGGED_ALREADY
                 terms[f"{strategy}.{name}" if is_taken else name] = term
         return terms
+
+    @property
+    def has_update_hooks(self) -> bool:
+        """Whether any of the strategies has a `before_update` or an `after_update` hook."""
+        return any(part.has_update_hooks for part in self.parts.values())
+
+    def before_update(self, learner: Learner, batch: Batch) -> None:
+        """Call each strategy's `before_update` hook."""
+        for part in self.parts.values():
+            part.before_update(learner, batch)
+
+    def after_update(self, learner: Learner, batch: Batch) -> None:
+        """Call each strategy's `after_update` hook."""
+        for part in self.parts.values():
+            part.after_update(learner, batch)
 
     def after_stage(self, learner: Learner, tasks: list[Task]) -> None:
         """Call each strategy's `after_stage` hook."""
@@ -196,3 +226,15 @@ class Combined(Strategy):
         """Return the largest parameter count of any strategy, or else the adapter's size."""
         counts = (part.stored_parameters(learner) for part in self.parts.values())
         return max(counts, default=super().stored_parameters(learner))
+
+
+def _checked_terms(strategy: str, terms: object) -> dict[str, Tensor]:
+    """Return what a strategy's `losses` returned, or raise `InputError` if it has another form."""
+    if isinstance(terms, dict) and all(
+        isinstance(term, Tensor) and term.numel() == 1 for term in terms.values()
+    ):
+        return terms
+    raise InputError(
+        f"{strategy}.losses must return a dict of scalar tensors, such as "
+        '`{"penalty": distances.sum()}`, or an empty one.'
+    )

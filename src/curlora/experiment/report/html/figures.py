@@ -52,6 +52,11 @@ class Figures:
         self._study = report.study
         self.styles = assign_styles({m.name: m.is_control for m in report.study.main_methods})
 
+    def all(self) -> list[Figure]:
+        """Return every figure of the report."""
+        along = product((self.scores, self.losses, self.update_sizes), self._study.sequences)
+        return [self.trade_off(), self.coverage(), *(draw(sequence) for draw, sequence in along)]
+
     def scores(self, sequence: StageSequence) -> Figure:
         """Return charts of each task's score and each text's perplexity after every stage.
 

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 
 from curlora.config.schema import MIXED
-from curlora.config.strategies import PlugIn
+from curlora.config.user_code.files import files_beside
 from curlora.errors import InputError
 from curlora.experiment.runner.cluster.worker import ChangedFiles, Shipment, dtype_here, run_here
 from curlora.experiment.runner.execution import Executor, PendingRuns, status_line
@@ -117,13 +117,16 @@ class RayExecutor(Executor):
         return ray.remote(**self._task_options)(function)
 
 
-def _paths_to_ship(pending: PendingRuns) -> set[Path]:
-    """Return the local paths that workers need: the model, `start_from`, and users' code."""
+def _paths_to_ship(pending: PendingRuns) -> dict[Path, list[Path]]:
+    """Return the local paths that workers need, each with the files to send for it.
+
+    Those are the model, any `start_from`, and users' code with the files that it imports.
+    """
     methods = [run.method for run, _ in pending.runs]
-    paths = {
-        pending.resources.files.folder,
-        *(method.start_from for method in methods),
-        *(each.file for m in methods for each in m.strategies if isinstance(each, PlugIn)),
+    folders = {pending.resources.files.folder, *(method.start_from for method in methods)}
+    code = {
+        *(each.file for method in methods for each in method.users_classes),
         *(task.metric_function[0] for task in pending.settings.tasks if task.metric_function),
     }
-    return {path for path in paths if path}
+    shipped = {folder: list(folder.iterdir()) for folder in folders if folder}
+    return shipped | {file: [file, *files_beside(file).values()] for file in code if file}

@@ -39,21 +39,20 @@ class Shipment:
     """A reference in Ray's store to each file's bytes, by its place on the worker."""
 
     @classmethod
-    def of(cls, content: object, paths: set[Path]) -> "Shipment":
-        """Pickle `content` for the workers, and put the files under `paths` in Ray's store.
+    def of(cls, content: object, paths: dict[Path, list[Path]]) -> "Shipment":
+        """Pickle `content` for the workers, and put the files that `paths` lists in Ray's store.
 
         Each of `paths` that occurs in `content` is pickled as a placeholder, for `unpack` to
         resolve.
         """
         places = {path: f"{number}/{path.absolute().name}" for number, path in enumerate(paths)}
         files = {}
-        for path, place in places.items():
-            candidates = path.iterdir() if path.is_dir() else [path]
+        for number, (path, candidates) in enumerate(paths.items()):
             for file in candidates:
                 is_read = file.suffix not in _UNSAFE_WEIGHTS or file.name in ADAPTER_WEIGHTS
                 if file.is_file() and is_read:
-                    name = f"{place}/{file.name}" if path.is_dir() else place
-                    files[name] = ray.put(file.read_bytes())
+                    name = file.absolute().relative_to(path.absolute().parent)
+                    files[f"{number}/{name.as_posix()}"] = ray.put(file.read_bytes())
 
         class Packer(CloudPickler):
             def persistent_id(self, value: object) -> str | None:
