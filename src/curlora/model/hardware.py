@@ -86,6 +86,16 @@ def keep_freed_memory() -> None:
             return
 
 
+def return_freed_memory() -> None:
+    """Make glibc give freed memory back to the system, until `keep_freed_memory` is called."""
+    # Loading mixes large temporary tensors with weights that stay. In one heap, the gaps that this
+    # leaves come to several times the size of a quantised model.
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        libc.malloc_trim(0)
+
+
 def environment(device: torch.device) -> dict[str, str]:
     """Return library versions, the platform, the device and the thread count, for a manifest."""
     packages = ("curlora-continual-eval", "torch", "transformers", "peft", "tokenizers")

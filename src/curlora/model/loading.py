@@ -33,8 +33,9 @@ from curlora.errors import InputError
 from curlora.model.attention import PACKED_FAMILIES, enable_packing, use_packed_attention
 from curlora.model.backbone import Backbone
 from curlora.model.encoder import Encoder, head_modules
+from curlora.model.four_bit import use_blockwise_products
 from curlora.model.gelu import fuse_activations
-from curlora.model.hardware import fit_threads_to_quota, keep_freed_memory
+from curlora.model.hardware import fit_threads_to_quota, keep_freed_memory, return_freed_memory
 from curlora.model.language_model import LanguageModel
 from curlora.model.mixed_precision import use_bfloat16_products
 from curlora.model.products import use_fast_products
@@ -63,6 +64,8 @@ def load_model(
             f"`model.dtype: {MIXED}` is not proven for {files.config.get('model_type')} models. "
             "Use `float32`."
         )
+    if device.type == "cpu":
+        return_freed_memory()
     network = load_network(files, device, dtype)
     if is_mixed:
         use_bfloat16_products(network)
@@ -70,6 +73,7 @@ def load_model(
         fit_threads_to_quota()
         keep_freed_memory()
         use_fast_products(network)
+        use_blockwise_products(network)
     prevent_repacking(network)
     fuse_activations(network)
     tokenizer = tokenizer or load_tokenizer(files)

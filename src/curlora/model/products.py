@@ -27,7 +27,8 @@ def prefers_onednn(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
     if dtype == torch.bfloat16:
-        return has_fast_bfloat16()
+        # The second is false if ONEDNN_MAX_CPU_ISA forbids those instructions.
+        return has_fast_bfloat16() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
     has = torch.cpu.get_capabilities()
     is_amd = has.get("sse4a")  # which no other maker has
     return bool(dtype == torch.float32 and is_amd and has.get("avx512_f"))
