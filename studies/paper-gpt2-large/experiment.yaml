@@ -1,4 +1,4 @@
-# The preset `paper-gpt2` at rank 8, with two measurements more. Neither changes what is trained.
+# The preset `paper-gpt2` at rank 8.
 published: gpt2-large
 model: {name: openai-community/gpt2-large, dtype: float32}
 methods:
@@ -43,4 +43,4 @@ tasks:
     training: {eval_batch_size: 128}
 perplexity:
   - {source: wikitext2, join: "", max_tokens: 256, window: 256}
-  - {name: wikitext2-long, source: wikitext2, max_tokens: 32768, window: 1024}
+  - {name: wikitext2-long, source: wikitext2, max_tokens: 32768}

@@ -26,10 +26,10 @@ def column(experiment, setting, method=-1):
 )
 def test_presets(preset, limits, epochs, schedules, batch):
     experiment = load_experiment(preset)
-    assert [task.train.limit for task in experiment.tasks] == limits
-    assert column(experiment, "epochs") == epochs
-    assert column(experiment, "schedule") == schedules
-    assert column(experiment, "batch_size") == [batch] * 3
+    assert [task.train.limit for task in experiment.tasks if not task.watch] == limits
+    assert column(experiment, "epochs")[:3] == epochs
+    assert column(experiment, "schedule")[:3] == schedules
+    assert column(experiment, "batch_size")[:3] == [batch] * 3
     tweets = experiment.tasks[2]
     assert (tweets.train.split, tweets.eval.split) == ("test", "train")
 
@@ -145,9 +145,14 @@ def test_paths_given_to_a_preset_are_those_of_the_working_folder(tmp_path, monke
     (tmp_path / "wikitext2").mkdir()
     changes = {"methods.lora.strategy": "ours.py:Ours", "tasks.reviews.eval": "ours.csv"}
     demo = load_experiment("demo", methods=["lora"], overrides=changes)
-    assert demo.methods[0].strategies[0].file.absolute() == tmp_path / "ours.py"
+    assert demo.methods[0].strategies[0].code.file.absolute() == tmp_path / "ours.py"
     assert demo.tasks[1].eval.path.absolute() == tmp_path / "ours.csv"
     assert demo.tasks[1].train.path.is_file()
     assert load_experiment("quick").texts[0].source.builtin == "wikitext2"
     with pytest.raises(InputError, match=r"no file theirs\.py\..* the working folder"):
         load_experiment("demo", overrides={"methods.lora.strategy": "theirs.py:Ours"})
+
+
+def test_a_setting_of_perplexity_goes_to_the_first_of_several_texts():
+    experiment = load_experiment("paper-gpt2", overrides={"perplexity.max_tokens": 100})
+    assert [text.max_tokens for text in experiment.texts] == [100, 32768]

@@ -91,7 +91,7 @@ def test_the_saved_experiment_finds_the_same_files_from_its_own_folder(tmp_path)
     again = load_experiment(out / "experiment.yaml")
     assert [again.tasks[n] for n in (0, 1, 3)] == [first.tasks[n] for n in (0, 1, 3)]
     plug_in, anchor = again.methods[0].strategies
-    paths = [again.tasks[2].train.path, again.tasks[2].metric_function[0], plug_in.file]
+    paths = [again.tasks[2].train.path, again.tasks[2].metric_function[0], plug_in.code.file]
     paths += [anchor.text.source.path, again.methods[2].start_from]
     names = ["data/a.csv", "ours.py", "ours.py", "general.txt", "second"]
     assert [path.resolve() for path in paths] == [tmp_path / name for name in names]

@@ -31,8 +31,8 @@ def _python_names():
                 yield from _fields(f"{path}()", typing.get_type_hints(value).get("return"))
                 continue
             yield from _fields(path, value)
-            for member, function in vars(value).items():
-                if inspect.isfunction(function) and not member.startswith("_"):
+            for member, function in inspect.getmembers(value, inspect.isfunction):
+                if function.__module__.startswith("curlora") and not member.startswith("_"):
                     yield from _parameters(f"{path}.{member}", function)
     yield "curlora.InputError is a ValueError", issubclass(curlora.InputError, ValueError)
 

@@ -30,14 +30,11 @@ def test_the_study_on_gpt2_large_keeps_every_setting_of_the_paper_s_preset():
     paper = load_experiment("paper-gpt2")
     study = load_experiment(STUDIES / "paper-gpt2-large/experiment.yaml")
     assert study.model == paper.model
-    assert study.texts[0] == paper.texts[0]
-    trained = [task_settings(task) for task in study.tasks if not task.watch]
-    assert trained == [task_settings(task) for task in paper.tasks]
+    assert study.texts == paper.texts
+    assert list(map(task_settings, study.tasks)) == list(map(task_settings, paper.tasks))
     originals = {method.name: method.settings() for method in paper.methods}
     for method in study.methods:
-        settings = method.settings()
-        del settings["training"]["sentiment140-balanced"]
-        assert settings == originals[method.name]
+        assert method.settings() == originals[method.name]
 
 
 def contains(larger, smaller):

@@ -63,18 +63,19 @@ class Snapshot:
             {"key": key, "heads": heads, "peft_config": learner.adapter.peft_config()},
         )
 
-    def with_lora_of(self, adapter: Adapter) -> "Snapshot":
-        """Return the snapshot with the LoRA that equals a user's `adapter`, if there is one."""
-        lora = adapter.as_lora()
-        if lora is None:
-            return self
-        config, state = lora
+    def with_lora(self, config: dict[str, Any], state: Tensors) -> "Snapshot":
+        """Return the snapshot with the LoRA that equals its user's adapter."""
         tensors = self.tensors | copied(add_prefix("adapter", state))
         return Snapshot(tensors, self.notes | {"peft_config": config})
 
+    @property
+    def needs_code(self) -> bool:
+        """Whether only the user's own code can compute with these weights."""
+        return bool(strip_prefix("update", self.tensors)) and not self.notes["peft_config"]
+
     def require_loadable(self) -> None:
-        """Raise `InputError` if only the user's own code can compute with these weights."""
-        if strip_prefix("update", self.tensors) and not self.notes["peft_config"]:
+        """Raise `InputError` if these weights cannot be loaded without the user's code."""
+        if self.needs_code:
             raise InputError(
                 "this adapter's update is not linear in its input, so it cannot be merged, or "
                 "loaded without your code. Only `curlora run` can use it: to score other rows, add "

@@ -18,6 +18,7 @@ from curlora.config.sources import TextConfig
 from curlora.config.specs import EXTERNAL
 from curlora.config.tasks import TaskConfig
 from curlora.config.training import INPUT_SETTINGS
+from curlora.config.user_code.classes import without_files
 from curlora.config.variants import (
     choices,
     chosen,
@@ -168,10 +169,11 @@ def resolve(document: Document, overrides: Overrides, methods: Sequence[str] = (
     entries = document.values["methods"]
     variants = expand(document, file.tasks, range(len(entries)))
     named = name_methods(document, variants)
-    wanted = methods or file.only
+    asked = methods or file.only
+    wanted = list(map(without_files, asked))
     argument = "--method" if methods else "`only`"
-    for name in wanted:
-        if not _select_methods([name], named):
+    for name, plain_name in zip(asked, wanted, strict=True):
+        if not _select_methods([plain_name], named):
             document.overridden["methods", len(entries)] = f"{argument} {name}"
             entries.append(new_entry(name, argument, document, named))
             variants += expand(document, file.tasks, [len(entries) - 1])

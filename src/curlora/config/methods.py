@@ -159,6 +159,9 @@ def entry_class(value: Any) -> type[MethodEntry]:
 
 
 def _read_method(value: Any, info: ValidationInfo) -> MethodEntry:
+    adapter = value.get("adapter") if isinstance(value, dict) else value
+    if isinstance(adapter, str) and adapter.endswith(".py"):
+        raise config_error(f"name the class in that file too, as in `{adapter}:Mine`.")
     return entry_class(value).model_validate(value, context=info.context)
 
 

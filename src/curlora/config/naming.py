@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from curlora.config.document import Document, entry_name, plain_copy
+from curlora.config.document import Document, plain_copy
 from curlora.config.methods import Method
 from curlora.config.specs import ADAPTERS, CORDA
 from curlora.config.strategies import PlugIn
-from curlora.config.user_code.classes import names_users_class
+from curlora.config.user_code.classes import names_users_class, without_files
 from curlora.config.variants import Variant
 from curlora.errors import InputError, suggest
 
@@ -166,15 +166,18 @@ def new_entry(
         document: The experiment.
         methods: The experiment's methods, whose names the error message suggests.
     """
-    match = re.fullmatch(r"([^+]+\.py:\w+|[a-z]+)(?:-(\d+))?(?:\+(.+))?", name)
-    if not match or not (match[1] in ADAPTERS or names_users_class(match[1])):
+    match = re.fullmatch(r"([^+]+\.py:\w+|\w+)(?:-(\d+))?(?:\+(.+))?", name)
+    adapters = {*ADAPTERS, *(method.adapter for method in methods)}
+    if not match or not (match[1] in adapters or names_users_class(match[1])):
         known = dict.fromkeys([*(method.name for method in methods), *ADAPTERS])
         raise InputError(f'{argument}: there is no "{name}". {suggest(name, known)}')
     adapter, rank, strategies = match.groups()
     entry: dict[str, Any] = {"adapter": adapter}
     for other in document.values["methods"]:
-        if isinstance(other, dict) and "name" not in other and entry_name(other) == adapter:
-            entry = plain_copy(other)
+        block = other if isinstance(other, dict) else {"adapter": other}
+        written = block.get("adapter")
+        if "name" not in block and adapter in (written, without_files(written)):
+            entry = plain_copy(block)
             break
     entry.pop("strategy", None)
     if rank:

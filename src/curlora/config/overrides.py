@@ -19,6 +19,7 @@ from curlora.config.document import (
 from curlora.config.schema import DEFAULT_METHODS
 from curlora.config.sources import TextConfig
 from curlora.config.training import TrainingConfig, training_layers
+from curlora.config.user_code.classes import without_files
 from curlora.errors import InputError, suggest
 
 # The setting that a bare string gives under each key. The string is expanded into a mapping, so
@@ -169,7 +170,8 @@ def _find_entries(
 def _entry_aliases(entry: Any) -> list[str | None]:
     """Return the names by which `--set` can address a list entry, such as `lora` and `lora-16`."""
     rank = entry.get("rank", 16) if isinstance(entry, dict) else 16
-    return [entry_name(entry), f"{entry_name(entry)}-{rank}"]
+    name = entry_name(entry)
+    return [name, name and without_files(name), f"{name}-{rank}"]
 
 
 def _make_strongest(document: Document, key: Key) -> None:

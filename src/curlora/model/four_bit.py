@@ -64,5 +64,5 @@ def _blocks(layer: Any, dtype: torch.dtype) -> Iterator[Tensor]:
     packed = layer.weight.data.view(torch.uint8).view(-1, 1).split(weights // 2)  # two to a byte
     for number, own_scales in enumerate(scales.split(weights // state.blocksize)):
         shape = torch.Size([min(_BLOCK_ROWS, outputs - number * _BLOCK_ROWS), inputs])
-        part = QuantState(own_scales, shape, state.code, state.blocksize, state.quant_type, dtype)
+        part = QuantState(own_scales, shape, state.code, state.blocksize, state.quant_type, dtype)  # type: ignore[no-untyped-call]
         yield dequantize_4bit(packed[number], part)

@@ -51,13 +51,6 @@ class Adapter:
         """Return the settings from which PEFT rebuilds this adapter, or None if not a PEFT one."""
         return None
 
-    def as_lora(self) -> tuple[dict[str, Any], Tensors] | None:
-        """Return the config and `state` of an equal LoRA, to be stored beside a user's update.
-
-        That lets the stage be loaded without the user's code. Other adapters return None.
-        """
-        return None
-
     def state(self) -> Tensors:
         """Return the adapter's tensors for a checkpoint, trainable or not. They are not copies."""
         return {}

@@ -10,7 +10,7 @@ from curlora.errors import InputError
 from curlora.render.charts import WIDTH, Chart, Figure, Style
 from curlora.render.escaping import printable
 from curlora.render.page import templates
-from curlora.store.whole_folder import writing_whole_folder
+from curlora.store.files import write_atomically
 
 CHART_FORMATS = ("svg", "pdf")
 _MARGIN = 10
@@ -45,10 +45,9 @@ def write_charts(figures: Sequence[Figure], out: Path, format_name: str) -> list
     charts = {f"{name}.{format_name}": chart for name, chart in _named_charts(figures).items()}
     if not charts:
         raise InputError("This report has no chart. Use --format latex for its tables.")
-    with writing_whole_folder(out.absolute()) as folder:
-        for name, chart in charts.items():
-            svg = as_svg([chart])
-            (folder / name).write_bytes(_as_pdf(svg) if format_name == "pdf" else svg.encode())
+    for name, chart in charts.items():
+        svg = as_svg([chart])
+        write_atomically(out / name, _as_pdf(svg) if format_name == "pdf" else svg)
     return [out / name for name in charts]
 
 

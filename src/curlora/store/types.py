@@ -201,6 +201,7 @@ class StageInfo(BaseModel):
         adapter_parameters: How many numbers the adapter stores after this stage, trainable or not.
         update_size: |delta W| / |W| over the adapted layers, in Frobenius norms.
         processes: The most processes that shared its training.
+        needs_code: Its adapter is a user's, and cannot be loaded without their code.
     """
 
     key: str
@@ -209,6 +210,7 @@ class StageInfo(BaseModel):
     adapter_parameters: int = 0
     update_size: float | None = None
     processes: int = 1
+    needs_code: bool = False
 
 
 @dataclass

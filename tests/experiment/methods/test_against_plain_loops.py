@@ -154,11 +154,12 @@ def test_corda_trains_as_in_peft_and_exports_for_the_unchanged_base(plain, tmp_p
 def test_corda_keeps_knowledge_on_gpt2_and_goes_on_with_another_task(
     experiment, tmp_path, trained_stages
 ):
-    config = {"peft_type": "LORA", "init_lora_weights": "corda"}
+    config = {"peft_type": "LORA", "init_lora_weights": "corda", "layers_to_transform": [1]}
     config["corda_config"] = {"corda_method": "kpm"}
     experiment["methods"] = [{"adapter": "peft", "config": config}]
     run(experiment, tmp_path / "whole")
     run(experiment | {"tasks": experiment["tasks"][:1]}, tmp_path / "out")
+    Path(experiment["tasks"][0]["train"]).unlink()
     run(experiment, tmp_path / "out")
     assert len(trained_stages) == 4
     assert our_losses(tmp_path / "out") == our_losses(tmp_path / "whole")

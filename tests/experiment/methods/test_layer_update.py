@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import curlora
+from curlora.config import load_experiment
 from curlora.experiment.methods.adapters.linear_form import LinearForm
 from curlora.training.trainer import GradientDescent
 from tests.support import observations, records, run, save_tiny_encoder, save_tiny_model
@@ -238,3 +239,29 @@ def test_a_training_setting_is_not_silently_kept_from_the_constructor(experiment
     experiment["methods"] = [{"adapter": Dropping, "epochs": 3}]
     with pytest.raises(curlora.InputError, match="`epochs` is a setting of curlora's own"):
         run(experiment, tmp_path / "out")
+
+
+def test_a_gate_that_only_real_inputs_open_is_not_taken_for_linear(mine, tmp_path, tiny_model):
+    # After GPT-2's layer norm, inputs have a mean of zero and a variance of one. Noise never has.
+    gate = "(x.mean(-1, True).abs() < 1e-5) * (x.norm(dim=-1, keepdim=True) > 1)"
+    run(mine(f"{gate} * (x @ self.a.T @ self.b.T)"), tmp_path / "out")
+    with pytest.raises(curlora.InputError, match="not linear"):
+        curlora.export_model(tmp_path / "out", format="merged")
+    assert "curlora export" not in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("asked", "names"),
+    [
+        (["FILE:Mine"], ["Mine"]),
+        (["Mine+replay", "probe"], ["probe", "Mine+replay"]),
+        (["probe", f"{EXAMPLE}:Core"], ["probe", "Core"]),
+    ],
+)
+def test_the_command_line_selects_and_sets_a_users_adapter(mine, tmp_path, asked, names):
+    experiment = mine()
+    experiment["methods"].insert(0, "probe")
+    asked = [name.replace("FILE", f"{tmp_path}/mine.py") for name in asked]
+    loaded = load_experiment(experiment, methods=asked, overrides={"methods.Mine.size": 2})
+    assert [method.name for method in loaded.methods] == names
+    assert all(m.arguments == {"size": 2} for m in loaded.methods if m.adapter == "Mine")

@@ -22,11 +22,6 @@ class Pull(curlora.Strategy):
 """
 
 
-@pytest.fixture(autouse=True)
-def _own_imports(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-
 @pytest.fixture
 def pull(experiment, tmp_path):
     """Writes a strategy whose loss is a number from an imported file."""
@@ -62,8 +57,29 @@ def test_an_edit_to_an_imported_file_makes_results_stale(pull, tmp_path, trained
     assert logged(out) == {2}
 
 
-def test_an_edit_during_an_experiment_reaches_none_of_its_runs(pull, tmp_path, monkeypatch):
-    experiment = pull() | {"seeds": [0, 1]}
+def test_each_method_gets_its_own_helper_and_the_present_shared_module(
+    experiment, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    experiment["methods"] = []
+    for number in (1, 2):
+        folder = tmp_path / f"v{number}"
+        folder.mkdir()
+        lazy = "import helper; weight = helper.weight + common_lab.extra"
+        code = PULL.replace("IMPORT", "import common_lab").replace("LAZY", lazy)
+        (folder / "pull.py").write_text(code)
+        (folder / "helper.py").write_text(f"weight = {number}")
+        method = {"name": folder.name, "adapter": "lora", "strategy": f"{folder}/pull.py:Pull"}
+        experiment["methods"].append(method)
+    for extra in (10, 20):
+        (tmp_path / "common_lab.py").write_text(f"extra = {extra}")
+        run(experiment, tmp_path / "out", overwrite=True)
+        assert logged(tmp_path / "out") == {extra + 1, extra + 2}
+
+
+@pytest.mark.parametrize("where", [{}, {"imported": "", "lazy": "from helper import weight"}])
+def test_an_edit_during_an_experiment_reaches_none_of_its_runs(pull, tmp_path, monkeypatch, where):
+    experiment = pull(**where) | {"seeds": [0, 1]}
     original = StageTraining.run
 
     def editing(*arguments):
@@ -98,8 +114,10 @@ def test_libraries_are_not_local_even_beside_a_folder_of_their_name(tmp_path):
 
 
 SCRIPT = """
-import torch, curlora, lab_module
+import argparse, torch, curlora, lab_module
 SCALE, LOG = 1, []
+seed, SIZE = 40, 50
+args = argparse.Namespace(rate=60, out=70)
 
 @torch.no_grad()
 def helper():
@@ -113,8 +131,10 @@ def unused():
     return 30
 
 class Ours(curlora.Strategy):
+    size = SIZE
+
     def begin(self, learner):
-        LOG.append(helper())
+        LOG.append(helper() + learner.seed + args.rate)
 """
 
 
@@ -127,6 +147,10 @@ class Ours(curlora.Strategy):
         ("number = 1", "number = 100", True),
         ("return 30", "return 300", False),
         ("[]", "[1]", False),
+        ("40, 50", "400, 50", False),
+        ("40, 50", "40, 500", True),
+        ("rate=60", "rate=600", True),
+        ("out=70", "out=700", False),
     ],
 )
 def test_a_class_from_python_is_known_by_what_it_uses(tmp_path, monkeypatch, old, new, is_stale):
@@ -169,3 +193,22 @@ def test_check_refuses_what_a_run_could_not_use(pull, experiment_file, cli, line
     outcome = cli("check", experiment_file(pull(lazy=line)))
     assert outcome.code == 2
     assert message in outcome.err
+
+
+def test_a_hook_with_other_arguments_is_named(experiment, tmp_path):
+    class Short(curlora.Strategy):
+        def losses(self, batch): ...
+
+    experiment["methods"] = [{"adapter": "lora", "strategy": Short}]
+    with pytest.raises(
+        curlora.InputError, match=r"Short.losses must take \(self, learner, batch\)"
+    ):
+        run(experiment, tmp_path / "out")
+
+
+def test_a_set_of_names_is_known_whatever_its_order():
+    def digests(names):
+        return UserClass("Ours", given=type("Ours", (), {"names": names})).digests()
+
+    assert list(frozenset([0, 8])) != list(frozenset([8, 0]))
+    assert digests(frozenset([0, 8])) == digests(frozenset([8, 0])) != digests(frozenset([8]))

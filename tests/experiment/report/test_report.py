@@ -113,7 +113,7 @@ def test_the_page_gives_the_order_that_was_trained():
 
 
 def test_the_published_table_leaves_out_a_method_with_other_stages():
-    names = [task.name for task in load_experiment("paper-gpt2").tasks]
+    names = [task.name for task in load_experiment("paper-gpt2").tasks if not task.watch]
     matrix, trains = [dict.fromkeys(names, 0.75)] * 3, [[name] for name in reversed(names)]
     backwards = make_run("m", matrix, trains=trains, settings={"adapter": "lora", "rank": 16})
     [table] = published_tables(report_on(backwards, published="gpt2-large"))

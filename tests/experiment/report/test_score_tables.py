@@ -27,7 +27,8 @@ def test_a_figure_that_rounds_to_zero_has_no_minus():
 def test_the_published_table_is_marked_when_the_set_up_differs():
     paper = load_experiment("paper-gpt2")
     [settings] = [method.settings() for method in paper.methods if method.name == "lora-16"]
-    names = [task.name for task in paper.tasks]
+    trained = [task for task in paper.tasks if not task.watch]
+    names = [task.name for task in trained]
     matrix = [dict.fromkeys(names[:stage], 0.75) for stage in (1, 2, 3)]
     run = make_run("lora-16", matrix, settings=settings, perplexity=(9, 9))
     records = make_records([run], published="gpt2-large")
@@ -35,7 +36,7 @@ def test_the_published_table_is_marked_when_the_set_up_differs():
     manifest.model.name = paper.model.name
     manifest.texts[0].name, manifest.texts[0].window = "wikitext2", 256
     manifest.texts[0].scored_tokens = 255
-    for info, task in zip(manifest.tasks, paper.tasks, strict=True):
+    for info, task in zip(manifest.tasks, trained, strict=True):
         info.settings = task_settings(task)
 
     [same] = published_tables(Report(records))
@@ -46,6 +47,11 @@ def test_the_published_table_is_marked_when_the_set_up_differs():
         "paper 0.73",
     )
     assert "arXiv:2408.14572" in same.note and "NOT THE SAME" not in same.title
+    assert [(row[0].text, row[3].detail) for row in same.rows[-3:]] == [
+        ("sentiment140-balanced after sentiment140", "not in the paper"),
+        ("wikitext2-long before training", "not in the paper"),
+        ("wikitext2-long after sentiment140", "not in the paper"),
+    ]
 
     settings["training"]["only-watched"] = settings["training"]["sst2"] | {"eval_batch_size": 4}
     [watching] = published_tables(Report(records))

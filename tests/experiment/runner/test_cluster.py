@@ -99,9 +99,8 @@ def test_results_equal_the_local_ones_through_a_lost_worker_and_a_restarted_driv
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray's clusters are for Linux")
 def test_a_users_adapter_is_shipped_with_the_files_that_it_imports(
-    experiment, tmp_path, address, one_thread, monkeypatch
+    experiment, tmp_path, address, one_thread
 ):
-    monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "parts").mkdir()
     shutil.copy(Path(__file__).parents[3] / "examples/own_adapter.py", tmp_path / "parts/core.py")
     (tmp_path / "mine.py").write_text("from parts.core import Core")

@@ -14,6 +14,8 @@ from tests.support import SHARED_DATA
 
 TRACE = json.loads((Path(__file__).parent / "published_code_trace.json").read_text())
 SCALED_DOWN = {
+    "tasks.sentiment140-balanced.eval.limit": 8,
+    "perplexity.wikitext2-long.max_tokens": 64,
     "training.epochs": 2,
     "training.batch_size": 8,
     "training.dropout": False,
@@ -60,10 +62,9 @@ def test_the_protocol_reproduces_the_published_code(tmp_path, monkeypatch):
         assert result.perplexity.after_task[number] == pytest.approx(
             expected["perplexity"], abs=1e-3
         )
-        assert {t: rows.scores.sum() for t, rows in stage.predictions.items()} == expected[
-            "correct"
-        ]
-        for task, rows in stage.predictions.items():
+        in_paper = {t: rows for t, rows in stage.predictions.items() if "balanced" not in t}
+        assert {t: rows.scores.sum() for t, rows in in_paper.items()} == expected["correct"]
+        for task, rows in in_paper.items():
             gold = rows.probabilities[range(64), [rows.classes.index(name) for name in rows.gold]]
             assert -np.log(gold).mean() == pytest.approx(expected["eval_loss"][task], abs=1e-3)
         weights = load_file(tmp_path / f"runs/{result.id}/stage-{number + 1}/weights.safetensors")

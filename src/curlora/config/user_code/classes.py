@@ -1,6 +1,7 @@
 """A class of the user's that an experiment names: a strategy, or a layer's update."""
 
 import inspect
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -8,7 +9,8 @@ from typing import Any, Self, TypeVar
 
 from curlora.config.base import config_error
 from curlora.config.user_code.files import imported_code, named_object, run_file, source_text
-from curlora.config.user_code.identity import class_source, code_used_by
+from curlora.config.user_code.identity import class_source
+from curlora.config.user_code.references import code_used_by
 from curlora.errors import WHERE_PATHS_START, InputError
 from curlora.hashing import digest
 
@@ -18,6 +20,11 @@ _Base = TypeVar("_Base")
 def names_users_class(value: object) -> bool:
     """Return whether a setting is a class, or has the form `file.py:Class`."""
     return isinstance(value, type) or (isinstance(value, str) and ":" in value)
+
+
+def without_files(value: object) -> str:
+    """Return a method's name as results give it: `lora+Ours` for `lora+ours.py:Ours`."""
+    return value.__name__ if isinstance(value, type) else re.sub(r"[^+]*\.py:", "", str(value))
 
 
 def require_plain_arguments(arguments: dict[str, Any]) -> None:
@@ -78,7 +85,25 @@ class LoadedCode:
             found = named_object(self._modules[code.file], code.name)
         if not (isinstance(found, type) and issubclass(found, base)):
             raise InputError(f"{code.name} must be a subclass of `curlora.{base.__name__}`.")
+        _require_matching_methods(found, base)
         return found
+
+
+def _require_matching_methods(user_class: type, base: type) -> None:
+    """Raise `InputError` unless each override can be called as `base`'s method is."""
+    for name, expected in inspect.getmembers(base, inspect.isfunction):
+        own = inspect.getattr_static(user_class, name)
+        is_hook = expected.__module__.startswith("curlora.") and not name.startswith("_")
+        if not (is_hook and inspect.isfunction(own)):
+            continue
+        names = list(inspect.signature(expected).parameters)
+        where = f"{user_class.__name__}.{name}"
+        try:
+            inspect.signature(own).bind(*names)
+        except TypeError:
+            raise InputError(f"{where} must take ({', '.join(names)}).") from None
+        if inspect.isgeneratorfunction(own):
+            raise InputError(f"{where} yields, so it needs `@contextlib.contextmanager` above it.")
 
 
 def require_accepted(user_class: type, arguments: dict[str, Any], *positional: object) -> None:

@@ -1,21 +1,23 @@
 """Run a user's Python file, and find the other files of theirs that it imports."""
 
 import ast
+import builtins
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib import invalidate_caches
 from importlib.machinery import PathFinder
-from importlib.util import cache_from_source, resolve_name
+from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from curlora.config.user_code.tracebacks import is_users_file, showing_users_errors
 from curlora.errors import InputError, suggest
 from curlora.hashing import digest
 
 # These count as libraries even where they are installed from a checkout.
-_LIBRARIES = ("curlora", "peft", "torch", "transformers", *sys.builtin_module_names)
+_LIBRARIES = ("accelerate", "curlora", "datasets", "peft", "torch", "transformers", "trl")
 
 
 def local_imports(file: Path, package: str = "") -> dict[str, Path]:
@@ -29,14 +31,14 @@ def local_imports(file: Path, package: str = "") -> dict[str, Path]:
     """
     folders = sys.path if package else [str(file.parent.absolute()), *sys.path]
     found: dict[str, Path] = {}
+    invalidate_caches()  # or a file that was written just now might be missed
     waiting = [(file, package)]
     while waiting:
         for imported in _imported_names(*waiting.pop()):
             for name, path in _users_modules(imported, folders):
                 if name not in found:
                     found[name] = path
-                    is_package = path.stem == "__init__"
-                    waiting.append((path, name if is_package else name.rpartition(".")[0]))
+                    waiting.append((path, _package_of(name, path)))
     return found
 
 
@@ -74,43 +76,73 @@ def named_object(module: ModuleType, name: str) -> object:
 
 
 def run_file(file: Path) -> ModuleType:
-    """Run a Python file as a new module, which may import the files beside it.
+    """Run a Python file as a new module, with its own copy of each local module that it imports.
 
     Raises `InputError`, with the user's traceback, if the file raises an exception.
     """
-    module = ModuleType(f"curlora_user_{digest(str(file.absolute()))[:12]}")
-    module.__file__ = str(file)
-    sys.modules[module.__name__] = module  # where dataclasses look for it
-    with showing_users_errors(), _importing_beside(file):
-        # Not imported: cached bytecode can outlive an edit that is made within the same second.
-        exec(compile(file.read_bytes(), str(file), "exec"), vars(module))
-    return module
+    with showing_users_errors():
+        return _PrivateModules(file).run(file)
 
 
-@contextmanager
-def _importing_beside(file: Path) -> Iterator[None]:
-    """Have imports find the files beside `file`, as they are now and not as they were cached."""
-    beside = files_beside(file)
-    if not beside:
-        yield
-        return
-    for name, path in beside.items():
-        # Its parent packages too, which may be bare folders, and would still hold the old module.
-        parts = name.split(".")
-        for depth in range(len(parts)):
-            sys.modules.pop(".".join(parts[: depth + 1]), None)
-        with suppress(OSError):  # there is none, or the folder is read-only
-            Path(cache_from_source(str(path))).unlink()
-    invalidate_caches()
-    folder = str(file.parent.absolute())
-    sys.path.insert(0, folder)
-    try:
-        yield
-    finally:
-        # It stays for imports inside functions, but behind the libraries, so as to hide none.
-        sys.path.remove(folder)
-        if folder not in sys.path:
-            sys.path.append(folder)
+class _PrivateModules:
+    """Stands in for `import` in a user's file, and in the files of theirs that it imports.
+
+    All those files are read at once, and none is taken from `sys.modules` or from cached bytecode.
+    So the code that runs is the code that was hashed, whatever is edited later, and two methods
+    may each have a `helper.py`.
+    """
+
+    def __init__(self, file: Path) -> None:
+        self._prefix = f"curlora_user_{digest(str(file.absolute()))[:12]}"
+        self._files = local_imports(file)
+        self._code = {path: path.read_bytes() for path in (file, *self._files.values())}
+        self._modules: dict[str, ModuleType] = {}
+
+    def run(self, file: Path | None, name: str = "") -> ModuleType:
+        """Run `file` as the module `name`. A package that is a bare folder has no file."""
+        module = self._modules[name] = ModuleType(f"{self._prefix}.{name}".rstrip("."))
+        sys.modules[module.__name__] = module  # where dataclasses look for it
+        if file:
+            module.__file__ = str(file)
+            module.__package__ = _package_of(name, file)
+            vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
+            try:
+                exec(compile(self._code[file], str(file), "exec"), vars(module))
+            except BaseException:
+                del self._modules[name]
+                raise
+        return module
+
+    def _import(
+        self, name: str, scope: Any = None, _: Any = None, members: Any = (), level: int = 0
+    ) -> ModuleType:
+        """Do what the built-in `__import__` does, with a private copy of any local module."""
+        if level:
+            name = resolve_name("." * level + name, scope["__package__"])
+        if not self._is_local(name):
+            return __import__(name, fromlist=members)
+        module = self._module(name)
+        for member in members or ():
+            if not hasattr(module, member) and self._is_local(f"{name}.{member}"):
+                self._module(f"{name}.{member}")
+        return module if members else self._module(name.partition(".")[0])
+
+    def _is_local(self, name: str) -> bool:
+        return any(f"{known}.".startswith(f"{name}.") for known in self._files)
+
+    def _module(self, name: str) -> ModuleType:
+        """Return a local module, running it and its parent packages if they have not run yet."""
+        package, _, last = name.rpartition(".")
+        parent = self._module(package) if package else None
+        if name not in self._modules:
+            module = self.run(self._files.get(name), name)
+            if parent:
+                setattr(parent, last, module)
+        return self._modules[name]
+
+
+def _package_of(name: str, file: Path) -> str:
+    return name if file.stem == "__init__" else name.rpartition(".")[0]
 
 
 def _imported_names(file: Path, package: str) -> Iterator[str]:
@@ -131,7 +163,7 @@ def _imported_names(file: Path, package: str) -> Iterator[str]:
 def _users_modules(dotted: str, folders: Sequence[str]) -> Iterator[tuple[str, Path]]:
     """Yield the name and the file of each of the user's modules along a name such as `a.b.c`."""
     parts = dotted.split(".")
-    if parts[0] in _LIBRARIES:
+    if parts[0] in (*_LIBRARIES, *sys.builtin_module_names):
         return
     for depth, part in enumerate(parts, start=1):
         spec = PathFinder.find_spec(part, folders)

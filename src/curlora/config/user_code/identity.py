@@ -2,21 +2,16 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 from uuid import uuid4
 
-from curlora.config.user_code.files import imported_code, source_text
-from curlora.config.user_code.tracebacks import is_users_file
 from curlora.hashing import digest
 
 _CONSTANTS = (str, bytes, int, float, type(None))
-_FIXED_VALUES = (*_CONSTANTS, tuple, frozenset, re.Pattern)
 
 
 def source_of(code: Any) -> str:
@@ -37,67 +32,14 @@ def source_of(code: Any) -> str:
 
 def class_source(code: type) -> str:
     """Return the source of a user's class and its base classes, except curlora's and Python's."""
-    return "\n".join(map(source_of, _own_classes(code)))
+    return "\n".join(map(source_of, own_classes(code)))
 
 
-def _own_classes(code: type) -> list[type]:
-    libraries = ("builtins", "abc", "curlora")
-    return [c for c in inspect.getmro(code) if c.__module__.partition(".")[0] not in libraries]
-
-
-def code_used_by(code: type) -> list[str]:
-    """Return the text of whatever else of the user's a class refers to.
-
-    That is the source of their functions, classes and modules, and their constants, as far as one
-    leads to the next. Lists and dicts are left out, since they are often caches or logs.
-    """
-    texts = []
-    seen = {id(code)}
-    waiting = list(_references(code))
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, _FIXED_VALUES):
-            texts.append(callable_identity(value))
-        elif id(value) not in seen and _is_users_code(value):
-            seen.add(id(value))
-            if inspect.ismodule(value):
-                file = Path(str(value.__file__))
-                texts += [source_text(file), *imported_code(file, value.__package__ or "")]
-            else:
-                texts.append(source_of(value))
-                waiting += _references(value)
-    return texts
-
-
-def _is_users_code(value: Any) -> bool:
-    """Return whether `value` is a function, class or module that is not from a library."""
-    if inspect.ismodule(value):
-        file = getattr(value, "__file__", None) or ""
-        return file.endswith(".py") and is_users_file(file)
-    if not (inspect.isclass(value) or inspect.isfunction(value)):
-        return False
-    home = getattr(sys.modules.get(value.__module__), "__file__", None)
-    return is_users_file(home) if home else value.__module__ == "__main__"  # as in a notebook
-
-
-def _references(code: Any) -> Iterator[Any]:
-    """Yield the global and enclosed values that a function, or a class's methods, refer to."""
-    members = [code]
-    if inspect.isclass(code):
-        classes = filter(_is_users_code, _own_classes(code))
-        members = [member for each in classes for member in vars(each).values()]
-    for member in members:
-        function = _undecorated(member.fget if isinstance(member, property) else member)
-        # Not the methods that `dataclass` generates, which differ between versions of Python.
-        if inspect.isfunction(function) and is_users_file(function.__code__.co_filename):
-            cells = [cell.cell_contents for cell in function.__closure__ or ()]
-            named = _named_globals(function, function.__code__)
-            yield from map(_undecorated, (*named, *cells))
-
-
-def _undecorated(value: Any) -> Any:
-    """Return the function under any decorators, or another value as it is."""
-    return inspect.unwrap(value) if callable(value) or isinstance(value, classmethod) else value
+def own_classes(code: type) -> list[type]:
+    """Return a class and its bases, but for Python's, curlora's, and the bases of those."""
+    classes = inspect.getmro(code)
+    ours = [c for c in classes if c.__module__.partition(".")[0] in ("builtins", "abc", "curlora")]
+    return [c for c in classes if not any(issubclass(each, c) for each in ours)]
 
 
 def callable_identity(function: Any) -> str:
@@ -130,8 +72,7 @@ def _code_and_values(value: Any, seen: set[int]) -> Iterator[str]:
         yield source_of(value)
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        named = _named_globals(value, value.__code__)
-        bound = [*defaults, *cells, *(each for each in named if _is_bound(each, value))]
+        bound = [*defaults, *cells, *_named_globals(value, value.__code__)]
     elif inspect.isfunction(type(value).__call__) and not inspect.isclass(value):
         yield class_source(type(value))
         bound = [type(value).__call__, *chain(*vars(value).items())]
@@ -144,19 +85,17 @@ def _code_and_values(value: Any, seen: set[int]) -> Iterator[str]:
         yield from _code_and_values(each, seen)
 
 
-def _is_bound(value: Any, function: FunctionType) -> bool:
-    """Return whether a global `value` counts towards the identity of a `function` that names it.
-
-    Constants and the functions of the same module do. Lists and dicts are often caches.
-    """
-    is_helper = inspect.isfunction(value) and value.__module__ == function.__module__
-    return is_helper or isinstance(value, _FIXED_VALUES)
-
-
 def _named_globals(function: FunctionType, code: CodeType) -> Iterator[Any]:
-    """Yield the global values that a function's `code`, or code nested in it, refers to."""
+    """Yield the global constants and same-module functions that a function's `code` refers to.
+
+    Nested code is searched too. Global lists and dicts are skipped, since they are often caches.
+    """
     for name in code.co_names:
-        if name in function.__globals__:
-            yield function.__globals__[name]
+        if name not in function.__globals__:
+            continue
+        value = function.__globals__[name]
+        is_helper = inspect.isfunction(value) and value.__module__ == function.__module__
+        if is_helper or isinstance(value, (*_CONSTANTS, tuple, frozenset, re.Pattern)):
+            yield value
     for inner in filter(inspect.iscode, code.co_consts):
         yield from _named_globals(function, inner)

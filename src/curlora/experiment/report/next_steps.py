@@ -41,7 +41,8 @@ def next_steps(report: Report) -> list[Step]:
             flags.append("--every-run")
         reason = f"To hold {best.name} to limits of your choice, as a release would:"
         steps.append(suggest_step(reason, "gate", folder, "--method", best.name, *flags))
-    if trained_here and not best.done[0].info.own_scoring:
+    needs_code = any(stage.info and stage.info.needs_code for stage in best.done[0].record.stages)
+    if trained_here and not (best.done[0].info.own_scoring or needs_code):
         is_encoder = bool(report.manifest.model and report.manifest.model.is_encoder)
         is_whole = best.settings.get("adapter") == "full" or best.done[0].has_start
         form = []

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.config import Method, Run
 from curlora.config.key_defaults import METHOD_DEFAULTS, STRATEGY_DEFAULTS, without_defaults
-from curlora.config.strategies import StrategySettings
+from curlora.config.strategies import PlugIn, StrategySettings
 from curlora.config.training import INPUT_SETTINGS
 from curlora.config.user_code.classes import UserClass
 from curlora.data.inputs import Inputs
@@ -90,10 +90,8 @@ class Keys:
         identity = {"seed": run.seed, "adapter": method.adapter, "tasks": tasks}
         identity |= without_defaults(method.options, METHOD_DEFAULTS)
         identity |= {f"{method.adapter}({key})": value for key, value in method.arguments.items()}
-        for code in method.users_classes:
-            if code not in self._code:  # read once, as the code itself is
-                self._code[code] = code.digests()
-            identity |= {f"{code.name}.{key}": value for key, value in self._code[code].items()}
+        if method.update:
+            identity |= {f"adapter.{k}": v for k, v in self._digests(method.update.code).items()}
         if method.strategies:
             identity["strategy"] = [strategy.name for strategy in method.strategies]
         for strategy in method.strategies:
@@ -156,8 +154,16 @@ class Keys:
         """Return the key of a text's perplexity under the weights with the key `weights`."""
         return digest(weights, self._texts[name])
 
+    def _digests(self, code: UserClass) -> dict[str, str]:
+        """Return the hashes of a user's code, which is read only once, as it is for running it."""
+        if code not in self._code:
+            self._code[code] = code.digests()
+        return self._code[code]
+
     def _strategy_identity(self, strategy: StrategySettings) -> dict[str, Any]:
-        """Return a strategy's settings to hash, with a digest of any general text."""
+        """Return a strategy's settings to hash, with a digest of any plug-in code or text."""
+        if isinstance(strategy, PlugIn):
+            return strategy.options() | self._digests(strategy.code)
         options = without_defaults(strategy.options(), STRATEGY_DEFAULTS.get(strategy.name, {}))
         text = self._inputs.anchor_text(strategy)
         return options if text is None else options | {"text": digest(text)}

@@ -8,7 +8,9 @@ from functools import partial
 
 from curlora.checkpoints.snapshots import Snapshot
 from curlora.config import Run
+from curlora.data.examples import spread
 from curlora.errors import InputError, LostProcessError
+from curlora.experiment.methods.adapters.layer_update import LayerUpdates
 from curlora.experiment.methods.strategies.base import Combined
 from curlora.experiment.runner.protocol import WeightSource
 from curlora.experiment.runner.resources import RunResources
@@ -24,6 +26,8 @@ from curlora.store.writer import RunWriter
 from curlora.tasks.base import Task
 from curlora.training.loop import train_with_checkpoints
 from curlora.training.trainer import Trainer
+
+_SAMPLED_ROWS = 16  # of each task, on which a user's adapter must prove linear
 
 
 class Trained(WeightSource):
@@ -88,13 +92,16 @@ class Trained(WeightSource):
             yield learner
 
     @contextmanager
-    def _begin(self) -> Iterator[Learner]:
+    def _begin(self, stage: int) -> Iterator[Learner]:
         """Attach the run's adapter, start its strategies, and yield the `Learner` to train.
 
-        The number of trainable parameters is saved in the run's record.
+        The number of trainable parameters is saved in the run's record. `stage` is the stage whose
+        weights will be loaded next.
         """
         writer, info = self._writer, self._writer.info
-        first = [self._tasks[name] for name in info.stages[0].tasks]
+        # Stored weights replace the adapter's start, and the first task's file may be gone by then.
+        needs_start = stage == 0 or info.traits.is_isolated
+        first = [self._tasks[name] for name in info.stages[0].tasks] if needs_start else []
         with self._resources.learner(self._run.method, self._run.seed, first) as learner:
             learner.title = info.title
             learner.may_store_text = writer.store_text
@@ -107,7 +114,7 @@ class Trained(WeightSource):
 
     def _learner_after(self, stage: int) -> Learner:
         """Return the learner with the weights of `stage`, read from disk unless already loaded."""
-        learner = self._keep_open("trained", self._begin)
+        learner = self._keep_open("trained", partial(self._begin, stage))
         if self._loaded_stage != stage:
             weights = self._read_weights(stage)
             weights.restore(learner)
@@ -278,17 +285,24 @@ class StageTraining:
     @in_first_process
     def _store(self, trainer: Trainer) -> None:
         """Save the finished stage's log, weights and summary record, and delete its checkpoint."""
+        weights = Snapshot.take(self.learner, self.strategy.saved_state(), self.stage.plan.key)
+        adapter = self.learner.adapter
+        if isinstance(adapter, LayerUpdates):
+            rows = [row for task in trainer.tasks for row in spread(task.rows, _SAMPLED_ROWS)]
+            adapter.sample_inputs([row.tokens for row in rows])
+            lora = adapter.as_lora()
+            weights = weights.with_lora(*lora) if lora else weights
         info = StageInfo(
             key=self.stage.plan.key,
             train_seconds=self._seconds,
             train_tokens=trainer.tokens,
             adapter_parameters=self.strategy.stored_parameters(self.learner),
-            update_size=self.learner.adapter.update_size(),
+            update_size=adapter.update_size(),
             processes=self._processes,
+            needs_code=weights.needs_code,
         )
         self._write_steps(trainer)
-        weights = Snapshot.take(self.learner, self.strategy.saved_state(), info.key)
-        weights.with_lora_of(self.learner.adapter).write(self.stage.weights_file)
+        weights.write(self.stage.weights_file)
         write_record(self.stage.info_file, info)
         ownership.delete(self.writer.folder, [self.stage.checkpoint_file])
 

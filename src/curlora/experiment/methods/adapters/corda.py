@@ -13,7 +13,7 @@ from torch import Tensor
 from curlora.checkpoints.peft_adapter import GenericPeftAdapter
 from curlora.errors import InputError
 from curlora.experiment.methods.adapters.low_rank import require_rank_fits
-from curlora.experiment.methods.adapters.targets import linear_targets
+from curlora.experiment.methods.adapters.targets import linear_targets, targeted_layers
 from curlora.model.backbone import Backbone
 from curlora.runtime import runtime
 from curlora.training.pool import general_prompts
@@ -31,7 +31,7 @@ class CorDA(GenericPeftAdapter):
     exported as one plain LoRA of twice the rank.
 
     The option `rows` holds the token ids of the first stage's training rows. If there are none, as
-    in a dry run, the LoRAs keep PEFT's ordinary start.
+    in a dry run or before stored weights are loaded, the LoRAs keep PEFT's ordinary start.
     """
 
     def __init__(self, model: Backbone, options: dict[str, Any], seed: int) -> None:
@@ -49,7 +49,9 @@ class CorDA(GenericPeftAdapter):
         assert isinstance(config, LoraConfig)
         targets: Any = config.target_modules
         names = targets if isinstance(targets, str) else sorted(targets)
-        layers = linear_targets(names, self.model.network)
+        named = linear_targets(names, self.model.network)
+        adapted = targeted_layers(config, self.model.network)  # fewer, under `exclude_modules`
+        layers = {path: layer for path, layer in named.items() if path in adapted}
         require_rank_fits(config.r, layers, "config.r")
         parts = runtime().once(lambda: self._decompose(config, layers))
         super()._inject(config)
@@ -81,6 +83,8 @@ class CorDA(GenericPeftAdapter):
         wanted = replace(
             config,
             target_modules=list(layers),
+            layers_to_transform=None,
+            layers_pattern=None,
             init_lora_weights="corda",
             corda_config=CordaConfig(corda_method=self._mode),
         )

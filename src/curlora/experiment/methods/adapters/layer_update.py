@@ -2,8 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from curlora.checkpoints.peft_adapter import dense_weight
 from curlora.config.methods import UsersUpdate
 from curlora.config.user_code.classes import require_accepted
+from curlora.data.examples import batched
 from curlora.errors import InputError
 from curlora.experiment.methods.adapters.linear_form import LinearForm, linear_form, lora_of
 from curlora.experiment.methods.adapters.targets import linear_targets, with_default
@@ -20,6 +22,9 @@ from curlora.hashing import stream_seed
 from curlora.model.backbone import Backbone
 from curlora.model.learner import Adapter
 from curlora.model.tensors import Tensors, add_prefix, seeded, strip_prefix
+
+_SAMPLED_TOKENS = 4
+_ROWS_AT_ONCE = 4
 
 
 class LayerUpdate(nn.Module):
@@ -52,6 +57,8 @@ class UpdatedLayer(nn.Module):
         self.base_layer = base_layer
         self.update = update
         self.is_enabled = True
+        self.samples: list[Tensor] = []
+        """Some inputs that the update had on real rows, each of shape (1, tokens, inputs)."""
 
     @property
     def weight(self) -> Any:
@@ -123,6 +130,23 @@ class LayerUpdates(Adapter):
             for layer, was_enabled in before.items():
                 layer.is_enabled = was_enabled
 
+    def sample_inputs(self, rows: Sequence[list[int]]) -> None:
+        """Run some rows, and keep the inputs for which each update adds the most and the least."""
+
+        def keep(
+            layer: UpdatedLayer, _: nn.Module, arguments: tuple[Tensor], added: Tensor
+        ) -> None:
+            order = added.flatten(0, -2).norm(dim=1).argsort()
+            extremes = torch.cat([order[:_SAMPLED_TOKENS], order[-_SAMPLED_TOKENS:]])
+            layer.samples.append(arguments[0].flatten(0, -2)[extremes][None])
+
+        with ExitStack() as hooks, self.model.eval_mode():
+            for layer in self.layers.values():
+                layer.samples.clear()
+                hooks.enter_context(layer.update.register_forward_hook(partial(keep, layer)))
+            for batch in batched(rows, _ROWS_AT_ONCE):
+                self.model.features(batch)
+
     def as_lora(self) -> tuple[dict[str, Any], Tensors] | None:
         """Return the config and weights of an equal LoRA, or None if an update is not linear."""
         factors = {}
@@ -148,7 +172,7 @@ class LayerUpdates(Adapter):
     def linear_form(self, layer: UpdatedLayer) -> LinearForm | None:
         """Return a layer's update as a matrix and a bias, or None if it is not linear."""
         with self.model.eval_mode():
-            return linear_form(layer.update, matrix_of(layer.base_layer))
+            return linear_form(layer.update, matrix_of(layer.base_layer), layer.samples)
 
     def remove(self) -> None:
         """Put the frozen layers back as they were."""

@@ -3,7 +3,7 @@
 A stage that holds the LoRA can be merged, exported and diffed without running the user's code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,19 +59,22 @@ class LinearForm:
         return Factors(torch.eye(outputs), matrix, self.bias)
 
 
-def linear_form(update: Callable[[Tensor], Tensor], weight: Tensor) -> LinearForm | None:
-    """Return the linear function that `update` is, or None if random inputs show that it is none.
+def linear_form(
+    update: Callable[[Tensor], Tensor], weight: Tensor, seen: Sequence[Tensor] = ()
+) -> LinearForm | None:
+    """Return the linear function that `update` is, or None if some inputs show that it is none.
 
     Args:
         update: Maps inputs of shape (1, rows, inputs) to outputs.
         weight: The frozen matrix beside it, of shape (outputs, inputs).
+        seen: Real inputs to try beside random ones, on which a gate might never open.
     """
     inputs, device = weight.shape[1], weight.device
     bias = update(torch.zeros(1, 1, inputs, device=device))[0, 0].float()
     matrix = (update(torch.eye(inputs, device=device)[None])[0].float() - bias).T
     random = torch.Generator().manual_seed(0)
-    for scale in _PROBE_SCALES:
-        x = scale * torch.randn(1, _PROBE_ROWS, inputs, generator=random).to(device)
+    noise = torch.randn(1, _PROBE_ROWS, inputs, generator=random).to(device)
+    for x in (*(scale * noise for scale in _PROBE_SCALES), *seen):
         actual = update(x)
         allowed = _OWN_ERROR * actual.norm() + _LAYER_ERROR * linear(x, weight).norm()
         if not (actual - linear(x, matrix, bias)).norm() <= allowed:  # also if it is not finite
