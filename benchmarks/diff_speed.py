@@ -3,7 +3,8 @@
     python -m benchmarks.diff_speed RUINED SOUND
 
 The two are adapters of one base model, such as `plain` and `checked/model` in a folder of
-studies/cures. Each release starts with an empty cache. Run it on an idle machine.
+studies/cures. Each release starts with an empty cache. Run it on an idle machine. If lm-eval is
+installed, it is timed on the same requests.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
 from unittest.mock import patch
@@ -20,6 +22,7 @@ from unittest.mock import patch
 import torch
 from huggingface_hub import constants
 from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
 
 import curlora
 from curlora.model.continuous_batch import ContinuousBatch
@@ -86,6 +89,23 @@ def stock_replies(model, request):
     return [[token for token in row if token not in ends] for row in written[:, width:].tolist()]
 
 
+def harness_seconds(model, requests):
+    """Return how long lm-evaluation-harness takes to answer the requests, 64 rows at a time."""
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+    harness = HFLM(model, tokenizer=tokenizer, batch_size=64)
+    instances = []
+    for request in requests:
+        settings = {"until": [tokenizer.eos_token], "max_gen_toks": request.max_new_tokens}
+        for prompt in tokenizer.batch_decode(request.prompts):
+            instances.append(Instance("generate_until", {}, (prompt, settings), 0))
+    start = time.perf_counter()
+    harness.generate_until(instances, disable_tqdm=True)
+    return time.perf_counter() - start
+
+
 def best_product():
     """Return the operations a second of the fastest of several float32 matrix products."""
     rates = []
@@ -131,7 +151,10 @@ def main():
     # The output layer is left out, since most tokens of a prompt never reach it.
     useful = 2 * model.num_parameters(exclude_embeddings=True) * now.tokens / now.seconds
     best = best_product()
-    print(f"its {now.tokens:,} tokens: {useful / best:.0%} of {best / 1e9:.0f} GFLOP/s")
+    print(f"its {now.tokens:,} tokens: {useful / best:.0%} of {best / 1e9:.0f} GFLOP/s", flush=True)
+    if find_spec("lm_eval"):
+        seconds = harness_seconds(model, requests)
+        print(f"lm-eval: {seconds:.0f} s, so ours is {seconds / now.generating:.1f} times as fast")
 
 
 if __name__ == "__main__":

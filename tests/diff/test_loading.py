@@ -374,3 +374,10 @@ def test_repair_does_not_advise_a_precision_that_it_would_refuse(
         curlora.repair(adapter, **options)
     with pytest.raises(InputError, match="Use a machine with more"):
         curlora.repair(whole, **options)
+
+
+def test_a_quantisation_that_cannot_be_repeated_gets_a_notice(tmp_path):
+    (tmp_path / "args.json").write_text('{"quant_method": "hqq", "quant_bits": 4}')
+    notices = []
+    assert trained_quantisation(str(tmp_path), notices.append) is None
+    assert "('hqq', 4 bits)" in notices[0]

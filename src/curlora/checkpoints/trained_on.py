@@ -73,7 +73,13 @@ def _from_model_config(file: Path) -> str | None:
 
 def _from_swift_arguments(file: Path) -> str | None:
     arguments = read_settings(file)
-    bits = arguments.get("quant_bits") if arguments.get("quant_method") == "bnb" else None
+    method, bits = arguments.get("quant_method"), arguments.get("quant_bits")
+    if method is None:
+        return None
+    if method != "bnb" or bits not in (4, 8):
+        raise InputError(
+            f"{file}: its quantisation ({method!r}, {bits!r} bits) is not one that can be repeated."
+        )
     return _kind(arguments | {"load_in_4bit": bits == 4, "load_in_8bit": bits == 8})
 
 
