@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from curlora.data.tokenization import common_prefix_length
-from curlora.model.hardware import trim_heap
 from curlora.model.key_values import JoinedCaches, KVCache
 from curlora.model.language_model import LanguageModel
 from curlora.model.memory import cache_positions
@@ -27,7 +26,6 @@ ATTENTION_KERNELS = [
 ]
 """All but cuDNN's, which builds a plan for each new shape. Each step of generation has one."""
 _LARGEST_SHARE = 0.75  # of the cache for one group, so that others can run beside it
-_LARGE_MODEL_BYTES = 1e9  # for a smaller one, getting memory back takes a noticeable share of time
 
 
 @dataclass(eq=False)
@@ -76,8 +74,6 @@ class ContinuousBatch:
         self._model = model
         self._is_sampled = is_sampled
         self._room = cache_positions(model.network)
-        weights = sum(weight.nbytes for weight in model.network.parameters())
-        self._trims_heap = model.device.type == "cpu" and weights > _LARGE_MODEL_BYTES
         self._requests: list[Generation] = []
         self._waiting: list[_Group] = []
         self._running: list[_Group] = []
@@ -132,8 +128,6 @@ class ContinuousBatch:
     def _start(self, group: _Group) -> None:
         """Read a group's prompts in one packed pass, in which a shared prefix is computed once."""
         model = self._model
-        if self._trims_heap:  # each cache has another size, and leaves gaps that the next misses
-            trim_heap()
         prompts = [group.request.prompts[row] for row in group.rows]
         arguments, wanted = pack(prompts, [1] * len(prompts), model.device, share=True)
         lengths = list(map(len, prompts))

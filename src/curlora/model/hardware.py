@@ -91,14 +91,9 @@ def return_freed_memory() -> None:
     # Loading mixes large temporary tensors with weights that stay. In one heap, the gaps that this
     # leaves come to several times the size of a quantised model.
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-    trim_heap()
-
-
-def trim_heap() -> None:
-    """Give the system back the gaps in glibc's heap, which it would otherwise keep for good."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        libc.malloc_trim(0)
 
 
 def environment(device: torch.device) -> dict[str, str]:
