@@ -23,7 +23,8 @@ from curlora.data.inputs import load_inputs
 from curlora.data.model_files import find_model
 from curlora.experiment.runner.resources import RunResources
 from curlora.model.learner import Learner
-from curlora.training.trainer import GradientDescent, StepHooks
+from curlora.training.step import StepHooks
+from curlora.training.trainer import GradientDescent
 
 OPTIONS = {
     "rank": 16,

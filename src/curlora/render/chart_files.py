@@ -11,6 +11,7 @@ from curlora.render.charts import WIDTH, Chart, Figure, Style
 from curlora.render.escaping import printable
 from curlora.render.page import templates
 from curlora.store.files import write_atomically
+from curlora.store.whole_folder import require_new_or_empty
 
 CHART_FORMATS = ("svg", "pdf")
 _MARGIN = 10
@@ -40,8 +41,7 @@ def write_charts(figures: Sequence[Figure], out: Path, format_name: str) -> list
         raise InputError(f'--format: charts are saved as svg or pdf, and not as "{format_name}".')
     if format_name == "pdf" and not find_spec("vl_convert"):
         raise InputError("PDF needs vl-convert. Run `pip install vl-convert-python`, or use svg.")
-    if out.is_file() or (out.is_dir() and any(out.iterdir())):
-        raise InputError(f"{out}: is there already. Give a new or empty folder with --out.")
+    require_new_or_empty(out)
     charts = {f"{name}.{format_name}": chart for name, chart in _named_charts(figures).items()}
     if not charts:
         raise InputError("This report has no chart. Use --format latex for its tables.")

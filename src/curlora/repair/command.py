@@ -16,6 +16,7 @@ from curlora.errors import InputError
 from curlora.progress import Progress
 from curlora.render.console import terminal_progress
 from curlora.repair.results import Repair
+from curlora.store.whole_folder import require_new_or_empty
 
 
 def repair(
@@ -89,8 +90,7 @@ def repair(
             raise InputError(
                 f"--out {out}: is inside {given}, which is never written to. Give another folder."
             )
-    if target.is_file() or (target.is_dir() and any(target.iterdir())):
-        raise InputError(f"--out {out}: is there already. Give a new or empty folder.")
+    require_new_or_empty(target)
     if target.resolve() == Path.cwd() or os.path.ismount(target):
         raise InputError(f"--out {out}: cannot be replaced whole. Give a new folder inside it.")
     path = Path(name).expanduser()

@@ -13,8 +13,9 @@ from curlora.model.learner import Learner
 from curlora.progress import Advance, ignore
 from curlora.store.types import Predictions
 from curlora.tasks.base import Row, Task
+from curlora.training.step import Batch, StepHooks
 from curlora.training.teacher_targets import TeacherTargets, distillation_losses, divergences
-from curlora.training.trainer import Batch, GradientDescent, StepHooks
+from curlora.training.trainer import GradientDescent
 
 
 class DistillationTask(Task):

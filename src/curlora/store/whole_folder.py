@@ -7,7 +7,14 @@ from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 
+from curlora.errors import InputError
 from curlora.store.files import storing
+
+
+def require_new_or_empty(out: Path) -> None:
+    """Raise `InputError` if `out` is a file, or a folder that has something in it."""
+    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+        raise InputError(f"{out}: is there already. Give a new or empty folder with --out.")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Literal
 from curlora.config import file_name
 from curlora.errors import InputError
 from curlora.experiment.api.prepare import open_stored
+from curlora.store.whole_folder import require_new_or_empty
 
 
 def export_model(
@@ -48,8 +49,7 @@ def export_model(
     if weights.manifest.amendments:  # so that it is not taken for an export from before them
         name += f"-amended{len(weights.manifest.amendments)}"
     target = weights.folder.path / "exports" / name if out is None else Path(out).expanduser()
-    if target.is_file() or (target.is_dir() and any(target.iterdir())):
-        raise InputError(f"{target}: is there already. Give a new or empty folder with --out.")
+    require_new_or_empty(target)
 
     from curlora.experiment.export.folder import write_export
 

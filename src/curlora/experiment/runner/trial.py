@@ -17,7 +17,8 @@ from curlora.model.learner import Learner
 from curlora.model.loading import quiet_libraries
 from curlora.model.tensors import DivergedError
 from curlora.progress import Progress
-from curlora.training.trainer import Batch, GradientDescent
+from curlora.training.step import Batch
+from curlora.training.trainer import GradientDescent
 
 _STAGES = 2  # since most strategies do nothing in the first
 _STEPS = 2

@@ -22,7 +22,8 @@ from curlora.model.ridge import RidgeHead
 from curlora.model.tensors import require_finite
 from curlora.tasks.base import Task
 from curlora.tasks.head import HeadTask
-from curlora.training.trainer import StepHooks, Trainer
+from curlora.training.step import StepHooks
+from curlora.training.trainer import Trainer
 
 _FOLDS = 5
 _INVERSE_PENALTIES = np.logspace(-4, 2, 13)

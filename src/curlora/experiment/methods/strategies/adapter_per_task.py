@@ -13,7 +13,7 @@ from curlora.experiment.methods.strategies.base import BuiltIn
 from curlora.model.learner import Learner
 from curlora.model.tensors import add_prefix, copied, strip_prefix
 from curlora.tasks.base import Task
-from curlora.training.trainer import Batch
+from curlora.training.step import Batch
 
 
 class Isolated(BuiltIn[Plain]):

@@ -25,8 +25,8 @@ from curlora.training.crossed_targets import CrossedTargets
 from curlora.training.divergence import drift
 from curlora.training.fresh import SAMPLED_AT_ONCE, FreshSamples
 from curlora.training.pool import general_prompts
+from curlora.training.step import Batch
 from curlora.training.teacher_targets import distillation_losses
-from curlora.training.trainer import Batch
 
 
 class Anchor(BuiltIn[AnchorSettings]):

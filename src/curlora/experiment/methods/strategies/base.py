@@ -15,7 +15,7 @@ from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors, add_prefix, strip_prefix
 from curlora.tasks.base import Task
 from curlora.training.loss_scale import LossScale
-from curlora.training.trainer import Batch, StepHooks
+from curlora.training.step import Batch, StepHooks
 
 _Settings = TypeVar("_Settings", bound=StrategySettings)
 _LOGGED_ALREADY = ("task", "loss", "learning_rate")

@@ -12,8 +12,8 @@ from curlora.model.learner import Learner
 from curlora.tasks.base import Row, Task
 from curlora.tasks.head import HeadTask
 from curlora.training.divergence import kl_divergence
+from curlora.training.step import Batch
 from curlora.training.teacher_targets import TeacherTargets, distillation_losses, record_teacher
-from curlora.training.trainer import Batch
 
 
 class Distill(BuiltIn[DistillSettings]):

@@ -11,7 +11,7 @@ from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors, add_prefix, copied, strip_prefix
 from curlora.tasks.base import Task
 from curlora.training.loss_scale import LossScale
-from curlora.training.trainer import Batch
+from curlora.training.step import Batch
 
 _EXACT_ANSWERS = 5
 

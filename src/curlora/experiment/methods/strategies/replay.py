@@ -15,7 +15,7 @@ from curlora.experiment.methods.strategies.base import BuiltIn
 from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors, add_prefix, strip_prefix
 from curlora.tasks.base import Row, Task, longest_length
-from curlora.training.trainer import Batch
+from curlora.training.step import Batch
 
 
 class Replay(BuiltIn[ReplaySettings]):
