@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import platform
+from contextlib import contextmanager
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -132,6 +133,27 @@ def trained_stages(monkeypatch):
 
     monkeypatch.setattr(StageTraining, "run", noted)
     return trained
+
+
+@pytest.fixture
+def stopped_after(monkeypatch):
+    """Gives a context whose training must be interrupted after so many steps, of a named task."""
+    from curlora.training.trainer import GradientDescent
+
+    step = GradientDescent.step
+
+    @contextmanager
+    def stopped(steps, task=None):
+        def stopping(self):
+            if task in (None, self.tasks[0].name) and len(self.log) == steps:
+                raise KeyboardInterrupt
+            step(self)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(GradientDescent, "step", stopping)
+            yield
+
+    return stopped
 
 
 class Outcome(NamedTuple):

@@ -102,6 +102,7 @@ def test_diff_scores_its_checkpoints_and_writes_nothing_beside_them(base, kind):
 def test_a_repair_is_written_for_mlx_lm(base, kind):
     file = save_mlx(base, kind, "0000010_adapters.safetensors")
     result = curlora.repair("adapters", out="repaired", scale=0.5, progress=False)
+    assert result.out == ("repaired" if result.mended else "repaired.not-mended")
     written = Path(result.out, "adapters.safetensors")
     with safe_open(written, "pt") as opened:
         assert opened.metadata() == {"format": "mlx"}

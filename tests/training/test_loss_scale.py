@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file
 
 import curlora
-from curlora.training.trainer import GradientDescent
 from tests.support import observations, run
 
 
@@ -66,7 +65,7 @@ def test_the_fisher_information_is_that_of_float32(half, tmp_path):
     assert (fisher("float16") - expected).norm() < 0.1 * expected.norm()
 
 
-def test_a_stopped_run_resumes_with_its_scale(half, tmp_path, monkeypatch):
+def test_a_stopped_run_resumes_with_its_scale(half, tmp_path, stopped_after):
     class Spike(Penalty):
         def losses(self, learner, batch):
             return super().losses(learner, batch) if batch.step == 0 else {}
@@ -74,15 +73,7 @@ def test_a_stopped_run_resumes_with_its_scale(half, tmp_path, monkeypatch):
     half["methods"] = [{"adapter": "lora", "strategy": {"name": Spike, "weight": 100.0}}]
     half["checkpoint_seconds"] = 0
     run(half, tmp_path / "whole")
-    step = GradientDescent.step
-
-    def stopping(self):
-        if self.log:
-            raise KeyboardInterrupt
-        step(self)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(GradientDescent, "step", stopping)
+    with stopped_after(1):
         run(half, tmp_path / "stopped")
     run(half, tmp_path / "stopped")
     assert observations(tmp_path / "stopped") == observations(tmp_path / "whole")

@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM
 import curlora
 from curlora.config import load_experiment
 from curlora.experiment.methods.adapters.linear_form import LinearForm
-from curlora.training.trainer import GradientDescent
 from tests.support import observations, records, run, save_tiny_encoder, save_tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -137,19 +136,11 @@ def test_predict_gives_the_runs_own_answers(mine, tmp_path, kind):
             curlora.predict(tmp_path / "out", tmp_path / "mood-eval.jsonl", task="mood")
 
 
-def test_a_stopped_run_resumes_exactly(mine, tmp_path, monkeypatch):
+def test_a_stopped_run_resumes_exactly(mine, tmp_path, stopped_after):
     experiment = mine("torch.dropout(x, 0.2, self.training) @ self.a.T @ self.b.T", strategy="ewc")
     experiment["checkpoint_seconds"] = 0
     run(experiment, tmp_path / "whole")
-    step = GradientDescent.step
-
-    def stopping(self):
-        if self.tasks[0].name == "thing" and len(self.log) == 3:
-            raise KeyboardInterrupt
-        step(self)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(GradientDescent, "step", stopping)
+    with stopped_after(3, "thing"):
         run(experiment, tmp_path / "out")
     run(experiment, tmp_path / "out")
     assert observations(tmp_path / "out") == observations(tmp_path / "whole")

@@ -6,7 +6,6 @@ from transformers import AutoTokenizer
 import curlora
 from curlora import InputError
 from curlora.experiment.methods.strategies import anchor
-from curlora.training.trainer import GradientDescent
 from tests.experiment.methods.test_strategy_effects import rows
 from tests.support import TEMPLATE, observations, run, save_tiny_model, write_rows
 
@@ -64,7 +63,7 @@ def test_an_anchor_in_chats_keeps_chats(in_words, tmp_path):
     "settings", [{"chat": True}, {"fresh": True}, {"chat": True, "fresh": True}]
 )
 def test_fresh_passages_are_used_once_and_a_run_resumes_exactly(
-    monkeypatch, in_words, settings, tmp_path
+    monkeypatch, stopped_after, in_words, settings, tmp_path
 ):
     in_words["training"]["epochs"] = 1
     strategy = {"name": "anchor", "length": 6, "batch_size": 8, **settings}
@@ -79,15 +78,7 @@ def test_fresh_passages_are_used_once_and_a_run_resumes_exactly(
     run(experiment, tmp_path / "whole")
     assert len(used) == 2 * 8 * (8 + 1)  # each step adds the task in a later turn
     assert (len(set(used)) == len(used)) == ("fresh" in settings)
-    step = GradientDescent.step
-
-    def stopping(self):
-        if self.tasks[0].name == "size" and len(self.log) == 5:
-            raise KeyboardInterrupt
-        step(self)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(GradientDescent, "step", stopping)
+    with stopped_after(5, "size"):
         run(experiment, tmp_path / "again")
     run(experiment, tmp_path / "again")
     assert observations(tmp_path / "again") == observations(tmp_path / "whole")

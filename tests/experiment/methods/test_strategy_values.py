@@ -14,7 +14,8 @@ from curlora.data.model_files import find_model
 from curlora.experiment.runner.resources import RunResources
 from curlora.model.head import Head
 from curlora.tasks.base import Row
-from curlora.training.trainer import Batch, stage_batches
+from curlora.training.step import Batch
+from curlora.training.trainer import stage_batches
 from tests.support import tiny_network
 
 
