@@ -6,12 +6,8 @@ from functools import partial
 from curlora.diff.page import diff_figure, diff_page
 from curlora.diff.report import DiffReport
 from curlora.diff.results import ClassResult, Diff
-from curlora.diff.summary import (
-    describe_model,
-    describe_not_measured,
-    describe_sound_checks,
-    diff_tables,
-)
+from curlora.diff.summary import describe_model, describe_not_measured, describe_sound_checks
+from curlora.diff.tables import diff_tables
 from curlora.diff.terminal import show_diff
 from curlora.render.escaping import escape_markdown
 from curlora.render.latex import latex_document

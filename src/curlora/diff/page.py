@@ -2,7 +2,8 @@
 
 from curlora.diff.report import DiffReport
 from curlora.diff.results import Diff
-from curlora.diff.summary import describe_model, describe_not_measured, diff_tables
+from curlora.diff.summary import describe_model, describe_not_measured
+from curlora.diff.tables import diff_tables
 from curlora.render.charts import Chart, Figure, Point, Series, Style, distinct_names
 from curlora.render.page import templates
 from curlora.render.provenance import model_and_data_tables

@@ -7,12 +7,8 @@ from rich.text import Text
 
 from curlora.diff.report import DiffReport
 from curlora.diff.results import DiffFinding
-from curlora.diff.summary import (
-    describe_model,
-    describe_not_measured,
-    describe_sound_checks,
-    diff_tables,
-)
+from curlora.diff.summary import describe_model, describe_not_measured, describe_sound_checks
+from curlora.diff.tables import diff_tables
 from curlora.render.escaping import printable
 from curlora.render.terminal import print_sentence, print_steps, print_table
 from curlora.store.types import Answers
