@@ -20,7 +20,7 @@ from curlora.checkpoints.folders import base_files
 from curlora.data.inputs import Inputs
 from curlora.diff import reasons
 from curlora.experiment.runner.resources import RunResources
-from curlora.repair import attempts, sources, training
+from curlora.repair import attempts, rounds, sources, training
 from curlora.repair.checking import Checker
 from curlora.repair.kept_tasks import is_clear_gain
 from curlora.repair.results import TaskResult
@@ -255,7 +255,7 @@ def test_a_model_that_is_taken_over_only_near_its_task_is_not_mended(
 
 def test_a_round_that_keeps_the_task_wins_over_one_with_less_damage(monkeypatch, ruined, task):
     trials = iter([training.Trial(0.2, 0.1), training.Trial(0.9, 0.01), training.Trial(0.3, 0.2)])
-    monkeypatch.setattr(training.Repairer, "trial", lambda *_: next(trials))
+    monkeypatch.setattr(attempts, "try_model", lambda *_: next(trials))
     assert repair(ruined, task, "out").steps == 64
 
 
@@ -321,9 +321,9 @@ def test_under_a_system_prompt_each_model_is_asked_once(ruined, task, monkeypatc
 def test_a_stopped_repair_leaves_no_model_and_resumes_to_the_same_one(
     monkeypatch, ruined, task, tmp_path
 ):
-    recorded, record = [], training.record_teacher
+    recorded, record = [], rounds.record_teacher
     monkeypatch.setattr(
-        training, "record_teacher", lambda *a, **k: recorded.append(1) or record(*a, **k)
+        rounds, "record_teacher", lambda *a, **k: recorded.append(1) or record(*a, **k)
     )
     whole = repair(ruined, task, "whole")
     recorded_once = len(recorded)

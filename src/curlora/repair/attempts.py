@@ -26,9 +26,10 @@ from curlora.repair.card import repair_card
 from curlora.repair.checking import Checker
 from curlora.repair.kept_tasks import TaskScorer
 from curlora.repair.results import Repair, alike_finding, model_problems, task_problems
+from curlora.repair.rounds import Rounds
 from curlora.repair.scaled import Scaled, is_whole
 from curlora.repair.sources import FineTune
-from curlora.repair.training import RATES, START_SCALE, Repairer, Trial
+from curlora.repair.training import RATES, START_SCALE, Trial, distill, try_model
 from curlora.store.disk_space import require_disk_space
 from curlora.store.files import LOCK, exclusive, storing, write_atomically, write_json
 from curlora.store.whole_folder import move_into_place, writing_whole_folder
@@ -94,11 +95,11 @@ def run_attempts(
     _require_disk_space(source, scale, work)
     with _as_input_errors(source):
         scorer = TaskScorer(models, source.tuned, source.tasks, progress)
-        repairer = Repairer(models, source.tasks, prompts, system, source.is_chat, work, progress)
+        rounds = Rounds(models, source.tasks, prompts, system, source.is_chat, work, progress)
         with storing(out):
             unfinished.mkdir(0o700, parents=True, exist_ok=True)  # it holds the task's rows
         with exclusive(unfinished):
-            result, folder = _Attempts(source, repairer, scorer, out).best(scale)
+            result, folder = _Attempts(source, rounds, scorer, out).best(scale)
             write_json(folder / "repair.json", result)
             write_atomically(
                 folder / "README.md", repair_card(result, source.resources.files, folder)
@@ -180,13 +181,13 @@ class _Attempts:
 
     Args:
         source: The fine-tune to repair.
-        repairer: Trains the fine-tune, and tries the results.
+        rounds: Gives the rows to train on, and those to try the results on.
         scorer: Scores models on the tasks' held-out rows.
         out: The folder that the user asked for.
     """
 
     source: FineTune
-    repairer: Repairer
+    rounds: Rounds
     scorer: TaskScorer
     out: Path
 
@@ -205,7 +206,7 @@ class _Attempts:
             shutil.rmtree(folder)
         with self._training_precision():
             chosen = self._train()
-        return self._check(chosen.folder, START_SCALE, chosen.number * self.repairer.steps)
+        return self._check(chosen.folder, START_SCALE, chosen.number * self.rounds.steps)
 
     @contextmanager
     def _training_precision(self) -> Iterator[None]:
@@ -228,22 +229,22 @@ class _Attempts:
         A round that keeps the tasks is better than any that does not. The check has no part in this
         choice, so it can vouch for the result.
         """
-        repairer = self.repairer
+        rounds = self.rounds
         start = self.source.tuned
         tried: list[_Round] = []
         for index in range(len(RATES)):
             try:
-                train = partial(repairer.distill, start, index)
+                train = partial(distill, rounds, start, index)
                 folder = self._write_once(f"round-{index}", START_SCALE, train)
                 start = self._checkpoint_in(folder)
-                trial = repairer.trial(start)
+                trial = try_model(rounds, start)
             except DivergedError:
                 if not tried:
                     raise
                 break
             latest = _Round(index + 1, folder, trial)
             tried.append(latest)
-            repairer.progress.say(
+            rounds.progress.say(
                 f"After round {latest.number}, its KL divergence is {format_nats(trial.damage)} "
                 "from the base on the worst kind of request, and "
                 f"{format_nats(trial.task_loss)} from the fine-tune on the task."
@@ -255,7 +256,7 @@ class _Attempts:
 
     def _write_scaled(self, scale: float) -> Path:
         """Save the fine-tune with its update multiplied by `scale`, and return the folder."""
-        opened = partial(self.repairer.models.open, self.source.tuned, scale)
+        opened = partial(self.rounds.models.open, self.source.tuned, scale)
         return self._write_once(f"shrunk-{scale}", scale, opened)
 
     def _write_once(
@@ -265,7 +266,7 @@ class _Attempts:
 
         If an interrupted repair has already saved this attempt, the model is not opened at all.
         """
-        folder = self.repairer.work / name / "repaired"
+        folder = self.rounds.work / name / "repaired"
         if not folder.exists():
             with opened() as learner, writing_whole_folder(folder) as scratch:
                 self.source.write(learner, scale, scratch)
@@ -322,7 +323,7 @@ class _Attempts:
             if data.task.spec.has_head:
                 continue
             finding = alike_finding(
-                data.name, data.train.examples, self.repairer.prompts, self.source.is_chat
+                data.name, data.train.examples, self.rounds.prompts, self.source.is_chat
             )
             if finding:
                 findings.append(finding)
@@ -345,6 +346,6 @@ class _Attempts:
         base.load(Progress())
         base.shared.free_model()
         resources.tokenizer.thinks_unasked = base.tokenizer.thinks_unasked
-        repairer = self.repairer
+        rounds = self.rounds
         tasks = self.scorer.held_out()
-        return Checker(base, repairer.system, tasks, repairer.work / "checks", repairer.progress)
+        return Checker(base, rounds.system, tasks, rounds.work / "checks", rounds.progress)

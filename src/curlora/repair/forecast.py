@@ -7,7 +7,7 @@ from curlora.diff.choosing import DiffOptions
 from curlora.diff.forecast import Work, row_tokens, suite_work
 from curlora.diff.language_models import build_suite
 from curlora.progress import Progress
-from curlora.repair.training import GENERAL_ROWS, STEPS, TASK_ROWS
+from curlora.repair.rounds import GENERAL_ROWS, STEPS, TASK_ROWS
 from curlora.targets.saved_base import SavedBase
 
 _USUAL_ROUNDS = 2
