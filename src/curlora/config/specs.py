@@ -181,7 +181,7 @@ EXTERNAL = AdapterSpec(
 )
 """The placeholder adapter of checkpoints trained elsewhere. An experiment file cannot name it."""
 
-USERS_UPDATE = AdapterSpec("FILE.py:Class", "layer_update:LayerUpdates", ("target_modules",))
+USERS_UPDATE = AdapterSpec("FILE.py:Class", "users_adapter:UsersAdapter", ("target_modules",))
 """The adapter that puts a user's `curlora.LayerUpdate` on each target layer."""
 
 CORDA = replace(ADAPTERS["peft"], impl="corda:CorDA", starts_from_rows=True)

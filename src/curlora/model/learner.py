@@ -1,9 +1,9 @@
 """What one run trains: an adapter on the model, and the classification heads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
@@ -14,6 +14,19 @@ from curlora.model.backbone import Backbone
 from curlora.model.head import Head
 from curlora.model.language_model import LanguageModel
 from curlora.model.tensors import Tensors
+
+
+class UpdateSummary(NamedTuple):
+    """What a stage stores about its trained adapter, beside the adapter's own tensors.
+
+    Args:
+        size: As `Adapter.update_size` returns it.
+        lora: The PEFT config and the weights of an equal LoRA, for an adapter that could not
+            otherwise be loaded without the user's code.
+    """
+
+    size: float | None
+    lora: tuple[dict[str, Any], Tensors] | None = None
 
 
 class Adapter:
@@ -44,6 +57,10 @@ class Adapter:
         named = self.model.network.named_parameters()
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
+    def try_out(self) -> list[str]:
+        """Test a new adapter, which is then thrown away, and return notices. By default none."""
+        return []
+
     def after_step(self) -> None:
         """Hook that the trainer calls after each optimizer step. By default it does nothing."""
 
@@ -69,6 +86,10 @@ class Adapter:
         None means that this adapter has no such measure.
         """
         return None
+
+    def summarise(self, rows: Iterable[list[int]]) -> UpdateSummary:
+        """Return what is stored about the trained adapter. `rows` are some that it trained on."""
+        return UpdateSummary(self.update_size())
 
     def remove(self) -> None:
         """Detach the adapter, leaving the base model."""

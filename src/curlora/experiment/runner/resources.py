@@ -19,8 +19,7 @@ from curlora.config.user_code.tracebacks import showing_users_errors
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
-from curlora.experiment.methods.adapters.layer_update import LayerUpdate, LayerUpdates
-from curlora.experiment.methods.adapters.update_trial import try_update
+from curlora.experiment.methods.adapters.layer_update import LayerUpdate
 from curlora.experiment.methods.strategies import build_strategy
 from curlora.experiment.methods.strategies.base import Combined
 from curlora.experiment.runner.keys import Keys
@@ -148,8 +147,7 @@ class RunResources(SharedBase):
         with warnings.catch_warnings(action="ignore"), self.learner(method, seed=0) as learner:
             self.strategy(method).begin(learner)
             notices = list(start.notices if start else _unadapted_blocks(method, learner))
-            if isinstance(learner.adapter, LayerUpdates):
-                notices += [f"{method.name}: {each}" for each in try_update(learner.adapter)]
+            notices += [f"{method.name}: {each}" for each in learner.adapter.try_out()]
         return notices
 
 

@@ -10,7 +10,6 @@ from curlora.checkpoints.snapshots import Snapshot
 from curlora.config import Run
 from curlora.data.examples import spread
 from curlora.errors import InputError, LostProcessError
-from curlora.experiment.methods.adapters.layer_update import LayerUpdates
 from curlora.experiment.methods.strategies.base import Combined
 from curlora.experiment.runner.protocol import WeightSource
 from curlora.experiment.runner.resources import RunResources
@@ -286,18 +285,17 @@ class StageTraining:
     def _store(self, trainer: Trainer) -> None:
         """Save the finished stage's log, weights and summary record, and delete its checkpoint."""
         weights = Snapshot.take(self.learner, self.strategy.saved_state(), self.stage.plan.key)
-        adapter = self.learner.adapter
-        if isinstance(adapter, LayerUpdates):
-            rows = [row for task in trainer.tasks for row in spread(task.rows, _SAMPLED_ROWS)]
-            adapter.sample_inputs([row.tokens for row in rows])
-            lora = adapter.as_lora()
-            weights = weights.with_lora(*lora) if lora else weights
+        # A generator, so that the rows are not encoded for an adapter that has no use for them.
+        rows = (row.tokens for task in trainer.tasks for row in spread(task.rows, _SAMPLED_ROWS))
+        update = self.learner.adapter.summarise(rows)
+        if update.lora:
+            weights = weights.with_lora(*update.lora)
         info = StageInfo(
             key=self.stage.plan.key,
             train_seconds=self._seconds,
             train_tokens=trainer.tokens,
             adapter_parameters=self.strategy.stored_parameters(self.learner),
-            update_size=adapter.update_size(),
+            update_size=update.size,
             processes=self._processes,
             needs_code=weights.needs_code,
         )

@@ -1,9 +1,12 @@
 """Try a user's `LayerUpdate` on a few tokens, to find the usual mistakes before any training."""
 
+from collections.abc import Collection
+
 import torch
 
 from curlora.errors import InputError
-from curlora.experiment.methods.adapters.layer_update import LayerUpdates, matrix_of
+from curlora.experiment.methods.adapters.layer_update import UpdatedLayer, matrix_of
+from curlora.model.learner import Adapter
 from curlora.model.tensors import seeded
 
 _TOKENS = [[5, 6, 7, 8], [9, 10, 11]]
@@ -12,12 +15,16 @@ _RATE = 1e-2
 _ROUNDING = 1e-3
 
 
-def try_update(adapter: LayerUpdates) -> list[str]:
+def try_update(adapter: Adapter, layers: Collection[UpdatedLayer], name: str) -> list[str]:
     """Train a new adapter for a few steps, and return notices of what is odd about it.
 
     Raises `InputError` if it has nothing to train, gets no gradient, or mixes tokens.
+
+    Args:
+        adapter: The adapter. Its weights are changed.
+        layers: The layers that it is made of.
+        name: The name of the user's class.
     """
-    name = adapter.options["class"].__name__
     if not adapter.parameters():
         raise InputError(
             f"{name} has nothing to train. Keep its weights as `torch.nn.Parameter`s, each in an "
@@ -32,7 +39,10 @@ def try_update(adapter: LayerUpdates) -> list[str]:
                 f"{change:.1%}. That will count as forgetting. Most updates start at zero."
             )
         reached = _train(adapter)
-        _refuse_mixed_tokens(adapter, name)
+        with adapter.model.eval_mode():
+            for layer in layers:
+                _refuse_mixed_tokens(layer, name)
+            is_linear = all(layer.linear_form() for layer in layers)
     if not reached:
         raise InputError(
             f"{name} gets no gradient, so it would learn nothing. Compute its output from its "
@@ -41,7 +51,7 @@ def try_update(adapter: LayerUpdates) -> list[str]:
     unreached = sorted(set(map(_own_name, adapter.parameters())) - reached)
     if unreached:
         notices.append(f"{name} gets no gradient for {', '.join(unreached)}, in any layer.")
-    if any(adapter.linear_form(layer) is None for layer in adapter.layers.values()):
+    if not is_linear:
         notices.append(
             f"{name} is not linear in its input, so it cannot be merged, and `export`, `predict` "
             "and `diff` cannot load it."
@@ -49,7 +59,7 @@ def try_update(adapter: LayerUpdates) -> list[str]:
     return notices
 
 
-def _change_of_features(adapter: LayerUpdates) -> float:
+def _change_of_features(adapter: Adapter) -> float:
     """Return how far the adapter moves the model's features, as a share of their norm."""
     with adapter.model.eval_mode():
         adapted = adapter.model.features(_TOKENS).float()
@@ -60,7 +70,7 @@ def _change_of_features(adapter: LayerUpdates) -> float:
     return float((adapted - base).norm() / base.norm())
 
 
-def _train(adapter: LayerUpdates) -> set[str]:
+def _train(adapter: Adapter) -> set[str]:
     """Take a few steps on a random loss, and return the names of weights that got a gradient."""
     weights = adapter.parameters()
     optimizer = torch.optim.Adam(weights.values(), lr=_RATE)
@@ -83,18 +93,16 @@ def _own_name(path: str) -> str:
     return path.partition(".update.")[2]
 
 
-def _refuse_mixed_tokens(adapter: LayerUpdates, name: str) -> None:
+def _refuse_mixed_tokens(layer: UpdatedLayer, name: str) -> None:
     """Raise `InputError` if an update's output for one token depends on the other tokens."""
-    with adapter.model.eval_mode():
-        for layer in adapter.layers.values():
-            weight = matrix_of(layer.base_layer)
-            x = torch.randn(2, 3, weight.shape[1], device=weight.device)
-            others_changed = torch.randn_like(x)
-            others_changed[1, 1] = x[1, 1]
-            first, second = layer.update(x)[1, 1], layer.update(others_changed)[1, 1]
-            if (first - second).norm() > _ROUNDING * first.norm():
-                raise InputError(
-                    f"{name}'s output for a token depends on other tokens, or on chance. A batch's "
-                    "rows are packed together, so they would leak into each other. Work on the "
-                    "last dimension alone, and draw random numbers only if `self.training`."
-                )
+    weight = matrix_of(layer.base_layer)
+    x = torch.randn(2, 3, weight.shape[1], device=weight.device)
+    others_changed = torch.randn_like(x)
+    others_changed[1, 1] = x[1, 1]
+    first, second = layer.update(x)[1, 1], layer.update(others_changed)[1, 1]
+    if (first - second).norm() > _ROUNDING * first.norm():
+        raise InputError(
+            f"{name}'s output for a token depends on other tokens, or on chance. A batch's "
+            "rows are packed together, so they would leak into each other. Work on the "
+            "last dimension alone, and draw random numbers only if `self.training`."
+        )
