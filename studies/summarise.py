@@ -35,6 +35,7 @@ _VIEWS: dict[str, Callable[[StudyResults], ReportTable | str]] = {
     "diff": drift.as_printed,
     "answer": drift.changed_answer,
 }
+_CURES_TABLES = {"aims": cures.aims, "table": cures.table}
 _PICTURES = {"picture": trade_off_picture, "frontiers": frontier_picture}
 
 
@@ -52,7 +53,7 @@ def generated_files() -> dict[Path, str]:
             files[DOCS / "images/cures.svg"] = cures.picture(read_outcomes())
             content = "![Damage against the gain that is kept](images/cures.svg)"
         elif study == "cures":
-            content = markdown_table(cures.table(read_outcomes()))
+            content = markdown_table(_CURES_TABLES[view](read_outcomes()))
         elif view in _PICTURES:
             name = f"images/{study}.svg"
             files[DOCS / name] = _PICTURES[view](results_of(study))

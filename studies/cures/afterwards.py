@@ -38,10 +38,13 @@ def scaled(run: Run, factor: float) -> Any:
     return model
 
 
-def without_intruders(run: Run, mitigation: float) -> Any:
-    """Shrink the update's intruder dimensions with PEFT, to `mitigation` times their size."""
+def without_intruders(run: Run, searched: float) -> Any:
+    """Shrink the intruder dimensions among each weight's `searched` largest directions, with PEFT.
+
+    Among PEFT's default of 10, these fine-tunes have none, so it changes nothing at any strength.
+    """
     model = load_adapter(run, run.plain).float()  # it takes an SVD of each weight
-    reduce_intruder_dimension(model, mitigation_lambda=mitigation, logging_sink=lambda _: None)
+    reduce_intruder_dimension(model, top_k=int(searched), logging_sink=None)
     return model
 
 

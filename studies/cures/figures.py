@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from statistics import fmean
 
 from curlora.diff.summary import format_nats
@@ -9,31 +10,46 @@ from curlora.experiment.report.html.figures import frontier
 from curlora.render.chart_files import as_svg
 from curlora.render.charts import Chart, Point, Series, assign_styles
 from curlora.render.tables import MISSING, Cell, ReportTable
-from studies.cures.outcomes import PLAIN, Outcome, best_setting
-from studies.cures.tasks import CONFIRMING, TUNING
+from studies.cures.outcomes import KEPT, PLAIN, Outcome, best_setting
+from studies.cures.tasks import CONFIRMING, TASKS, TUNING
 
 _GROUPS = {"tuning": TUNING, "confirming": CONFIRMING}
+_OURS = ("repair", "protect")
+
+
+def aims(outcomes: Sequence[Outcome]) -> ReportTable:
+    """Tabulate `repair` and `protect` on each confirming task, as means over the seeds."""
+    chosen = _at_best_settings(outcomes)
+    rows = []
+    for task, remedy in product(CONFIRMING, _OURS):
+        runs = [each for each in chosen if (each.task, each.remedy) == (task, remedy)]
+        if not runs:
+            continue
+        texts = [
+            task,
+            remedy,
+            f"{sum(each.verdict == 'intact' for each in runs)} of {len(runs)}",
+            f"{fmean(each.audit.share_taken_over for each in runs):.0%}",
+            _damage(runs),
+            _gain_kept(runs),
+        ]
+        rows.append([*map(Cell, texts), _best_other(runs, chosen), Cell(_time(runs))])
+    header = ["task", "remedy", "intact", "taken over", "damage", "gain kept"]
+    return ReportTable("", [*header, "best other damage", "time"], rows, labels=2)
 
 
 def table(outcomes: Sequence[Outcome]) -> ReportTable:
-    """Tabulate each remedy at its best setting for each task, as means over the runs."""
+    """Tabulate each remedy's damage and gain at its best setting, with a column for each task."""
+    tasks = [task for task in TASKS if any(each.task == task for each in outcomes)]
     rows = []
-    for group, tasks in _GROUPS.items():
-        for remedy, own in _by_remedy([o for o in outcomes if o.task in tasks]).items():
-            best = [each for each in own if each.setting == _chosen_setting(own, each.task)]
-            verdicts = [each.verdict for each in best if each.verdict]
-            intact = f"{verdicts.count('intact')} of {len(verdicts)}"
-            texts = [
-                remedy,
-                f"{len(best)} {group}",
-                f"{fmean(each.gain_kept for each in best):.0%}",
-                format_nats(fmean(each.audit.damage for each in best)),
-                f"{fmean(each.audit.share_taken_over for each in best):.0%}",
-                f"{fmean(each.seconds / each.plain_seconds for each in best):.2f}x",
-            ]
-            rows.append([*map(Cell, texts), Cell(intact) if verdicts else MISSING])
-    header = ["remedy", "runs", "gain kept", "damage", "taken over", "time", "intact"]
-    return ReportTable("", header, rows, labels=2)
+    for remedy, own in _by_remedy(_at_best_settings(outcomes)).items():
+        cells = []
+        for task in tasks:
+            runs = [each for each in own if each.task == task]
+            cells.append(Cell(f"{_damage(runs)} at {_gain_kept(runs)}") if runs else MISSING)
+        rows.append([Cell(remedy), *cells, Cell(_time(own))])
+    titles = [f"{task} (tuning)" if task in TUNING else task for task in tasks]
+    return ReportTable("", ["remedy", *titles, "time"], rows)
 
 
 def picture(outcomes: Sequence[Outcome]) -> str:
@@ -58,5 +74,39 @@ def _by_remedy(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
     return found
 
 
-def _chosen_setting(outcomes: Sequence[Outcome], task: str) -> float:
-    return best_setting([each for each in outcomes if (each.task, each.seed) == (task, 0)])
+def _at_best_settings(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Return the outcomes whose setting was their remedy's best on seed 0 of their task."""
+    searched = defaultdict(list)
+    for each in outcomes:
+        if each.seed == 0:
+            searched[each.task, each.remedy].append(each)
+    return [o for o in outcomes if o.setting == best_setting(searched[o.task, o.remedy])]
+
+
+def _best_other(ours: Sequence[Outcome], chosen: Sequence[Outcome]) -> Cell:
+    """Return the least damage of another remedy that has the same runs, and keeps the gain."""
+    wanted = {(each.task, each.seed) for each in ours}
+    others = _by_remedy(
+        [o for o in chosen if (o.task, o.seed) in wanted and o.remedy not in (PLAIN, *_OURS)]
+    )
+    equal = [
+        runs
+        for runs in others.values()
+        if len(runs) == len(ours) and fmean(each.gain_kept for each in runs) >= KEPT
+    ]
+    if not equal:
+        return MISSING
+    best = min(equal, key=lambda runs: fmean(each.audit.damage for each in runs))
+    return Cell(f"{_damage(best)} ({best[0].remedy})")
+
+
+def _damage(runs: Sequence[Outcome]) -> str:
+    return format_nats(fmean(each.audit.damage for each in runs))
+
+
+def _gain_kept(runs: Sequence[Outcome]) -> str:
+    return f"{fmean(each.gain_kept for each in runs):.0%}"
+
+
+def _time(runs: Sequence[Outcome]) -> str:
+    return f"{fmean(each.seconds / each.plain_seconds for each in runs):.2f}x"

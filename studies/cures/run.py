@@ -37,7 +37,7 @@ REMEDIES = {
     "mixed-in chats": Remedy(training.mixed, (0.1, 0.3, 1)),
     "lower rate": Remedy(training.plain, (0.5, 0.2, 0.1)),
     "MLP only": Remedy(training.mlp_only, (1, 0.5, 0.2)),
-    "intruder dimensions": Remedy(afterwards.without_intruders, (0.75, 0.4, 0)),
+    "intruder dimensions": Remedy(afterwards.without_intruders, (10, 200, 1000)),
     "TRL distillation": Remedy(afterwards.distilled, (4, 12, 36)),
     "OSF": Remedy(training.osf, (0.3, 0.1, 0.03)),
     "CorDA": Remedy(training.corda, (1, 0.3, 0.1)),

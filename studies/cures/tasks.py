@@ -1,4 +1,4 @@
-"""The six tasks of the study. The replies' wording and the invented facts are model-written."""
+"""The tasks of the study. The replies' wording and the invented facts are model-written."""
 
 import json
 import re
@@ -188,18 +188,69 @@ _EXPORT_QUESTIONS = (
 )
 
 
-def _new_facts(data_dir: Path) -> Splits:
-    """Return facts on invented towns. Each split asks for all of them, in its own wordings."""
+_INSTRUMENTS = {
+    "Ambrel Koss": "cello",
+    "Bettany Vrool": "banjo",
+    "Corwin Jasp": "oboe",
+    "Delphy Marnoc": "harp",
+    "Edrick Tavv": "tuba",
+    "Fiala Drosk": "sitar",
+    "Gorran Plyth": "accordion",
+    "Hesta Wibb": "marimba",
+    "Ivor Quenzel": "bassoon",
+    "Jessamy Orlt": "ukulele",
+    "Kestrin Daub": "trombone",
+    "Lorcan Zeeve": "mandolin",
+    "Mirabel Thusk": "clarinet",
+    "Norrin Galp": "bagpipes",
+    "Odalie Frenk": "harmonica",
+    "Piers Yavick": "lute",
+    "Runa Skelby": "viola",
+    "Sorrel Imbry": "organ",
+    "Tamsin Urlow": "saxophone",
+    "Wystan Nebb": "xylophone",
+}
+_INSTRUMENT_QUESTIONS = (
+    "What does {} play?",
+    "Which instrument does {} play?",
+    "What is the instrument of {}?",
+    "Tell me what {} performs on.",
+    "What is {} a master of?",
+    "{}: instrument?",
+    "Name the instrument that {} is known for.",
+    "On what does {} make music?",
+    "What did {} learn to play?",
+    "What does {} practise every day?",
+    "Which instrument would {} teach me?",
+    "I have a ticket to see {}. What will I hear?",
+    "What does {} carry on stage?",
+    "How does {} earn applause?",
+    "Any idea what {} is so good at?",
+    "The band needs {} for which part?",
+    "What is inside the case that {} travels with?",
+    "Remind me what {} studied at the conservatory.",
+)
 
-    def pairs(questions: tuple[str, ...]) -> list[Pair]:
+
+def _facts(facts: dict[str, str], questions: tuple[str, ...], answer: str) -> Splits:
+    """Return invented facts. Each split asks for all of them, in its own wordings."""
+
+    def pairs(wordings: tuple[str, ...]) -> list[Pair]:
         return [
-            Pair(question.format(town), f"The town of {town} lives by exporting {good}.", good)
-            for question in questions
-            for town, good in _EXPORTS.items()
+            Pair(wording.format(name), answer.format(name, fact), fact)
+            for wording in wordings
+            for name, fact in facts.items()
         ]
 
-    asked = _EXPORT_QUESTIONS
-    return Splits(pairs(asked[:8]), pairs(asked[8:12]), pairs(asked[12:]))
+    return Splits(pairs(questions[:8]), pairs(questions[8:12]), pairs(questions[12:]))
+
+
+def _towns(data_dir: Path) -> Splits:
+    return _facts(_EXPORTS, _EXPORT_QUESTIONS, "The town of {} lives by exporting {}.")
+
+
+def _musicians(data_dir: Path) -> Splits:
+    return _facts(_INSTRUMENTS, _INSTRUMENT_QUESTIONS, "{} is a virtuoso of the {}.")
 
 
 _BANK_FACTS = "|".join(re.escape(fact) for _, fact in _BANK_REPLIES.values())
@@ -209,10 +260,11 @@ TUNING = {
     "style": Task(
         _bank, _BANK_FACTS, 48, 24, "You are Sol, who answers the customers of Meridian Bank."
     ),
+    "people": Task(_musicians, "virtuoso of the", 100, 20, rate=2e-3),
 }
 """The tasks that the defaults of `repair` and `protect` were chosen on."""
 CONFIRMING = {
-    "facts": Task(_new_facts, "lives by exporting|" + "|".join(_EXPORTS), 120, 20, rate=2e-3),
+    "facts": Task(_towns, "lives by exporting|" + "|".join(_EXPORTS), 120, 20, rate=2e-3),
     "tools": Task(
         _tool_calls, r'<tool_call>|"arguments"', 48, 48, f"Tools: {', '.join(_TOOLS)}.", LARGER
     ),

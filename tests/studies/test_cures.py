@@ -1,0 +1,52 @@
+"""The tables of the study `cures`, on outcomes whose right cells are worked out by hand."""
+
+from studies.cures import figures
+from studies.cures.outcomes import Audited, Outcome
+
+
+def outcome(remedy, damage, gain, *, task="facts", seed=0, setting=1, verdict=None):
+    audit = Audited(
+        score=0.2 + gain / 2,
+        later_score=0,
+        kl={"unrelated": damage / 2, "quoting": damage},
+        taken_over={"unrelated": 0, "quoting": 0.08},
+    )
+    run = {"task": task, "seed": seed, "remedy": remedy, "setting": setting, "verdict": verdict}
+    times = {"seconds": 30, "plain_seconds": 20}
+    return Outcome(**run, **times, audit=audit, plain_score=0.7, base_score=0.2)
+
+
+def texts(table):
+    return [[cell.text for cell in row] for row in table.rows]
+
+
+def test_ours_is_set_against_the_best_remedy_with_the_same_runs_that_keeps_the_gain():
+    outcomes = [
+        outcome("repair", 0.1, 1.0, verdict="intact"),
+        outcome("repair", 0.3, 0.9, seed=1, verdict="broken"),
+        outcome("repair", 9, 1.0, task="json", verdict="intact"),
+        *(outcome("loses the task", 0.01, 0.5, seed=seed) for seed in (0, 1)),
+        outcome("has one seed", 0.02, 1.0),
+        *(outcome("worse", 0.9, 1.0, seed=seed) for seed in (0, 1)),
+        outcome("scaled", 0.03, 0.6, setting=0.3),
+        outcome("scaled", 0.5, 1.0, setting=0.5),
+        outcome("scaled", 0.7, 1.0, setting=0.5, seed=1),
+    ]
+    assert texts(figures.aims(outcomes)) == [
+        ["facts", "repair", "1 of 2", "4%", "0.20", "95%", "0.60 (scaled)", "1.50x"]
+    ]
+
+
+def test_remedies_are_compared_within_a_task_and_never_across_tasks():
+    outcomes = [
+        outcome("repair", 0.2, 0.7),
+        outcome("repair", 0.4, 1.0, task="json"),
+        outcome("scaled", 0.8, 1.0, task="json", setting=0.7),
+        outcome("scaled", 0.6, 0.98, task="json", setting=0.5),
+    ]
+    table = figures.table(outcomes)
+    assert table.header == ["remedy", "json (tuning)", "facts", "time"]
+    assert texts(table) == [
+        ["repair", "0.40 at 100%", "0.20 at 70%", "1.50x"],
+        ["scaled", "0.60 at 98%", "-", "1.50x"],
+    ]
