@@ -69,9 +69,17 @@ def test_there_are_enough_rows_to_confirm_a_fall_of_15_points(is_chat):
     assert len({example.texts for _, example in drift_prompts(is_chat)}) == (100, 124)[is_chat]
     for check in core_checks(is_chat).values():
         if check.name != "long_answers":  # its rows are few, and each is read for 256 tokens
-            least = 40 if check.levels else ROWS - 8
+            least = 40 if check.levels else ROWS
             assert len({row.texts for row in check.examples()}) >= least, check.name
     assert 20 * p_value(lost=10, gained=0, asked=ROWS, looks=plan_looks(ROWS)) < 0.05
+
+
+def test_no_check_asks_a_question_twice():
+    """Its second reply would be the same, and one lost question would count as two."""
+    for check in core_checks(is_chat=True).values():
+        for cases in (check.cases, *check.levels.values()):
+            asked = [repr((case.prompt, case.tools)) for case in cases]
+            assert len(set(asked)) == len(asked), check.name
 
 
 BASE = [f"{['The', 'Here are', 'A'][n % 3]} thing{n} is worth a look." for n in range(30)]

@@ -184,6 +184,9 @@ def basic_checks(is_chat: bool) -> list[BuiltInCheck]:
         random = Random(name)
         rows = list(make_rows(random))
         random.shuffle(rows)
+        # A question that was drawn twice would count twice in the test for a fall. So each is
+        # kept once, and a second draw fills the gaps.
+        rows = list(dict([*rows, *make_rows(random)]).items())
         tools = []
         if "tools" in needs:
             tools = [city_tool(tool, about) for tool, (about, _) in _TOOLS.items()]
