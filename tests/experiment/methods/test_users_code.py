@@ -1,5 +1,6 @@
 """What a run's identity covers of a user's code, and how errors in that code are shown."""
 
+import importlib
 import json
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 import curlora
 from curlora.config.user_code.classes import UserClass
 from curlora.config.user_code.files import local_imports
+from curlora.config.user_code.identity import callable_identity
 from curlora.experiment.runner.trained import StageTraining
 from tests.support import records, run
 
@@ -163,6 +165,103 @@ def test_a_class_from_python_is_known_by_what_it_uses(tmp_path, monkeypatch, old
         digests.append(UserClass("Ours", given=__import__("script").Ours).digests())
         del sys.modules["script"], sys.modules["lab_module"]
     assert (digests[0] != digests[1]) == is_stale
+
+
+LAB = {
+    "lab_method.py": """
+import dataclasses, curlora, lab_tools, lab_folder.inner
+from lab_tools import named
+
+@dataclasses.dataclass
+class Ours(curlora.Strategy):
+    size: int = 1
+
+    def begin(self, learner):
+        from lab_lazy import late
+        return 10 + named() + lab_tools.dotted() + lab_folder.inner.deep() + late() + lab_tools.RATE
+
+    def __private(self):
+        return [each for each in ()]
+    # more
+
+def metric(prediction, answers):
+    return 60 + named() + lab_tools.dotted()
+
+def unused():
+    return 70
+""",
+    "lab_tools.py": "def named(): return 20\ndef dotted(): return 30\nRATE = 80",
+    "lab_folder/inner.py": "def deep(): return 40",
+    "lab_lazy.py": "def late(): return 50",
+}
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    """Writes a method's files, with one edit. With `restart`, Python forgets what it has loaded."""
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith("lab_")]:
+            del sys.modules[name]
+
+    def write(old="", new="", restart=False):
+        for name, text in LAB.items():
+            (tmp_path / name).write_text(text.replace(old, new))
+        if restart:
+            forget()
+            importlib.invalidate_caches()
+        return importlib.import_module("lab_method")
+
+    (tmp_path / "lab_folder").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield write
+    forget()
+
+
+def digests_of(module):
+    return UserClass("Ours", given=module.Ours).digests()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "file"),
+    [
+        ("return 10", "return 11", "lab_method.py"),
+        ("# more", "def after_stage(self, learner, tasks): ...", "lab_method.py"),
+        ("return 20", "return 21", "lab_tools.py"),
+        ("return 30", "return 31", "lab_tools.py"),
+        ("return 40", "return 41", "inner.py"),
+        ("return 50", "return 51", "lab_lazy.py"),
+    ],
+)
+def test_code_that_was_edited_is_refused_until_it_is_loaded_again(lab, old, new, file):
+    before = digests_of(lab())
+    with pytest.raises(curlora.InputError, match=rf"{file} was edited after.*Restart Python"):
+        digests_of(lab(old, new))
+    assert digests_of(lab(old, new, restart=True)) != before
+
+
+@pytest.mark.parametrize(("old", "new"), [("RATE = 80", "RATE = 81"), ("int = 1", "int = 2")])
+def test_an_old_constant_does_not_run_under_the_key_of_the_new_one(lab, old, new):
+    lab()
+    assert digests_of(lab(old, new)) != digests_of(lab(old, new, restart=True))
+
+
+def test_an_edit_elsewhere_in_the_file_needs_no_reload(lab):
+    assert digests_of(lab()) == digests_of(lab("return 70", "return 71"))
+
+
+def test_a_metric_that_was_edited_is_refused_too(lab):
+    lab()
+    with pytest.raises(curlora.InputError, match="after Python loaded `metric`"):
+        callable_identity(lab("return 60", "return 61").metric)
+
+
+@pytest.mark.parametrize("old", ["return 20", "return 30"])
+def test_a_metric_is_known_by_what_it_uses_of_other_modules(lab, old):
+    before = callable_identity(lab().metric)
+    assert callable_identity(lab(restart=True).metric) == before
+    assert callable_identity(lab(old, f"{old}0", restart=True).metric) != before
 
 
 def test_an_error_in_training_shows_the_users_frames(pull, experiment_file, tmp_path, cli):

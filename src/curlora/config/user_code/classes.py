@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 
 from curlora.config.base import config_error
 from curlora.config.user_code.files import imported_code, named_object, run_file, source_text
-from curlora.config.user_code.identity import class_source
 from curlora.config.user_code.references import code_used_by
+from curlora.config.user_code.sources import class_source
 from curlora.errors import WHERE_PATHS_START, InputError
 from curlora.hashing import digest
 

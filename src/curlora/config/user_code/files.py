@@ -35,7 +35,7 @@ def local_imports(file: Path, package: str = "") -> dict[str, Path]:
     waiting = [(file, package)]
     while waiting:
         for imported in _imported_names(*waiting.pop()):
-            for name, path in _users_modules(imported, folders):
+            for name, path in users_modules(imported, folders):
                 if name not in found:
                     found[name] = path
                     waiting.append((path, _package_of(name, path)))
@@ -160,7 +160,7 @@ def _imported_names(file: Path, package: str) -> Iterator[str]:
                 yield from (f"{parent}.{alias.name}" for alias in node.names)
 
 
-def _users_modules(dotted: str, folders: Sequence[str]) -> Iterator[tuple[str, Path]]:
+def users_modules(dotted: str, folders: Sequence[str]) -> Iterator[tuple[str, Path]]:
     """Yield the name and the file of each of the user's modules along a name such as `a.b.c`."""
     parts = dotted.split(".")
     if parts[0] in (*_LIBRARIES, *sys.builtin_module_names):

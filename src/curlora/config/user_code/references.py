@@ -1,4 +1,4 @@
-"""Follow a class that was passed from Python to the rest of the user's code that it relies on."""
+"""Follow a class or function from Python to the rest of the user's code that it relies on."""
 
 import dis
 import inspect
@@ -8,28 +8,32 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from functools import partial
+from importlib import import_module
+from importlib.util import resolve_name
 from pathlib import Path
-from types import CodeType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from curlora.config.user_code.files import imported_code, source_text
-from curlora.config.user_code.identity import own_classes, source_of
-from curlora.config.user_code.tracebacks import is_users_file
+from curlora.config.user_code.edits import nested_code, undecorated
+from curlora.config.user_code.files import imported_code, source_text, users_modules
+from curlora.config.user_code.sources import own_classes, source_of
+from curlora.config.user_code.tracebacks import is_users_file, showing_users_errors
 
 _CONSTANTS = (str, bytes, int, float, type(None), re.Pattern)
+_GETTING = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")  # the instructions that read an attribute
 
 
-def code_used_by(user_class: type) -> list[str]:
-    """Return the text of whatever else of the user's a class refers to.
+def code_used_by(code: Any) -> list[str]:
+    """Return the text of whatever else of the user's a class or a function refers to.
 
     That is the source of their functions, classes and modules, and their constants, as far as one
     leads to the next. Lists, dicts and other objects are left out, as they are often caches.
     """
     texts = []
-    seen = {id(user_class)}
-    waiting = list(_references(user_class))
+    seen = {id(code)}
+    waiting = list(_references(code))
     while waiting:
-        value = _undecorated(waiting.pop())
+        value = undecorated(waiting.pop())
         if isinstance(value, _CONSTANTS):
             texts.append(repr(value))
         elif isinstance(value, tuple):
@@ -76,28 +80,48 @@ def _references(code: Any) -> Iterator[Any]:
         return
     yield from code.__defaults__ or ()
     yield from (code.__kwdefaults__ or {}).values()
-    instructions = list(_instructions(code.__code__))
+    compiled = nested_code(code.__code__)
+    instructions = [each for inner in compiled for each in dis.get_instructions(inner)]
     names = dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
-    attributes = dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_ATTR")
+    attributes = dict.fromkeys(each.argval for each in instructions if each.opname in _GETTING)
     outside = [code.__globals__[name] for name in names if name in code.__globals__]
-    for value in (*outside, *(cell.cell_contents for cell in code.__closure__ or ())):
+    outside += [cell.cell_contents for cell in code.__closure__ or ()]
+    outside += _imported_inside(instructions, code.__globals__.get("__package__") or "")
+    for value in outside:
         yield value
-        is_dataclass_instance = is_dataclass(value) and not inspect.isclass(value)
-        if is_dataclass_instance or isinstance(
-            value, Namespace | SimpleNamespace
-        ):  # as `args.rate`
-            yield from (getattr(value, name) for name in attributes if hasattr(value, name))
+        yield from _attributes_read(value, list(attributes))
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Yield the instructions of a function's code, and of any code that is nested in it."""
-    yield from dis.get_instructions(code)
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _instructions(inner)
+def _imported_inside(instructions: list[dis.Instruction], package: str) -> Iterator[ModuleType]:
+    """Import and yield each of the user's modules that a function imports in its own body."""
+    operations = [each for each in instructions if each.opname != "EXTENDED_ARG"]
+    for level, members, imported in zip(operations, operations[1:], operations[2:], strict=False):
+        if imported.opname != "IMPORT_NAME" or (level.argval and not package):
+            continue
+        parent = resolve_name("." * level.argval + imported.argval, package)
+        for dotted in (parent, *(f"{parent}.{member}" for member in members.argval or ())):
+            for name, _ in users_modules(dotted, sys.path):
+                with showing_users_errors():
+                    module = import_module(name)
+                yield module
 
 
-def _undecorated(value: Any) -> Any:
-    """Return the function under any decorators, or another value as it is."""
-    if isinstance(value, property):
-        return value.fget
-    return inspect.unwrap(value) if callable(value) or isinstance(value, classmethod) else value
+def _attributes_read(value: Any, names: list[str]) -> Iterator[Any]:
+    """Yield those of `names` that a module or a group of settings has, such as `args.rate`.
+
+    A module's file is hashed too, but Python may still hold what an earlier version of it defined.
+    """
+    is_module = inspect.ismodule(value) and (_is_users_code(value) or _is_users_package(value))
+    is_dataclass_instance = is_dataclass(value) and not inspect.isclass(value)
+    if not (is_module or is_dataclass_instance or isinstance(value, Namespace | SimpleNamespace)):
+        return
+    for name in names:
+        if hasattr(value, name):
+            yield getattr(value, name)
+            yield from _attributes_read(getattr(value, name), [n for n in names if n != name])
+
+
+def _is_users_package(module: ModuleType) -> bool:
+    """Return whether a module is a package of the user's, even a bare folder that has no file."""
+    folders = getattr(module, "__path__", ())
+    return any(is_users_file(Path(folder, "__init__.py")) for folder in folders)
