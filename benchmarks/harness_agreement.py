@@ -25,7 +25,7 @@ from curlora.data.model_files import find_model
 from curlora.experiment.runner.resources import RunResources
 from curlora.model.learner import Learner
 from curlora.progress import Progress
-from curlora.store.types import EvalItem
+from curlora.store.measurements import EvalItem
 
 MMLU_SUBJECT = "abstract_algebra"  # the first 100 rows
 

@@ -19,7 +19,7 @@ from curlora.model.loading import quiet_libraries
 from curlora.progress import Progress
 from curlora.store.files import write_json
 from curlora.store.folder import RunFolder
-from curlora.store.types import RunRecord
+from curlora.store.run_records import RunRecord
 from studies.results import StudyResults
 
 REPAIRED = "+repair"

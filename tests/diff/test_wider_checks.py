@@ -12,7 +12,7 @@ from curlora.diff.checks.long_context import long_context
 from curlora.diff.checks.near_task import AnswerForm
 from curlora.diff.search import fresh_requests, search_pool
 from curlora.diff.style import style_of, task_style, without_style
-from curlora.store.types import Style
+from curlora.store.diff_records import Style
 from curlora.targets.target import TokenLogprobs
 from tests.support import tiny_tokenizer
 

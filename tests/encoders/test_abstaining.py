@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 import curlora
 from curlora.stats.calibration import Calibration
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 from tests.support import FILLER, run, task_rows, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]

@@ -10,7 +10,9 @@ import curlora
 from curlora.config import load_experiment
 from curlora.diff.compare import compare
 from curlora.diff.measurement import Measurement
-from curlora.store.types import RULES, DiffInfo, Predictions, SplitInfo, TaskInfo
+from curlora.store.diff_records import RULES, DiffInfo
+from curlora.store.manifest import SplitInfo, TaskInfo
+from curlora.store.measurements import Predictions
 from tests.encoders.helpers import assert_alike, ours, piped
 from tests.support import records, run, save_tiny_encoder, task_rows, write_rows
 

@@ -7,17 +7,9 @@ import curlora
 from curlora.store import files
 from curlora.store.files import write_record
 from curlora.store.folder import RunFolder
-from curlora.store.types import (
-    EvalItem,
-    Manifest,
-    PlannedStage,
-    Predictions,
-    RunInfo,
-    SplitInfo,
-    TaskInfo,
-    TextInfo,
-    Windows,
-)
+from curlora.store.manifest import Manifest, SplitInfo, TaskInfo, TextInfo
+from curlora.store.measurements import EvalItem, Predictions, Windows
+from curlora.store.run_records import PlannedStage, RunInfo
 
 # Rows right out of 100 at each stage. "a" falls by 2 points, "b" rises, and "seen" falls by 10.
 RIGHT = [

@@ -7,7 +7,7 @@ from curlora import InputError
 from curlora.stats import intervals
 from curlora.stats.intervals import by_seed, estimate_difference, holm
 from curlora.stats.paired import trajectories
-from curlora.store.types import Predictions, Windows
+from curlora.store.measurements import Predictions, Windows
 from tests.experiment.analysis.simulation import World, detections
 from tests.experiment.analysis.synthetic import (
     answers,

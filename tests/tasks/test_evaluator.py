@@ -15,7 +15,7 @@ from curlora.config.specs import ADAPTERS
 from curlora.data.inputs import load_inputs
 from curlora.model.learner import Learner
 from curlora.model.loading import borrow, prepare_model
-from curlora.store.types import EvalItem
+from curlora.store.measurements import EvalItem
 from curlora.targets.drift import Reference, hidden_states
 from curlora.tasks.evaluator import Evaluator
 from curlora.training.divergence import drift as as_a_loss

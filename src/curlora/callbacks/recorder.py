@@ -22,7 +22,8 @@ from curlora.diff.suite import PROMPTS, Suite
 from curlora.model.hardware import environment
 from curlora.store import ownership
 from curlora.store.folder import RunFolder
-from curlora.store.types import Manifest, PlannedStage
+from curlora.store.manifest import Manifest
+from curlora.store.run_records import PlannedStage
 
 _BEST = "best-model"
 

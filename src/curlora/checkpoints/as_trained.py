@@ -14,7 +14,7 @@ from curlora.errors import InputError
 from curlora.findings.wording import make_finding
 from curlora.model.hardware import choose_device, choose_dtype, refuse_slow_dtype
 from curlora.model.memory import fits_in_memory
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 
 
 def as_trained(

@@ -19,7 +19,7 @@ from curlora.data.model_files import ModelFiles, find_model
 from curlora.data.saved_weights import folder_of
 from curlora.errors import InputError
 from curlora.model.learner import Learner
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 
 BASE_TITLE = "the base model"
 

@@ -8,7 +8,7 @@ from curlora.checkpoints.trainer_folders import Say, find_trainings
 from curlora.data.fingerprints import fingerprint
 from curlora.errors import InputError
 from curlora.store.folder import RunFolder
-from curlora.store.types import SavedModel
+from curlora.store.manifest import SavedModel
 
 
 def record_saved_models(

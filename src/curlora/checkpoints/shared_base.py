@@ -22,7 +22,7 @@ from curlora.model.loading import load_model
 from curlora.progress import Progress
 from curlora.runtime import runtime
 from curlora.store.identity import ModelIdentity
-from curlora.store.types import ModelInfo
+from curlora.store.manifest import ModelInfo
 
 
 class SharedBase:

@@ -25,8 +25,8 @@ from curlora.hashing import digest
 from curlora.model.encoder import head_modules
 from curlora.model.ridge import RidgeHead
 from curlora.model.tensors import Tensors, add_prefix, strip_prefix
+from curlora.store.finding_records import Finding
 from curlora.store.folder import STAGE_WEIGHTS, RunFolder
-from curlora.store.types import Finding
 
 _CLASSIFIERS = ("score", "classifier")
 _NOT_FOR_TEXT = re.compile(r"visual|vision|audio|multi_modal")

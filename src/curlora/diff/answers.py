@@ -8,7 +8,9 @@ from curlora.diff.collapse import collapsed
 from curlora.diff.measurement import Measurement
 from curlora.diff.style import style_of, without_style
 from curlora.diff.suite import shown_prompt
-from curlora.store.types import CUT_SHORT, Answers, DiffInfo, Drift, DriftInfo, Style
+from curlora.store.diff_records import DiffInfo, DriftInfo, Style
+from curlora.store.finding_records import Answers
+from curlora.store.measurements import CUT_SHORT, Drift
 
 _ENDING = 66  # characters
 _SHARED_OPENING = 45

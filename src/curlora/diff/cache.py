@@ -23,7 +23,7 @@ from curlora.errors import InputError, StorageError
 from curlora.runtime import in_first_process, runtime
 from curlora.store import files, ownership
 from curlora.store.folder import RunFolder
-from curlora.store.types import Drift, Predictions
+from curlora.store.measurements import Drift, Predictions
 from curlora.targets.target import Reply
 from curlora.targets.weights import WeightReport
 

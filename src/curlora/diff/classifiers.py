@@ -42,14 +42,11 @@ from curlora.model.hardware import choose_device
 from curlora.model.loading import load_tokenizer, loading, quiet_libraries, refuse_missing_weights
 from curlora.model.tensors import DivergedError
 from curlora.progress import Advance, Progress
+from curlora.store.diff_records import RULES, DiffInfo
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import TaskInfo
+from curlora.store.measurements import Predictions
 from curlora.store.task_records import split_info
-from curlora.store.types import (
-    RULES,
-    DiffInfo,
-    Finding,
-    Predictions,
-    TaskInfo,
-)
 from curlora.tasks.base import score_logits
 
 _BATCH_SIZE = 32

@@ -33,11 +33,12 @@ from curlora.progress import Progress
 from curlora.render.console import terminal_progress
 from curlora.runtime import in_first_process, runtime
 from curlora.store.destinations import IN_MEMORY, made_for, require_usable
+from curlora.store.diff_records import DiffInfo
 from curlora.store.folder import RunFolder
 from curlora.store.identity import ModelIdentity
 from curlora.store.last_command import recording_outcome
+from curlora.store.manifest import Manifest, TaskInfo
 from curlora.store.ownership import locked
-from curlora.store.types import DiffInfo, Manifest, TaskInfo
 
 if TYPE_CHECKING:
     from curlora.diff.deployed.series import DeployedSeries

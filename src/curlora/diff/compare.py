@@ -23,7 +23,8 @@ from curlora.stats import sequential
 from curlora.stats.intervals import estimate_per_token, estimate_proportion
 from curlora.stats.paired import PROPORTIONS, ScoredRows, count_changed_rows
 from curlora.stats.paired_test import SMALL, PairedTest, judge
-from curlora.store.types import DiffInfo, DriftInfo, TaskInfo
+from curlora.store.diff_records import DiffInfo, DriftInfo
+from curlora.store.manifest import TaskInfo
 
 _Pair = tuple[TaskInfo, ScoredRows, ScoredRows]
 """A task, with the base model's scored rows and the fine-tune's."""

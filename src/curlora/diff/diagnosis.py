@@ -18,7 +18,9 @@ from curlora.diff.collapse import COLLAPSE_LIMIT
 from curlora.diff.measurement import Measurement
 from curlora.diff.results import CheckResult, Diff, DiffFinding, ModelDiff
 from curlora.findings.wording import join_words, make_finding, without_remedy
-from curlora.store.types import CUT_SHORT, Answers, Concern, DiffInfo, DriftInfo, Finding
+from curlora.store.diff_records import DiffInfo, DriftInfo
+from curlora.store.finding_records import Answers, Concern, Finding
+from curlora.store.measurements import CUT_SHORT
 
 _NO_DRIFT = 1e-6  # rounding alone gives about a tenth of this
 _SAME_DRIFT = 0.01

@@ -20,8 +20,10 @@ from curlora.hashing import digest
 from curlora.store import files, ownership
 from curlora.store.destinations import IN_MEMORY, is_made_for
 from curlora.store.folder import RunFolder, StageFolder
+from curlora.store.manifest import Manifest, Records
+from curlora.store.measurements import Drift, Predictions
+from curlora.store.run_records import PlannedStage, RunInfo, Status
 from curlora.store.task_records import write_rows
-from curlora.store.types import Drift, Manifest, PlannedStage, Predictions, Records, RunInfo, Status
 
 RUN_ID = EXTERNAL.name
 

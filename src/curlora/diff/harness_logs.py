@@ -16,13 +16,9 @@ from curlora.diff.measurement import Measurement
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
 from curlora.hashing import digest
-from curlora.store.types import (
-    RULES,
-    DiffInfo,
-    Predictions,
-    SplitInfo,
-    TaskInfo,
-)
+from curlora.store.diff_records import RULES, DiffInfo
+from curlora.store.manifest import SplitInfo, TaskInfo
+from curlora.store.measurements import Predictions
 
 _FILE = re.compile(r"samples_(.+)_(\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl")
 _OLDER_METRICS = ("acc", "acc_norm", "exact_match")  # before 0.4.7, a line does not list its own

@@ -13,7 +13,7 @@ from curlora.diff.results import FAR_DRIFT
 from curlora.diff.suite import PROMPTS
 from curlora.findings.wording import make_finding
 from curlora.stats.intervals import estimate_per_token
-from curlora.store.types import Answers, Finding
+from curlora.store.finding_records import Answers, Finding
 from curlora.targets.local import LocalTarget
 from curlora.targets.target import Prompt
 

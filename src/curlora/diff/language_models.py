@@ -26,7 +26,7 @@ from curlora.model.memory import LESS_MEMORY
 from curlora.model.tensors import is_out_of_memory
 from curlora.progress import Progress
 from curlora.runtime import runtime
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 from curlora.targets.in_memory import LoadedModel
 from curlora.targets.saved_base import SavedBase
 from curlora.targets.sources import Base, LoadedBase, resolve

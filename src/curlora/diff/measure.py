@@ -23,7 +23,8 @@ from curlora.errors import InputError
 from curlora.findings.wording import make_finding
 from curlora.model.tensors import DivergedError
 from curlora.progress import Progress
-from curlora.store.types import Drift, Finding
+from curlora.store.finding_records import Finding
+from curlora.store.measurements import Drift
 from curlora.targets.drift import Reference
 from curlora.targets.local import LocalTarget
 from curlora.targets.servers.connection import RefusedError

@@ -6,7 +6,10 @@ from typing import Any
 
 from curlora.data.examples import Split
 from curlora.diff.suite import Suite
-from curlora.store.types import DiffInfo, Drift, Finding, Predictions, Style, TaskInfo
+from curlora.store.diff_records import DiffInfo, Style
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import TaskInfo
+from curlora.store.measurements import Drift, Predictions
 
 
 @dataclass

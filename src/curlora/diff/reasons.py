@@ -16,7 +16,7 @@ from curlora.diff.suite import BASE_CANNOT, SEARCH, TASK_SYSTEM
 from curlora.findings.wording import format_count, join_words
 from curlora.stats.paired import PROPORTIONS
 from curlora.stats.sequential import is_suspicious
-from curlora.store.types import Concern, Finding
+from curlora.store.finding_records import Concern, Finding
 
 FELL_ON = "it fell on "
 _EXAMPLES = 3

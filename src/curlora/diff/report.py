@@ -16,8 +16,8 @@ from curlora.stats.observations import MethodScores, observe_scores
 from curlora.stats.paired import Trajectory
 from curlora.stats.paired_test import SMALL
 from curlora.stats.run_results import FolderResults, run_result
+from curlora.store.finding_records import Answers, Finding
 from curlora.store.folder import RunFolder
-from curlora.store.types import Answers, Finding
 
 _SHOWN_REASONS = 3
 _SHOWN_SYSTEM = 60  # characters

@@ -24,7 +24,7 @@ from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.progress import Advance, Progress
 from curlora.runtime import runtime
-from curlora.store.types import Drift, Predictions
+from curlora.store.measurements import Drift, Predictions
 from curlora.targets.drift import Reference, hidden_states
 from curlora.targets.local import LocalTarget
 from curlora.targets.servers.target import HttpTarget

@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 
 from curlora.stats.intervals import Estimate
 from curlora.stats.paired_test import SMALL, Outcome
-from curlora.store.types import Answers, Concern, Deployment, Finding
+from curlora.store.diff_records import Deployment
+from curlora.store.finding_records import Answers, Concern, Finding
 
 ModelStatus = Literal["broken", "moved", "inconclusive", "intact", "unmeasured"]
 

@@ -16,7 +16,8 @@ from curlora.diff.style import without_style
 from curlora.diff.suite import Suite
 from curlora.stats import sequential
 from curlora.stats.paired import count_changed_rows
-from curlora.store.types import CUT_SHORT, Predictions, Style
+from curlora.store.diff_records import Style
+from curlora.store.measurements import CUT_SHORT, Predictions
 from curlora.targets.target import Reply
 
 _COMFORTABLE = 5  # of the trial rows; the hardest level with this many right is asked

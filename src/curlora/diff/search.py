@@ -19,7 +19,8 @@ from curlora.data.examples import Example
 from curlora.diff.results import FAR_DRIFT
 from curlora.findings.wording import make_finding
 from curlora.stats.intervals import estimate_per_token
-from curlora.store.types import Answers, Drift, Finding
+from curlora.store.finding_records import Answers, Finding
+from curlora.store.measurements import Drift
 
 SEARCH_TOKENS = 8
 """How many tokens of each of the base model's answers the search measures."""

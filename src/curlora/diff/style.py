@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from curlora.data.examples import TaskData
 from curlora.diff.collapse import COLLAPSE_LIMIT, collapsed
-from curlora.store.types import Style
+from curlora.store.diff_records import Style
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！])\s*")  # noqa: RUF001 - Chinese punctuation
 _LONGEST_OPENING = 6  # words

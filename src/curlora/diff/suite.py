@@ -13,8 +13,9 @@ from curlora.diff.checks.basic import PROMPT_TOKENS
 from curlora.diff.checks.built_in import BuiltInCheck
 from curlora.diff.search import Request
 from curlora.stats.sequential import plan_looks
+from curlora.store.diff_records import RULES, DiffInfo, DriftInfo, Style
+from curlora.store.manifest import SCORING_VERSION, TaskInfo
 from curlora.store.task_records import split_info, task_info
-from curlora.store.types import RULES, SCORING_VERSION, DiffInfo, DriftInfo, Style, TaskInfo
 
 PROMPTS = "prompts"
 """The name under which drift on prompts is stored and shown."""

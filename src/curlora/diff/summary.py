@@ -8,7 +8,7 @@ from curlora.render.tables import display_name
 from curlora.stats.intervals import Estimate
 from curlora.stats.paired import PROPORTIONS
 from curlora.stats.paired_test import PairedTest
-from curlora.store.types import DiffInfo
+from curlora.store.diff_records import DiffInfo
 
 _MAX_NAMED = 4  # fallen checks that a sentence lists
 _FEW_ROWS = 10  # no fall can be confirmed on fewer, so none is vouched for

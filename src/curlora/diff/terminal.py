@@ -11,7 +11,7 @@ from curlora.diff.summary import describe_model, describe_not_measured, describe
 from curlora.diff.tables import diff_tables
 from curlora.render.escaping import printable
 from curlora.render.terminal import print_sentence, print_steps, print_table
-from curlora.store.types import Answers
+from curlora.store.finding_records import Answers
 
 _SHOWN_ROWS = 3
 

@@ -22,7 +22,7 @@ from curlora.findings.wording import make_finding
 from curlora.guessing.answers import has_reasoning
 from curlora.guessing.splits import Part
 from curlora.guessing.tasks import guess_task
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 
 TASK_ROWS = 100
 _THINKING_TOKENS = 512

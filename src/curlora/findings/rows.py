@@ -14,7 +14,8 @@ from curlora.data.giveaways import label_leak
 from curlora.data.tokenization import encode_examples
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
-from curlora.store.types import SCORING_VERSION, Finding, TaskInfo
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import SCORING_VERSION, TaskInfo
 
 ENOUGH_ROWS = 100  # With fewer, an accuracy's interval can be wider than 10 points either way.
 OWN_TRAINING_ROWS = "its own training rows"

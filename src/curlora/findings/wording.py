@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from curlora.store.types import Finding, Records
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import Records
 
 FATAL_FINDINGS = ("answers-collapsed", "never-stops", "diverged")
 """The findings that make a model `broken` under every release's rules, whatever its drift."""

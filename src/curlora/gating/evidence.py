@@ -11,8 +11,9 @@ from curlora.findings.wording import FATAL_FINDINGS
 from curlora.gating.limits import Gate
 from curlora.gating.verdict import LimitCheck
 from curlora.stats.paired import PROPORTIONS, Trajectory
+from curlora.store.finding_records import Finding
 from curlora.store.folder import RunFolder
-from curlora.store.types import Finding, Manifest, SavedModel, TaskInfo
+from curlora.store.manifest import Manifest, SavedModel, TaskInfo
 
 # With any of these findings, a task's score does not measure the skill.
 _INVALIDATE_TASK = ("answer-in-input", "single-class-eval", "scores-outdated")

@@ -29,7 +29,8 @@ from curlora.stats.paired import (
     was_overanswered,
 )
 from curlora.store.folder import RunFolder, select_runs, stage_number
-from curlora.store.types import Manifest, PlannedStage, TaskInfo
+from curlora.store.manifest import Manifest, TaskInfo
+from curlora.store.run_records import PlannedStage
 
 _ROUNDING = 1e-9  # In floating point, 0.85 - 0.83 is slightly above 0.02.
 _NOT_MEASURED = "it was not measured for every run at that stage"

@@ -6,7 +6,7 @@ from curlora.findings.wording import group_findings
 from curlora.render.escaping import escape_markdown, printable
 from curlora.render.steps import Step
 from curlora.render.tables import Cell, ReportTable
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 
 
 def markdown_table(table: ReportTable) -> str:

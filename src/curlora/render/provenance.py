@@ -5,7 +5,7 @@ from typing import Any
 
 from curlora.findings.wording import format_count
 from curlora.render.tables import Cell, ReportTable
-from curlora.store.types import Manifest, SplitInfo
+from curlora.store.manifest import Manifest, SplitInfo
 
 
 def model_and_data_tables(manifest: Manifest) -> list[ReportTable]:

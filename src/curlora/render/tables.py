@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from curlora.findings.wording import format_magnitude, format_signed
 from curlora.stats.intervals import Estimate
 from curlora.stats.paired import RATIOS
-from curlora.store.types import SHORT_CONTEXT
+from curlora.store.measurements import SHORT_CONTEXT
 
 PLUS_MINUS = "\N{PLUS-MINUS SIGN}"
 WITH_INTERVALS = "With 95% intervals."

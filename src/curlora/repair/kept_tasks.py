@@ -15,7 +15,7 @@ from curlora.progress import Progress
 from curlora.repair.holding_out import lacks_answers, with_answers
 from curlora.repair.results import TaskResult
 from curlora.repair.scaled import Scaled
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 from curlora.tasks.base import Task
 
 

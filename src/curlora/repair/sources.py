@@ -52,8 +52,8 @@ from curlora.repair.writing import (
     write_like_stage,
 )
 from curlora.store.folder import RunFolder
+from curlora.store.run_records import RunInfo
 from curlora.store.stored_tasks import StoredTaskLoader
-from curlora.store.types import RunInfo
 from curlora.targets.saved_base import SavedBase
 
 _STAGE_ROWS = 500

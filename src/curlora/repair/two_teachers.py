@@ -11,7 +11,7 @@ from curlora.config import TrainingConfig
 from curlora.data.examples import Example, Split, TaskData
 from curlora.model.learner import Learner
 from curlora.progress import Advance, ignore
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 from curlora.tasks.base import Row, Task
 from curlora.training.step import Batch, StepHooks
 from curlora.training.teacher_targets import TeacherTargets, distillation_losses, divergences

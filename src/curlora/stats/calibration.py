@@ -8,7 +8,9 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from curlora.store.types import Evaluation, Predictions, RunInfo, TaskInfo
+from curlora.store.manifest import TaskInfo
+from curlora.store.measurements import Evaluation, Predictions
+from curlora.store.run_records import RunInfo
 
 COVERAGES = (1.0, 0.99, 0.98, 0.95, 0.9, 0.8, 0.7, 0.5)
 """The shares of held-out rows for which reports and exports give a threshold."""

@@ -12,7 +12,9 @@ from curlora.stats.intervals import (
     estimate_sum,
 )
 from curlora.stats.paired import PROPORTIONS, PairedStatistic, Runs, Trajectory, runs_by_stage
-from curlora.store.types import CUT_SHORT, Status, TaskInfo
+from curlora.store.manifest import TaskInfo
+from curlora.store.measurements import CUT_SHORT
+from curlora.store.run_records import Status
 
 _SHARES = (*PROPORTIONS, CUT_SHORT, "acc_norm", "flexible_extract")
 _CLASS_MEASURES = ("macro_f1", "balanced_accuracy")

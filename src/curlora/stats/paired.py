@@ -16,15 +16,9 @@ import numpy as np
 
 from curlora.config.tasks import TEXT_METRICS
 from curlora.errors import InputError
-from curlora.store.types import (
-    BARE,
-    Evaluation,
-    Manifest,
-    Predictions,
-    Records,
-    RunRecord,
-    Windows,
-)
+from curlora.store.manifest import Manifest, Records
+from curlora.store.measurements import Evaluation, Predictions, Windows
+from curlora.store.run_records import BARE, RunRecord
 
 RATIOS = ("perplexity_ratio", "short_perplexity_ratio")
 

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from curlora.stats.paired import Trajectory
-from curlora.store.types import Records
+from curlora.store.manifest import Records
 
 _COLUMNS = ("method", "seed", "order", "stage", "trained", "task", "example", "text")
 

@@ -11,7 +11,9 @@ from curlora.stats.intervals import (
     bounded_exp,
 )
 from curlora.stats.paired import RATIOS, PairedStatistic, Trajectory
-from curlora.store.types import FORMAT, Finding, Records, Status
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import FORMAT, Records
+from curlora.store.run_records import Status
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -8,8 +8,8 @@ from curlora.data.checkpoint_names import training_folder
 from curlora.data.deployed_names import is_url
 from curlora.errors import InputError
 from curlora.store.folder import RunFolder
+from curlora.store.manifest import FolderKind
 from curlora.store.ownership import claim
-from curlora.store.types import FolderKind
 
 IN_MEMORY = "in memory: "
 """Starts the name of a model that has no folder. A hash of its weights follows."""

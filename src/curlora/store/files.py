@@ -22,7 +22,8 @@ from pydantic import BaseModel
 
 from curlora.errors import InputError, StorageError
 from curlora.hashing import digest
-from curlora.store.types import FORMAT, Drift, Manifest, Predictions, Windows
+from curlora.store.manifest import FORMAT, Manifest
+from curlora.store.measurements import Drift, Predictions, Windows
 
 Record = TypeVar("Record", bound=BaseModel)
 _ByWindow = TypeVar("_ByWindow", Windows, Drift)

@@ -14,22 +14,11 @@ from curlora.data.tables import format_names
 from curlora.errors import InputError, suggest
 from curlora.store import files
 from curlora.store.files import read_record, write_record
+from curlora.store.manifest import FolderKind, Manifest, Records
 from curlora.store.marks import is_marked
+from curlora.store.measurements import Drift, EvalItem, Evaluation, Windows
+from curlora.store.run_records import PlannedStage, RunInfo, RunRecord, Stage, StageInfo
 from curlora.store.transaction import finish_changes
-from curlora.store.types import (
-    Drift,
-    EvalItem,
-    Evaluation,
-    FolderKind,
-    Manifest,
-    PlannedStage,
-    Records,
-    RunInfo,
-    RunRecord,
-    Stage,
-    StageInfo,
-    Windows,
-)
 
 STAGE_INFO = "stage.json"
 STAGE_WEIGHTS = "weights.safetensors"

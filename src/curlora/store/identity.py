@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from curlora.hashing import digest
-from curlora.store.types import Manifest, ModelInfo, RunInfo
+from curlora.store.manifest import Manifest, ModelInfo
+from curlora.store.run_records import RunInfo
 
 
 class ModelIdentity(NamedTuple):

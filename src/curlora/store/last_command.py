@@ -7,7 +7,7 @@ from curlora.errors import InputError, StorageError
 from curlora.runtime import runtime
 from curlora.store.files import storing
 from curlora.store.folder import RunFolder
-from curlora.store.types import FolderKind
+from curlora.store.manifest import FolderKind
 
 
 @contextmanager

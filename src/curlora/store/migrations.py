@@ -20,7 +20,9 @@ from curlora.hashing import digest
 from curlora.runtime import in_first_process
 from curlora.store.files import as_predictions, read_table, stored_key, write_predictions
 from curlora.store.folder import RunFolder, StageFolder
-from curlora.store.types import EvalItem, Manifest, Predictions, RunInfo, TaskInfo
+from curlora.store.manifest import Manifest, TaskInfo
+from curlora.store.measurements import EvalItem, Predictions
+from curlora.store.run_records import RunInfo
 
 
 @in_first_process

@@ -12,7 +12,9 @@ from curlora.store import ownership
 from curlora.store.files import write_record
 from curlora.store.folder import RunFolder, StageFolder
 from curlora.store.identity import ModelIdentity, RunIdentity
-from curlora.store.types import EvalItem, Manifest, PlannedStage, RunInfo
+from curlora.store.manifest import Manifest
+from curlora.store.measurements import EvalItem
+from curlora.store.run_records import PlannedStage, RunInfo
 
 Replan = Callable[[RunInfo], RunInfo | None]
 """Plans a stored run that the experiment leaves out, such as another seed of one of its methods."""

@@ -19,9 +19,9 @@ from curlora.data.tasks import load_eval
 from curlora.data.texts import TextData
 from curlora.errors import InputError
 from curlora.store.folder import RunFolder
+from curlora.store.manifest import Manifest, TaskInfo
 from curlora.store.migrations import is_as_trained, read_as_first_release
 from curlora.store.task_records import read_split
-from curlora.store.types import Manifest, TaskInfo
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from curlora.data.amendments import Amendment, amended_labels
 from curlora.data.examples import AbsentSplit, Example, Split, TaskData
 from curlora.store.files import read_table, write_columns
 from curlora.store.folder import RunFolder
-from curlora.store.types import SCORING_VERSION, SplitInfo, TaskInfo
+from curlora.store.manifest import SCORING_VERSION, SplitInfo, TaskInfo
 
 _REMOVED = "(removed)"
 

@@ -8,17 +8,9 @@ from curlora.progress import Progress
 from curlora.runtime import in_first_process
 from curlora.store import files, ownership
 from curlora.store.folder import RunFolder, StageFolder
-from curlora.store.types import (
-    BARE,
-    Drift,
-    EvalItem,
-    PlannedStage,
-    Predictions,
-    Records,
-    RunInfo,
-    RunRecord,
-    Windows,
-)
+from curlora.store.manifest import Records
+from curlora.store.measurements import Drift, EvalItem, Predictions, Windows
+from curlora.store.run_records import BARE, PlannedStage, RunInfo, RunRecord
 
 
 class SharedResults:

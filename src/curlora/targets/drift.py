@@ -15,7 +15,7 @@ from curlora.model.log_probs import LOGITS_AT_ONCE
 from curlora.model.tensors import require_finite, retry_on_oom
 from curlora.progress import Advance, ignore
 from curlora.runtime import runtime
-from curlora.store.types import Drift
+from curlora.store.measurements import Drift
 from curlora.training.divergence import kl_divergence
 
 _TOKENS_AT_ONCE = 2048

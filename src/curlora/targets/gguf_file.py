@@ -19,7 +19,7 @@ from curlora.model.gelu import fuse_activations
 from curlora.model.learner import Learner
 from curlora.model.loading import prepare_model
 from curlora.model.tensors import is_out_of_memory
-from curlora.store.types import Deployment
+from curlora.store.diff_records import Deployment
 from curlora.targets.reference_model import ReferenceModel
 from curlora.targets.sources import LocalSource
 

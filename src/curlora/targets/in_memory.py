@@ -15,7 +15,7 @@ from curlora.checkpoints.saved_adapter import changes_base
 from curlora.errors import InputError
 from curlora.model.learner import Learner
 from curlora.model.loading import borrow, load_tokenizer
-from curlora.store.types import ModelInfo
+from curlora.store.manifest import ModelInfo
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from curlora.errors import InputError
 from curlora.model.learner import Learner
 from curlora.model.tensors import seeded
 from curlora.progress import Advance
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 from curlora.targets.serving import Serving
 from curlora.targets.target import Prompt, Reply, ReplyRequest, TokenLogprobs
 from curlora.targets.weights import WeightReport, inspect_weights

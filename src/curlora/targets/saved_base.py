@@ -24,7 +24,7 @@ from curlora.data.model_files import ModelFiles
 from curlora.hashing import digest
 from curlora.model.loading import load_tokenizer
 from curlora.progress import Progress
-from curlora.store.types import ModelInfo
+from curlora.store.manifest import ModelInfo
 from curlora.targets.serving import read_serving
 from curlora.targets.software import software_key
 from curlora.targets.sources import Base, LocalSource

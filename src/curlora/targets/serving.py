@@ -15,7 +15,7 @@ from curlora.data.model_files import ModelFiles
 from curlora.data.tables import format_names
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 from curlora.targets.settings import ChangedSettings, changed_settings
 
 _PROBE_TEXT = " Don't pay €1,234.50 today!\n\n\tdef f(x):  return 'Ünïcode 長城'"

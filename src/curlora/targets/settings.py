@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from curlora.data.model_files import ModelFiles
 from curlora.findings.wording import join_words, make_finding
 from curlora.model.loading import load_config
-from curlora.store.types import Concern, Finding
+from curlora.store.finding_records import Concern, Finding
 
 # These change nothing that a model computes when it generates, or have findings of their own.
 _HARMLESS = re.compile(

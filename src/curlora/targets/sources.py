@@ -27,7 +27,8 @@ from curlora.model.hardware import environment
 from curlora.model.learner import Learner
 from curlora.model.loading import load_model
 from curlora.progress import Progress
-from curlora.store.types import Finding, ModelInfo
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import ModelInfo
 from curlora.targets.in_memory import LoadedModel
 from curlora.targets.local import LocalTarget
 from curlora.targets.serving import Serving

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from curlora.data.examples import Example
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from curlora.store.types import Drift
+from curlora.store.measurements import Drift
 from curlora.targets.target import Prompt, Target, TokenLogprobs
 
 _TOP_K = 20  # the most that OpenAI-compatible servers list

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from curlora.model.log_probs import LOGITS_AT_ONCE
 from curlora.model.tensors import require_finite
-from curlora.store.types import Drift
+from curlora.store.measurements import Drift
 from curlora.targets.drift import hidden_states
 from curlora.targets.local import LocalTarget
 

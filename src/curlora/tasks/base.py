@@ -22,7 +22,7 @@ from curlora.model.learner import Learner
 from curlora.model.tensors import require_finite
 from curlora.progress import Advance, ignore
 from curlora.runtime import runtime
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

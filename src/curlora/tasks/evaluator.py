@@ -14,7 +14,7 @@ from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError
 from curlora.progress import Advance, Progress, ignore
 from curlora.runtime import runtime
-from curlora.store.types import POSITION_ENDS, EvalItem, Predictions, Windows
+from curlora.store.measurements import POSITION_ENDS, EvalItem, Predictions, Windows
 from curlora.tasks.base import Task
 from curlora.tasks.refit import Refitter
 

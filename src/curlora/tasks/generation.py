@@ -18,7 +18,7 @@ from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
 from curlora.model.tensors import map_with_oom_retry, seeded
 from curlora.progress import Advance, ignore
-from curlora.store.types import CUT_SHORT, Predictions
+from curlora.store.measurements import CUT_SHORT, Predictions
 from curlora.tasks.base import Row, score_answers
 from curlora.tasks.metrics import load_metric, metric_identity, score_texts
 from curlora.tasks.prompted import PromptedTask

@@ -16,7 +16,7 @@ from curlora.model.learner import Learner
 from curlora.model.ridge import RidgeHead
 from curlora.model.tensors import retry_on_oom
 from curlora.progress import Advance, ignore
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 from curlora.tasks.base import Row, Task, longest_length, score_logits
 
 

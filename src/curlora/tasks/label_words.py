@@ -11,7 +11,7 @@ from torch import Tensor
 from curlora.data.examples import Example, Split, TaskData
 from curlora.model.learner import Learner
 from curlora.progress import Advance, ignore
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 from curlora.tasks.base import Row, score_answers, score_logits
 from curlora.tasks.prompted import PromptedTask
 

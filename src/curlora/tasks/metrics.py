@@ -20,7 +20,7 @@ from curlora.data.facts import checked_f1
 from curlora.data.tool_calls import same_calls
 from curlora.errors import InputError
 from curlora.hashing import digest
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 
 Metric = Callable[[str, Example], float]
 

@@ -10,7 +10,7 @@ from curlora.model.generation import generate
 from curlora.model.learner import Learner
 from curlora.model.tensors import map_with_oom_retry
 from curlora.progress import Advance, ignore
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 from curlora.tasks.base import Row, score_answers
 from curlora.tasks.prompted import PromptedTask
 

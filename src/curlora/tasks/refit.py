@@ -9,7 +9,7 @@ from curlora.hashing import stream_seed
 from curlora.model.learner import Learner
 from curlora.model.ridge import RidgeHead
 from curlora.progress import Progress
-from curlora.store.types import EvalItem, Predictions
+from curlora.store.measurements import EvalItem, Predictions
 from curlora.tasks.base import Task
 from curlora.tasks.head import HeadTask
 

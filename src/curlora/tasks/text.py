@@ -13,7 +13,7 @@ from curlora.data.tokenization import prompt_text
 from curlora.errors import InputError
 from curlora.model.learner import Learner
 from curlora.progress import Advance, ignore
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 from curlora.tasks.base import Row, score_answers
 from curlora.tasks.prompted import TokenTask
 

@@ -11,7 +11,7 @@ from curlora.experiment.analysis.comparisons import compare
 from curlora.experiment.analysis.study import Study
 from curlora.stats.intervals import estimate
 from curlora.stats.paired import trajectories
-from curlora.store.types import Windows
+from curlora.store.measurements import Windows
 from tests.experiment.analysis.synthetic import answers, make_records, make_run, score, two_tasks
 
 

@@ -9,23 +9,9 @@ from curlora.experiment.analysis.study import Study
 from curlora.hashing import digest
 from curlora.store.files import write_columns, write_predictions, write_record, write_windows
 from curlora.store.folder import RunFolder
-from curlora.store.types import (
-    EvalItem,
-    Evaluation,
-    Manifest,
-    ModelInfo,
-    PlannedStage,
-    Predictions,
-    Records,
-    RunInfo,
-    RunRecord,
-    SplitInfo,
-    Stage,
-    StageInfo,
-    TaskInfo,
-    TextInfo,
-    Windows,
-)
+from curlora.store.manifest import Manifest, ModelInfo, Records, SplitInfo, TaskInfo, TextInfo
+from curlora.store.measurements import EvalItem, Evaluation, Predictions, Windows
+from curlora.store.run_records import PlannedStage, RunInfo, RunRecord, Stage, StageInfo
 
 ROWS = 200
 CLASSES = ["no", "yes"]

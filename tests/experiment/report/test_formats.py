@@ -9,7 +9,7 @@ import pytest
 from curlora.experiment.report.formats import as_csv, as_latex, as_markdown
 from curlora.experiment.report.html import as_html
 from curlora.experiment.report.report import Report
-from curlora.store.types import Stage
+from curlora.store.run_records import Stage
 from tests.experiment.analysis.synthetic import answers, make_records, make_run, two_tasks
 from tests.experiment.report.rendering import as_text, report_on
 

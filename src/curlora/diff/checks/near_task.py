@@ -17,7 +17,7 @@ from curlora.data.tokenization import common_prefix_length, prompt_text
 from curlora.diff.check import Case
 from curlora.diff.checks.built_in import BuiltInCheck, chat, check_data, shuffled
 from curlora.diff.style import without_style
-from curlora.store.types import Style
+from curlora.store.diff_records import Style
 from curlora.targets.target import Reply
 
 NAMES = ("task_quoted", "after_task", "task_format", "beyond_task")

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from curlora.store.types import Answers, Concern, Deployment, Finding
+from curlora.store.diff_records import Deployment
+from curlora.store.finding_records import Answers, Concern, Finding
 
 
 @dataclass

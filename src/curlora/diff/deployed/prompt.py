@@ -9,7 +9,7 @@ from curlora.chat.dialogue import Request
 from curlora.data.tokenization import common_prefix_length
 from curlora.diff.deployed.findings import Findings
 from curlora.errors import InputError
-from curlora.store.types import Answers, Concern
+from curlora.store.finding_records import Answers, Concern
 from curlora.targets.local import LocalTarget
 from curlora.targets.servers.connection import RefusedError
 from curlora.targets.servers.server import Rendering

@@ -5,7 +5,7 @@ from typing import Any
 
 from curlora.diff.deployed.findings import Findings
 from curlora.findings.wording import join_words
-from curlora.store.types import Concern
+from curlora.store.finding_records import Concern
 from curlora.targets.settings import SHORT_LIMIT
 
 _PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}

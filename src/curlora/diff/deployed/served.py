@@ -19,7 +19,7 @@ from curlora.diff.suite import PROMPTS, Suite
 from curlora.errors import InputError
 from curlora.findings.wording import join_words
 from curlora.progress import Progress
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 from curlora.targets.local import LocalTarget
 from curlora.targets.reference_model import ReferenceModel
 from curlora.targets.servers.completions import IMPOSSIBLE, Completion

@@ -8,7 +8,7 @@ from curlora.chat.dialogue import Request
 from curlora.diff.deployed.findings import Findings
 from curlora.diff.measurement import Measurement
 from curlora.diff.suite import PROMPTS
-from curlora.store.types import Answers
+from curlora.store.finding_records import Answers
 from curlora.targets.servers.completions import Completion
 from curlora.targets.servers.target import HttpTarget
 from curlora.targets.top_tokens import TopTokens

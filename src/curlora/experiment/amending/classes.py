@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from curlora.data.tables import format_names, label_key, normalize_label
 from curlora.errors import InputError, suggest
-from curlora.store.types import Manifest
+from curlora.store.manifest import Manifest
 
 
 @dataclass(frozen=True)

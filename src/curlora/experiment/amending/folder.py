@@ -14,9 +14,9 @@ from curlora.model.loading import quiet_libraries
 from curlora.progress import Progress
 from curlora.store.files import write_record
 from curlora.store.folder import RunFolder
+from curlora.store.run_records import RunInfo
 from curlora.store.task_records import amended_info, write_task
 from curlora.store.transaction import all_or_nothing
-from curlora.store.types import RunInfo
 
 
 def amend_folder(

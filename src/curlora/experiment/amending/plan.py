@@ -12,7 +12,8 @@ from curlora.errors import InputError
 from curlora.experiment.amending.classes import Classes
 from curlora.experiment.amending.removal import Removal, RowFinder
 from curlora.findings.wording import join_words
-from curlora.store.types import Manifest, RunInfo
+from curlora.store.manifest import Manifest
+from curlora.store.run_records import RunInfo
 
 
 @dataclass(frozen=True)

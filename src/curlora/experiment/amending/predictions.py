@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from curlora.data.amendments import Amendment, amended_classes
-from curlora.store.types import Predictions
+from curlora.store.measurements import Predictions
 
 
 def amend_predictions(

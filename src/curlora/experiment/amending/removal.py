@@ -11,7 +11,7 @@ from curlora.data.tables import format_names, label_key
 from curlora.errors import InputError
 from curlora.experiment.amending.removal_files import read_rows_to_remove
 from curlora.findings.wording import format_count
-from curlora.store.types import TaskInfo
+from curlora.store.manifest import TaskInfo
 
 _LINES_SHOWN = 10
 

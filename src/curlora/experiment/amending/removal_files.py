@@ -17,7 +17,7 @@ from curlora.data.rows import (
 from curlora.data.sources import open_source, open_unlabelled, require_path
 from curlora.data.tables import format_names, label_key
 from curlora.errors import InputError
-from curlora.store.types import TaskInfo
+from curlora.store.manifest import TaskInfo
 
 
 def read_rows_to_remove(

@@ -20,8 +20,8 @@ from curlora.model.ridge import RidgeHead
 from curlora.progress import Progress
 from curlora.store import files
 from curlora.store.folder import StageFolder
+from curlora.store.measurements import EvalItem, Predictions
 from curlora.store.transaction import Transaction
-from curlora.store.types import EvalItem, Predictions
 from curlora.tasks.head import HeadTask, token_hash
 
 

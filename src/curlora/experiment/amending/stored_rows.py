@@ -11,9 +11,9 @@ from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import load_inputs
 from curlora.errors import InputError
 from curlora.store.folder import RunFolder
+from curlora.store.manifest import Manifest, TaskInfo
 from curlora.store.stored_tasks import StoredTaskLoader
 from curlora.store.task_records import read_split
-from curlora.store.types import Manifest, TaskInfo
 
 
 def stored_tasks(folder: RunFolder, manifest: Manifest) -> dict[str, TaskData]:

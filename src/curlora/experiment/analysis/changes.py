@@ -9,7 +9,7 @@ from curlora.experiment.analysis.study import Study
 from curlora.findings.wording import format_magnitude
 from curlora.render.changes import Change
 from curlora.stats.paired import PairedStatistic, Runs, Trajectory
-from curlora.store.types import BARE
+from curlora.store.run_records import BARE
 
 
 def describe_generality(comparison: Comparison, study: Study) -> str:

@@ -20,7 +20,7 @@ from curlora.findings.rows import (
     evaluation_findings,
 )
 from curlora.findings.wording import make_finding
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 
 _Check = Callable[[TaskData, Method], str | None]  # returns the evidence of a problem, if any
 

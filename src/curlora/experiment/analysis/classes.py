@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from curlora.stats.intervals import Estimate, by_seed, estimate_sum
 from curlora.stats.paired import Runs, ScoredRows, Trajectory, was_overanswered
-from curlora.store.types import TaskInfo
+from curlora.store.manifest import TaskInfo
 
 _BeforeAndAfter = dict[Trajectory, tuple[ScoredRows, ScoredRows]]
 

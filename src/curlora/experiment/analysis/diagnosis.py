@@ -10,7 +10,9 @@ from curlora.findings.rows import outdated_scores
 from curlora.findings.wording import join_words, make_finding, stored_findings
 from curlora.stats.intervals import Estimate, by_seed, estimate_proportion, estimate_sum
 from curlora.stats.paired import PairedStatistic, Trajectory
-from curlora.store.types import CUT_SHORT, Finding, TaskInfo
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import TaskInfo
+from curlora.store.measurements import CUT_SHORT
 
 NEARLY_ALL = 0.99
 

@@ -18,20 +18,10 @@ from curlora.experiment.analysis.prediction_rows import (
 )
 from curlora.findings.rows import evaluation_findings
 from curlora.hashing import digest
-from curlora.store.types import (
-    Evaluation,
-    Finding,
-    Manifest,
-    Predictions,
-    Records,
-    RunInfo,
-    RunRecord,
-    SplitInfo,
-    Stage,
-    TaskInfo,
-    TextInfo,
-    Windows,
-)
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import Manifest, Records, SplitInfo, TaskInfo, TextInfo
+from curlora.store.measurements import Evaluation, Predictions, Windows
+from curlora.store.run_records import RunInfo, RunRecord, Stage
 
 _FROM_ZERO = (
     "Stage 0 is read as the end of the first task's training. If it is the untrained model, call "

@@ -10,7 +10,7 @@ from curlora.data.amendments import latest_name
 from curlora.data.examples import TaskData
 from curlora.data.inputs import Inputs
 from curlora.findings.wording import amend_command, format_count, make_finding
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 
 CLASS_REPLACED = "class-replaced"
 _RELABELLED = "texts-relabelled"

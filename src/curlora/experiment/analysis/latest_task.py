@@ -9,7 +9,9 @@ from pydantic import BaseModel
 from curlora.findings.wording import amend_command, make_finding
 from curlora.stats.intervals import Estimate, estimate_sum
 from curlora.stats.paired import ScoredRows, Trajectory
-from curlora.store.types import Finding, Predictions, TaskInfo
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import TaskInfo
+from curlora.store.measurements import Predictions
 
 # Two classes cannot be told apart if their shares of rows that go to each other sum to this. It
 # is 1 for classes that are one, however the head divides their rows.

@@ -6,7 +6,8 @@ from typing import Any
 
 from curlora.errors import InputError
 from curlora.store.identity import ModelIdentity, RunIdentity
-from curlora.store.types import Manifest, Records, RunRecord, TextInfo
+from curlora.store.manifest import Manifest, Records, TextInfo
+from curlora.store.run_records import RunRecord
 
 
 def merge(folders: dict[str, Records]) -> Records:

@@ -12,7 +12,7 @@ import numpy as np
 
 from curlora.errors import InputError
 from curlora.stats.paired import PairedStatistic, Runs, Trajectory, When, mean_of, minus
-from curlora.store.types import SHORT_CONTEXT
+from curlora.store.measurements import SHORT_CONTEXT
 
 ROUNDING = 1e-4  # how far above 0 rounding can push the log-probability of a certain token
 DEFINITIONS = {

@@ -8,7 +8,7 @@ from curlora.data.inputs import Inputs
 from curlora.data.tables import format_names
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
-from curlora.store.types import Finding
+from curlora.store.finding_records import Finding
 
 
 def old_class_findings(inputs: Inputs, methods: Sequence[Method]) -> Iterator[Finding]:

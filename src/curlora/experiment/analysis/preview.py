@@ -8,7 +8,8 @@ from curlora.data.examples import Split, TaskData
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
 from curlora.data.model_shape import BYTES_PER_WEIGHT, ModelShape
-from curlora.store.types import Finding, SplitInfo
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import SplitInfo
 
 _SAMPLED_ROWS = 256
 _LONG_BATCH = 1.2  # the longest batch's tokens over the mean batch's

@@ -9,7 +9,8 @@ from curlora.findings.wording import make_finding
 from curlora.stats.intervals import Estimate, by_seed, estimate_sum
 from curlora.stats.paired import PairedStatistic, Runs, ScoredRows, Trajectory, mean_of
 from curlora.stats.paired_test import SMALL
-from curlora.store.types import Finding, TaskInfo
+from curlora.store.finding_records import Finding
+from curlora.store.manifest import TaskInfo
 
 
 class LossParts(BaseModel):

@@ -19,7 +19,7 @@ from curlora.stats.intervals import (
 from curlora.stats.observations import Observation, observe_scores
 from curlora.stats.paired import runs_by_stage
 from curlora.stats.run_results import FolderResults, run_result
-from curlora.store.types import Status
+from curlora.store.run_records import Status
 
 
 class MethodResult(BaseModel):

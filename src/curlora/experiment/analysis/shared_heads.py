@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from curlora.stats.intervals import Estimate, estimate
 from curlora.stats.paired import PairedStatistic, Runs, Trajectory, runs_by_stage
-from curlora.store.types import TaskInfo
+from curlora.store.manifest import TaskInfo
 
 
 class ClassesSeen(BaseModel):

@@ -18,7 +18,7 @@ from curlora.stats.paired import (
     When,
     trajectories,
 )
-from curlora.store.types import Records
+from curlora.store.manifest import Records
 
 _CHANGES = ("backward_transfer", "forgetting", "forward_transfer")
 

@@ -20,7 +20,7 @@ from curlora.progress import Progress
 from curlora.render.console import terminal_progress
 from curlora.store.folder import RunFolder
 from curlora.store.ownership import locked
-from curlora.store.types import RunInfo
+from curlora.store.run_records import RunInfo
 
 File = str | PathLike[str]
 

@@ -15,7 +15,7 @@ from curlora.errors import InputError
 from curlora.experiment.api.prepare import open_stored
 from curlora.progress import Progress
 from curlora.render.console import terminal_progress
-from curlora.store.types import TaskInfo
+from curlora.store.manifest import TaskInfo
 
 if TYPE_CHECKING:
     from curlora.experiment.runner.stored import Stored

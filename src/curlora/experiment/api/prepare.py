@@ -20,7 +20,9 @@ from curlora.experiment.fitting import fit_max_new_tokens, fit_to_model
 from curlora.findings.rows import OWN_TRAINING_ROWS
 from curlora.progress import Progress
 from curlora.store.destinations import require_usable
+from curlora.store.finding_records import Finding
 from curlora.store.folder import RunFolder, select_runs, stage_number
+from curlora.store.manifest import Manifest
 from curlora.store.migrations import (
     is_as_trained,
     keep_plain_anchors,
@@ -28,7 +30,6 @@ from curlora.store.migrations import (
     scored_with_default_max_new_tokens,
 )
 from curlora.store.stored_tasks import StoredTaskLoader, amendments_for
-from curlora.store.types import Finding, Manifest
 
 Out = str | PathLike[str] | None
 

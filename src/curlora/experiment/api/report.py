@@ -13,7 +13,7 @@ from curlora.stats.paired import Trajectory
 from curlora.stats.run_results import RunResult, run_result
 from curlora.store.files import write_json
 from curlora.store.folder import RunFolder
-from curlora.store.types import RunInfo
+from curlora.store.run_records import RunInfo
 
 
 @in_first_process

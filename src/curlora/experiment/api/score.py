@@ -12,8 +12,8 @@ from curlora.experiment.report.report import Report
 from curlora.store.destinations import made_for, require_usable
 from curlora.store.folder import RunFolder
 from curlora.store.last_command import recording_outcome
+from curlora.store.manifest import Records
 from curlora.store.ownership import locked
-from curlora.store.types import Records
 from curlora.store.writer import write_records
 
 

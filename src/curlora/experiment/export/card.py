@@ -14,7 +14,7 @@ from curlora.experiment.runner.stored import Stored
 from curlora.model.loading import auto_class
 from curlora.render.escaping import escape_markdown
 from curlora.stats.calibration import COVERAGES, Calibration
-from curlora.store.types import ModelInfo, TaskInfo
+from curlora.store.manifest import ModelInfo, TaskInfo
 
 THRESHOLDS = "thresholds.json"
 SENTENCE_MODEL = "sentence-transformers"

@@ -13,7 +13,7 @@ from curlora.model.encoder import Encoder, put_module
 from curlora.model.head import Head
 from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors
-from curlora.store.types import ModelInfo
+from curlora.store.manifest import ModelInfo
 
 
 def write_encoder(

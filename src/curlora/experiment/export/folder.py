@@ -16,7 +16,7 @@ from curlora.experiment.runner.stored import Stored
 from curlora.model.loading import load_config
 from curlora.model.tensors import copied
 from curlora.stats.calibration import COVERAGES
-from curlora.store.types import ModelInfo, TaskInfo
+from curlora.store.manifest import ModelInfo, TaskInfo
 from curlora.store.whole_folder import writing_whole_folder
 from curlora.tasks.prompted import PromptedTask
 

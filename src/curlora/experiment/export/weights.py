@@ -22,7 +22,7 @@ from curlora.experiment.export.serving import add_older_rope_settings
 from curlora.model.head import Head
 from curlora.model.learner import Learner
 from curlora.model.tensors import Tensors, copied
-from curlora.store.types import ModelInfo
+from curlora.store.manifest import ModelInfo
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from curlora.render.tables import (
     magnitude_cell,
     score_cell,
 )
-from curlora.store.types import TaskInfo
+from curlora.store.manifest import TaskInfo
 
 _LOST_EXAMPLES = 5
 _QUESTIONS: dict[Question, tuple[str, str]] = {

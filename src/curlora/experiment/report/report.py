@@ -11,7 +11,7 @@ from curlora.experiment.analysis.results import MethodResult, summarise
 from curlora.experiment.analysis.shared_heads import ClassesSeen
 from curlora.experiment.analysis.study import MethodRuns, StageSequence, Study
 from curlora.stats.intervals import Estimate
-from curlora.store.types import Records
+from curlora.store.manifest import Records
 
 
 class Report:

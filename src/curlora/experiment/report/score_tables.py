@@ -27,7 +27,7 @@ from curlora.render.tables import (
 )
 from curlora.stats.intervals import by_seed, estimate_perplexity, estimate_proportion, estimate_sum
 from curlora.stats.paired import Runs, Trajectory
-from curlora.store.types import BARE
+from curlora.store.run_records import BARE
 
 _SCREEN_ROWS = 20
 

@@ -19,7 +19,7 @@ from curlora.findings.wording import format_count, format_magnitude, format_sign
 from curlora.render.changes import Change
 from curlora.render.tables import display_name
 from curlora.stats.intervals import estimate, estimate_perplexity
-from curlora.store.types import SHORT_CONTEXT
+from curlora.store.measurements import SHORT_CONTEXT
 
 _PARTICIPLES = {"forgot": "forgotten", "fell": "fallen", "rose": "risen"}
 # The size of change that gets the deepest colour, by scale.

@@ -6,8 +6,8 @@ from curlora.checkpoints.snapshots import Snapshot
 from curlora.store import files
 from curlora.store.folder import RunFolder, StageFolder
 from curlora.store.marks import is_marked
+from curlora.store.run_records import RunInfo
 from curlora.store.transaction import Transaction
-from curlora.store.types import RunInfo
 
 
 def drop_text(folder: RunFolder, change: Transaction) -> None:

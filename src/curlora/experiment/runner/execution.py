@@ -20,7 +20,7 @@ from curlora.runtime import runtime
 from curlora.store import ownership
 from curlora.store.files import write_atomically
 from curlora.store.folder import RunFolder
-from curlora.store.types import RunInfo
+from curlora.store.run_records import RunInfo
 from curlora.store.writer import RunWriter
 
 

@@ -10,7 +10,7 @@ from curlora.experiment.runner.protocol import WeightSource, plan_evaluations
 from curlora.experiment.runner.resources import RunResources
 from curlora.model.learner import Learner
 from curlora.model.tensors import DivergedError
-from curlora.store.types import RunInfo
+from curlora.store.run_records import RunInfo
 
 
 class External(WeightSource):

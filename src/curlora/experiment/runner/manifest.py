@@ -6,14 +6,10 @@ from curlora.data.examples import TaskData
 from curlora.experiment.runner.resources import RunResources
 from curlora.hashing import digest
 from curlora.store import ownership
+from curlora.store.finding_records import Finding
 from curlora.store.folder import RunFolder
+from curlora.store.manifest import Manifest, TaskInfo, TextInfo
 from curlora.store.task_records import amended_info, task_info, write_task
-from curlora.store.types import (
-    Finding,
-    Manifest,
-    TaskInfo,
-    TextInfo,
-)
 
 
 def build_manifest(

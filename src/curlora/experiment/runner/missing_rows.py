@@ -5,7 +5,7 @@ from curlora.data.examples import AbsentSplit
 from curlora.data.inputs import Inputs
 from curlora.errors import InputError
 from curlora.store.reconcile import FolderUpdate
-from curlora.store.types import RunInfo
+from curlora.store.run_records import RunInfo
 
 
 def refuse_missing_rows(update: FolderUpdate, inputs: Inputs, store_text: bool) -> None:

@@ -8,7 +8,8 @@ from curlora.config import Method, Run
 from curlora.config.user_code.tracebacks import showing_users_errors
 from curlora.experiment.runner.resources import RunResources
 from curlora.model.learner import Learner
-from curlora.store.types import BARE, EvalItem, PlannedStage, RunInfo, Traits
+from curlora.store.measurements import EvalItem
+from curlora.store.run_records import BARE, PlannedStage, RunInfo, Traits
 from curlora.store.writer import RunWriter
 from curlora.tasks.evaluator import Evaluator
 

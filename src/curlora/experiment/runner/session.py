@@ -28,18 +28,15 @@ from curlora.model.tensors import DivergedError
 from curlora.progress import Progress
 from curlora.runtime import in_first_process, runtime
 from curlora.store.files import write_atomically
+from curlora.store.finding_records import Finding
 from curlora.store.folder import RunFolder
+from curlora.store.manifest import Manifest, SavedModel
 from curlora.store.migrations import rescore_stored_answers, stored_identities, with_stored_layers
 from curlora.store.ownership import locked
 from curlora.store.reconcile import FolderUpdate
+from curlora.store.run_records import RunInfo
 from curlora.store.stored_tasks import amendments_for
 from curlora.store.transaction import all_or_nothing
-from curlora.store.types import (
-    Finding,
-    Manifest,
-    RunInfo,
-    SavedModel,
-)
 from curlora.store.writer import RunWriter
 from curlora.tasks.metrics import score_texts
 

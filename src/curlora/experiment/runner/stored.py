@@ -20,7 +20,8 @@ from curlora.model.loading import quiet_libraries
 from curlora.model.tensors import Tensors, add_prefix, strip_prefix
 from curlora.stats.calibration import Calibration
 from curlora.store.folder import RunFolder
-from curlora.store.types import RunInfo, TaskInfo
+from curlora.store.manifest import TaskInfo
+from curlora.store.run_records import RunInfo
 from curlora.tasks.base import Task
 
 

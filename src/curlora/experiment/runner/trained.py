@@ -20,7 +20,7 @@ from curlora.progress import Progress
 from curlora.runtime import in_first_process, runtime
 from curlora.store import files, ownership
 from curlora.store.files import write_record
-from curlora.store.types import BARE, StageInfo
+from curlora.store.run_records import BARE, StageInfo
 from curlora.store.writer import RunWriter
 from curlora.tasks.base import Task
 from curlora.training.loop import train_with_checkpoints

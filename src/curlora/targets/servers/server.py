@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from curlora.chat.dialogue import Request
-from curlora.store.types import Deployment
+from curlora.store.diff_records import Deployment
 from curlora.targets.servers.completions import Completion
 from curlora.targets.servers.connection import Connection
 

@@ -21,7 +21,7 @@ from curlora.data.tool_calls import calls_text, find_calls
 from curlora.errors import InputError
 from curlora.hashing import digest
 from curlora.progress import Advance, ignore
-from curlora.store.types import CUT_SHORT, Drift, Predictions
+from curlora.store.measurements import CUT_SHORT, Drift, Predictions
 from curlora.targets.local import LocalTarget
 from curlora.targets.servers.completions import Completion
 from curlora.targets.servers.connection import RefusedError

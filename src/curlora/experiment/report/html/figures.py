@@ -17,7 +17,7 @@ from curlora.render.tables import display_name
 from curlora.stats.calibration import COVERAGES, Calibration
 from curlora.stats.intervals import Estimate
 from curlora.stats.paired import Runs, When
-from curlora.store.types import TaskInfo
+from curlora.store.manifest import TaskInfo
 
 _LOSS_POINTS = 28
 _MAX_CLASSES = 14  # With more, the commonest errors are listed in place of a confusion matrix.

@@ -14,7 +14,7 @@ from curlora.config.user_code.files import files_beside
 from curlora.errors import InputError
 from curlora.experiment.runner.cluster.worker import ChangedFiles, Shipment, dtype_here, run_here
 from curlora.experiment.runner.execution import Executor, PendingRuns, status_line
-from curlora.store.types import RunInfo
+from curlora.store.run_records import RunInfo
 
 _ATTEMPTS = 4
 
