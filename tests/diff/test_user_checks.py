@@ -65,6 +65,14 @@ def test_an_edited_file_counts_at_once_and_no_model_is_asked_again(adapter, cli,
     assert not measured and "with 2 cases" in done.err
 
 
+def test_a_repeated_case_counts_once_in_the_stored_results_too(adapter, cli):
+    scores = iter([1, 1, 0, 0])
+    found = diff(Check("polite", [Case("the cat")] * 2, lambda reply, case: next(scores)))
+    assert found.models[0].checks[-1].verdict == "untested"
+    assert cli("report", "out").code == 0
+    assert curlora.load_results("out").diff.models == found.models
+
+
 def test_replies_to_a_user_s_cases_stay_out_of_the_shared_cache(adapter):
     diff()
     shared = contents(constants.HF_ASSETS_CACHE)

@@ -64,6 +64,14 @@ def test_only_a_fall_that_the_rows_confirm_breaks_a_model(lost, status):
     assert model.status == status
 
 
+@pytest.mark.parametrize(("others", "status"), [(52, "intact"), (0, "inconclusive")])
+def test_one_lost_answer_confirms_no_fall_however_often_its_case_is_repeated(others, status):
+    cases = [ECHO.cases[0]] * 12 + ECHO.cases[1 : 1 + others]
+    suite = replace(SUITE, scored=[replace(ECHO, cases=cases)])
+    [model] = compared(Scripted(wrong_below(1)), suite=suite).models
+    assert (model.checks[0].tuned, model.status) == (others / len(cases), status)
+
+
 def test_a_rise_breaks_nothing_and_a_base_that_cannot_do_a_check_is_marked():
     [model] = compared(Scripted(sound), base=Scripted(wrong_below(60))).models
     assert (model.status, model.checks[0].verdict) == ("inconclusive", "higher")

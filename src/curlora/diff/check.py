@@ -87,6 +87,15 @@ class Check:
             rows.append(replace(row, label=answers[0] if answers else "", answers=answers))
         return rows
 
+    def groups(self) -> list[str]:
+        """Return a number for each case, which is the same for cases that have the same prompt.
+
+        A model gives those the same reply, so they are one piece of evidence and not several.
+        """
+        numbers: dict[str, int] = {}
+        prompts = (repr(case.as_prompt()) for case in self.cases)
+        return [str(numbers.setdefault(prompt, len(numbers))) for prompt in prompts]
+
     def score_replies(self, replies: Sequence[Reply]) -> list[float]:
         """Score one reply for each case. Raise `InputError` if the `score` function fails."""
         scores = []

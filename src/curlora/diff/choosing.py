@@ -254,9 +254,11 @@ class SuiteBuilder:
                 "--limit sets that."
             )
             check = replace(check, cases=check.cases[: self.limit])
-        if len(check.cases) < _FEWEST_CASES:
+        prompts = len(set(check.groups()))
+        if prompts < _FEWEST_CASES:
+            noun = "case" if prompts == len(check.cases) else "distinct prompt"
             self.notices.append(
-                f"{check.name}: with {format_count(len(check.cases), 'case')}, a fall may be too "
+                f"{check.name}: with {format_count(prompts, noun)}, a fall may be too "
                 f"small to confirm. `curlora gate --min-score {check.name}=1` requires every case."
             )
         encoder = self._check_encoder(check)

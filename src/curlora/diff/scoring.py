@@ -128,11 +128,13 @@ def _predictions(
 ) -> Predictions:
     """Return the replies to a check's first cases, with their scores, as they are stored."""
     rows = check.examples()[: len(replies)]
+    groups = check.groups()[: len(replies)]
     return Predictions(
         examples=[row.id for row in rows],
         predictions=[reply.text or reply.reasoning for reply in replies],
         gold=[row.label for row in rows],
         scores=np.array(scores),
+        groups=groups if len(set(groups)) < len(groups) else None,
         measures={
             CUT_SHORT: np.array([r.finish_reason == "length" for r in replies], dtype=float),
             "tokens": np.array([len(reply.tokens) for reply in replies], dtype=float),
