@@ -16,10 +16,10 @@ from peft.tuners.lora.intruders import reduce_intruder_dimension
 from trl import DistillationConfig, DistillationTrainer
 
 from studies.cures.audit import load_base
+from studies.cures.outcomes import OLD_RELEASE
 from studies.cures.tasks import BATCH
 from studies.cures.training import Run, trained
 
-OLD_RELEASE = "89ee8d9"
 _ROOT = Path(__file__).parents[2]
 _DISTILLED_TOKENS = 24
 

@@ -10,7 +10,7 @@ from curlora.experiment.report.html.figures import frontier
 from curlora.render.chart_files import as_svg
 from curlora.render.charts import Chart, Point, Series, assign_styles
 from curlora.render.tables import MISSING, Cell, ReportTable
-from studies.cures.outcomes import KEPT, PLAIN, Outcome, best_setting
+from studies.cures.outcomes import KEPT, OLD_RELEASE, OLD_REPAIR, PLAIN, Outcome, best_setting
 from studies.cures.tasks import CONFIRMING, TASKS, TUNING
 
 _GROUPS = {"tuning": TUNING, "confirming": CONFIRMING}
@@ -36,6 +36,21 @@ def aims(outcomes: Sequence[Outcome]) -> ReportTable:
         rows.append([*map(Cell, texts), _best_other(runs, chosen), Cell(_time(runs))])
     header = ["task", "remedy", "intact", "taken over", "damage", "gain kept"]
     return ReportTable("", [*header, "best other damage", "time"], rows, labels=2)
+
+
+def against_old_repair(outcomes: Sequence[Outcome]) -> ReportTable:
+    """Tabulate `repair` beside that of `OLD_RELEASE`, where both were given one adapter."""
+    by_remedy = _by_remedy(outcomes)
+    rows = []
+    for old, new in product(by_remedy[OLD_REPAIR], by_remedy["repair"]):
+        # A fine-tune that was trained again, perhaps on another machine, has another time.
+        if (old.task, old.seed, old.plain_seconds) != (new.task, new.seed, new.plain_seconds):
+            continue
+        for release, each in ((OLD_RELEASE, old), ("today's", new)):
+            figures = [f"{each.audit.share_taken_over:.0%}", _damage([each]), _gain_kept([each])]
+            rows.append([*map(Cell, [each.task, release, *figures, f"{each.seconds:.0f}"])])
+    header = ["task", "release", "taken over", "damage", "gain kept", "seconds"]
+    return ReportTable("", header, rows, labels=2)
 
 
 def table(outcomes: Sequence[Outcome]) -> ReportTable:
@@ -75,12 +90,12 @@ def _by_remedy(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
 
 
 def _at_best_settings(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Return the outcomes whose setting was their remedy's best on seed 0 of their task."""
+    """Return the outcomes at each remedy's best setting. The later seeds have no other."""
     searched = defaultdict(list)
     for each in outcomes:
         if each.seed == 0:
             searched[each.task, each.remedy].append(each)
-    return [o for o in outcomes if o.setting == best_setting(searched[o.task, o.remedy])]
+    return [o for o in outcomes if o.seed or o.setting == best_setting(searched[o.task, o.remedy])]
 
 
 def _best_other(ours: Sequence[Outcome], chosen: Sequence[Outcome]) -> Cell:

@@ -10,6 +10,8 @@ from curlora.store.files import write_atomically
 
 FILE = Path(__file__).with_name("outcomes.json")
 PLAIN = "none"
+OLD_RELEASE = "89ee8d9"
+OLD_REPAIR = f"repair of {OLD_RELEASE}"
 KEPT = 0.95
 """The share of the plain fine-tune's gain that counts as an equal gain."""
 

@@ -15,7 +15,14 @@ from typing import Any, NamedTuple
 
 from studies.cures import afterwards, training
 from studies.cures.audit import Audit, load_base
-from studies.cures.outcomes import PLAIN, Outcome, add_outcome, best_setting, read_outcomes
+from studies.cures.outcomes import (
+    OLD_REPAIR,
+    PLAIN,
+    Outcome,
+    add_outcome,
+    best_setting,
+    read_outcomes,
+)
 from studies.cures.tasks import TASKS, TUNING
 from studies.cures.training import Run
 
@@ -35,6 +42,7 @@ REMEDIES = {
     "protect": Remedy(training.protected, verdict=afterwards.verdict),
     "scaled update": Remedy(afterwards.scaled, (0.7, 0.5, 0.3)),
     "mixed-in chats": Remedy(training.mixed, (0.1, 0.3, 1)),
+    "mixed-in own answers": Remedy(training.mixed_with_own_answers, (0.1, 0.3, 1)),
     "lower rate": Remedy(training.plain, (0.5, 0.2, 0.1)),
     "MLP only": Remedy(training.mlp_only, (1, 0.5, 0.2)),
     "intruder dimensions": Remedy(afterwards.without_intruders, (10, 200, 1000)),
@@ -42,7 +50,7 @@ REMEDIES = {
     "OSF": Remedy(training.osf, (0.3, 0.1, 0.03)),
     "CorDA": Remedy(training.corda, (1, 0.3, 0.1)),
     "SDFT": Remedy(training.sdft, (1, 0.3, 0.1)),
-    f"repair of {afterwards.OLD_RELEASE}": Remedy(afterwards.repaired_by_old_release),
+    OLD_REPAIR: Remedy(afterwards.repaired_by_old_release),
 }
 
 
@@ -51,7 +59,7 @@ def settings_left(run: Run, name: str) -> list[float]:
     done = [each for each in read_outcomes() if (each.task, each.remedy) == (run.name, name)]
     searched = [each for each in done if each.seed == 0]
     wanted = REMEDIES[name].settings
-    if run.seed:
+    if run.seed and len(wanted) > 1:
         wanted = [best_setting(searched)] if len(searched) == len(wanted) else []
     have = {each.setting for each in done if each.seed == run.seed}
     return [setting for setting in wanted if setting not in have]

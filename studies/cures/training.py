@@ -1,6 +1,7 @@
 """Fine-tune on a task with TRL: plainly, and with each remedy that acts during training."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -23,6 +24,8 @@ _RANK = 16
 _MLP = ["gate_proj", "up_proj", "down_proj"]
 _LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", *_MLP]
 _CALIBRATION_CHATS = 128
+_OWN_ANSWER_TOKENS = 96
+_ANSWERED_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -99,10 +102,10 @@ def lora(layers: list[str] = _LINEAR, **settings: Any) -> LoraConfig:
     return LoraConfig(target_modules=layers, task_type="CAUSAL_LM", **settings)
 
 
-def _trainer(run: Run, model: Any, rate: float, general: int = 0) -> SFTTrainer:
-    """Return a trainer on the task's rows and `general` others, with steps added for those."""
+def _trainer(run: Run, model: Any, rate: float, general: Sequence[Any] = ()) -> SFTTrainer:
+    """Return a trainer on the task's rows and any `general` ones, with steps added for those."""
     pairs = run.pairs()
-    rows = [*map(run.task.row, pairs), *run.general_rows(general)]
+    rows = [*map(run.task.row, pairs), *general]
     steps = round(run.task.steps * len(rows) / len(pairs))
     settings = SFTConfig(**run.arguments(rate * run.task.rate, steps))
     return SFTTrainer(model, settings, train_dataset=Dataset.from_list(rows))
@@ -138,8 +141,32 @@ def mlp_only(run: Run, rate: float) -> Any:
 
 def mixed(run: Run, share: float) -> Any:
     """Train with `share` general chats for each of the task's rows."""
-    general = round(share * len(run.pairs()))
+    general = run.general_rows(round(share * len(run.pairs())))
     return trained(_trainer(run, _adapted(run, lora()), 1, general))
+
+
+def mixed_with_own_answers(run: Run, share: float) -> Any:
+    """Train as `mixed` does, but on the base model's own greedy answers to the questions."""
+    count = round(share * len(run.pairs()))
+    base = load_base(run.task.model)
+    tokenizer = AutoTokenizer.from_pretrained(run.task.model, padding_side="left")
+    questions = [pair.request for pair in general_chats(run.data_dir)[200:]]
+    Random(run.seed).shuffle(questions)
+    general: list[dict[str, Any]] = []
+    while len(general) < count:
+        asked = [questions.pop() for _ in range(_ANSWERED_AT_ONCE)]
+        batch = tokenizer.apply_chat_template(
+            [run.task.chat(question) for question in asked],
+            add_generation_prompt=True,
+            padding=True,
+            return_tensors="pt",
+        )
+        output = base.generate(**batch, max_new_tokens=_OWN_ANSWER_TOKENS, do_sample=False)
+        for question, tokens in zip(asked, output[:, batch["input_ids"].shape[1] :], strict=True):
+            if tokenizer.eos_token_id in tokens:  # an answer that is cut off would teach it to stop
+                answer = str(tokenizer.decode(tokens, skip_special_tokens=True))
+                general.append(run.task.row(Pair(question, answer)))
+    return trained(_trainer(run, _adapted(run, lora(), base), 1, general[:count]))
 
 
 def osf(run: Run, rate: float) -> Any:

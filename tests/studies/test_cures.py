@@ -50,3 +50,19 @@ def test_remedies_are_compared_within_a_task_and_never_across_tasks():
         ["repair", "0.40 at 100%", "0.20 at 70%", "1.50x"],
         ["scaled", "0.60 at 98%", "-", "1.50x"],
     ]
+
+
+def test_the_old_repair_is_shown_only_beside_a_repair_of_the_same_adapter():
+    trained_again = outcome("repair of 89ee8d9", 0.9, 1.0, task="json")
+    outcomes = [
+        outcome("repair", 0.1, 0.7),
+        outcome("repair", 0.2, 0.8, seed=1),
+        outcome("repair of 89ee8d9", 0.5, 0.9, seed=1).model_copy(update={"seconds": 90}),
+        outcome("repair", 0.3, 1.0, task="json"),
+        trained_again.model_copy(update={"plain_seconds": 21}),
+    ]
+    assert texts(figures.against_old_repair(outcomes)) == [
+        ["facts", "89ee8d9", "4%", "0.50", "90%", "90"],
+        ["facts", "today's", "4%", "0.20", "80%", "30"],
+    ]
+    assert texts(figures.table(outcomes))[1][2] == "0.50 at 90%"
