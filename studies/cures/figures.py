@@ -99,20 +99,21 @@ def _at_best_settings(outcomes: Sequence[Outcome]) -> list[Outcome]:
 
 
 def _best_other(ours: Sequence[Outcome], chosen: Sequence[Outcome]) -> Cell:
-    """Return the least damage of another remedy that has the same runs, and keeps the gain."""
-    wanted = {(each.task, each.seed) for each in ours}
-    others = _by_remedy(
-        [o for o in chosen if (o.task, o.seed) in wanted and o.remedy not in (PLAIN, *_OURS)]
-    )
+    """Return the least damage of another remedy that keeps the gain on the same task.
+
+    A remedy with fewer seeds than ours counts too, since leaving it out could only flatter ours.
+    """
+    rivals = [o for o in chosen if o.task == ours[0].task and o.remedy not in (PLAIN, *_OURS)]
     equal = [
         runs
-        for runs in others.values()
-        if len(runs) == len(ours) and fmean(each.gain_kept for each in runs) >= KEPT
+        for runs in _by_remedy(rivals).values()
+        if fmean(each.gain_kept for each in runs) >= KEPT
     ]
     if not equal:
         return MISSING
     best = min(equal, key=lambda runs: fmean(each.audit.damage for each in runs))
-    return Cell(f"{_damage(best)} ({best[0].remedy})")
+    seeds = f", {len(best)} of {len(ours)} seeds" if len(best) < len(ours) else ""
+    return Cell(f"{_damage(best)} ({best[0].remedy}{seeds})")
 
 
 def _damage(runs: Sequence[Outcome]) -> str:

@@ -20,13 +20,13 @@ def texts(table):
     return [[cell.text for cell in row] for row in table.rows]
 
 
-def test_ours_is_set_against_the_best_remedy_with_the_same_runs_that_keeps_the_gain():
+def test_ours_is_set_against_the_best_remedy_on_the_task_that_keeps_the_gain():
     outcomes = [
         outcome("repair", 0.1, 1.0, verdict="intact"),
         outcome("repair", 0.3, 0.9, seed=1, verdict="broken"),
         outcome("repair", 9, 1.0, task="json", verdict="intact"),
         *(outcome("loses the task", 0.01, 0.5, seed=seed) for seed in (0, 1)),
-        outcome("has one seed", 0.02, 1.0),
+        outcome("ran on another task", 0.02, 1.0, task="json"),
         *(outcome("worse", 0.9, 1.0, seed=seed) for seed in (0, 1)),
         outcome("scaled", 0.03, 0.6, setting=0.3),
         outcome("scaled", 0.5, 1.0, setting=0.5),
@@ -35,6 +35,16 @@ def test_ours_is_set_against_the_best_remedy_with_the_same_runs_that_keeps_the_g
     assert texts(figures.aims(outcomes)) == [
         ["facts", "repair", "1 of 2", "4%", "0.20", "95%", "0.60 (scaled)", "1.50x"]
     ]
+
+
+def test_a_better_remedy_is_not_left_out_for_having_fewer_seeds():
+    outcomes = [
+        *(outcome("repair", 0.2, 1.0, seed=seed) for seed in (0, 1)),
+        *(outcome("worse", 0.9, 1.0, seed=seed) for seed in (0, 1)),
+        outcome("better", 0.3, 1.0),
+    ]
+    [row] = texts(figures.aims(outcomes))
+    assert row[6] == "0.30 (better, 1 of 2 seeds)"
 
 
 def test_remedies_are_compared_within_a_task_and_never_across_tasks():
