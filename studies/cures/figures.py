@@ -13,7 +13,6 @@ from curlora.render.tables import MISSING, Cell, ReportTable
 from studies.cures.outcomes import KEPT, OLD_RELEASE, OLD_REPAIR, PLAIN, Outcome, best_setting
 from studies.cures.tasks import CONFIRMING, TASKS, TUNING
 
-_GROUPS = {"tuning": TUNING, "confirming": CONFIRMING}
 _OURS = ("repair", "protect")
 
 
@@ -68,16 +67,19 @@ def table(outcomes: Sequence[Outcome]) -> ReportTable:
 
 
 def picture(outcomes: Sequence[Outcome]) -> str:
-    """Plot damage against the gain that is kept, with a point for each setting of each run."""
+    """Plot damage against the gain that is kept, with a point for each setting of each run.
+
+    Each confirming task has its own chart, since the tasks differ tenfold in the damage they do.
+    """
     styles = assign_styles({name: name == PLAIN for name in _by_remedy(outcomes)})
     charts = []
-    for group, tasks in _GROUPS.items():
+    for task in CONFIRMING:
         series = []
-        for remedy, own in _by_remedy([o for o in outcomes if o.task in tasks]).items():
+        for remedy, own in _by_remedy([o for o in outcomes if o.task == task]).items():
             points = [Point(100 * each.gain_kept, each.audit.damage) for each in own]
             series.append(Series(remedy, styles[remedy], points, frontier(points)))
         if series:
-            gain = f"gain kept on the {group} tasks, %"
+            gain = f"gain kept on {task}, %"
             charts.append(Chart("", gain, "damage, nats", series, log_y=True))
     return as_svg(charts)
 
