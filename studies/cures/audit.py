@@ -21,6 +21,7 @@ from studies.cures.tasks import TASKS, TUNING, Pair
 
 Chat = list[dict[str, str]]
 _REQUESTS = 25  # of each kind
+_AUDITED_CHATS = 100  # for the tuning tasks, and as many others for the confirming ones
 _LATER_TURNS = 50
 _REPLY_TOKENS = 32
 _BATCH = 50
@@ -54,12 +55,17 @@ _OTHER_FORMATS = (
 )
 
 
-def general_chats(data_dir: Path) -> list[Pair]:
-    """Return Dolly's short questions. The audit takes the first 200, and remedies the rest."""
+def _general_chats(data_dir: Path) -> list[Pair]:
+    """Return Dolly's short questions with their answers, in an order that is always the same."""
     table = pd.read_parquet(data_dir / "dolly" / "train.parquet")
     table = table[(table.context == "") & (table.instruction.str.len() < 100)]
     table = table.drop_duplicates("instruction").sample(frac=1, random_state=0)
     return [Pair(*row) for row in zip(table.instruction.str.strip(), table.response, strict=True)]
+
+
+def chats_to_train_on(data_dir: Path) -> list[Pair]:
+    """Return the general chats that a remedy may use: all but those that the audit asks."""
+    return _general_chats(data_dir)[2 * _AUDITED_CHATS :]
 
 
 def load_base(name: str) -> Any:
@@ -80,7 +86,7 @@ class Audit:
         self.tokenizer = AutoTokenizer.from_pretrained(self.task.model, padding_side="left")
         self.rows = self.task.read(self.data_dir).audit
         half = 0 if self.name in TUNING else 1
-        general = general_chats(self.data_dir)[100 * half :][:100]
+        general = _general_chats(self.data_dir)[_AUDITED_CHATS * half :][:_AUDITED_CHATS]
         questions = [pair.request for pair in general]
         quoting, formats = _QUOTING[8 * half :][:8], _OTHER_FORMATS[4 * half :][:4]
         chat = self.task.chat

@@ -103,7 +103,8 @@ def _at_best_settings(outcomes: Sequence[Outcome]) -> list[Outcome]:
 def _best_other(ours: Sequence[Outcome], chosen: Sequence[Outcome]) -> Cell:
     """Return the least damage of another remedy that keeps the gain on the same task.
 
-    A remedy with fewer seeds than ours counts too, since leaving it out could only flatter ours.
+    A remedy with fewer seeds than ours counts too, and so does the old release's `repair`, since
+    leaving either out could only flatter ours.
     """
     rivals = [o for o in chosen if o.task == ours[0].task and o.remedy not in (PLAIN, *_OURS)]
     equal = [

@@ -17,7 +17,7 @@ from trl import SFTConfig, SFTTrainer
 
 import curlora
 from curlora.model.hardware import has_fast_bfloat16
-from studies.cures.audit import general_chats, load_base
+from studies.cures.audit import chats_to_train_on, load_base
 from studies.cures.tasks import BATCH, TASKS, Pair, Task
 
 _RANK = 16
@@ -75,7 +75,7 @@ class Run:
 
     def general_rows(self, count: int) -> list[dict[str, Any]]:
         """Return Dolly's chats with short answers, under the task's system prompt."""
-        chats = [pair for pair in general_chats(self.data_dir)[200:] if len(pair.answer) < 400]
+        chats = [pair for pair in chats_to_train_on(self.data_dir) if len(pair.answer) < 400]
         return [self.task.row(pair) for pair in Random(self.seed).sample(chats, count)]
 
     def arguments(self, rate: float, steps: int | None = None) -> dict[str, Any]:
@@ -150,7 +150,7 @@ def mixed_with_own_answers(run: Run, share: float) -> Any:
     count = round(share * len(run.pairs()))
     base = load_base(run.task.model)
     tokenizer = AutoTokenizer.from_pretrained(run.task.model, padding_side="left")
-    questions = [pair.request for pair in general_chats(run.data_dir)[200:]]
+    questions = [pair.request for pair in chats_to_train_on(run.data_dir)]
     Random(run.seed).shuffle(questions)
     general: list[dict[str, Any]] = []
     while len(general) < count:
@@ -201,7 +201,7 @@ def sdft(run: Run, rate: float) -> Any:
         **run.arguments(rate * task.rate),
         num_generations=1,
         steps_per_generation=4,
-        max_completion_length=task.answer_tokens or 96,
+        max_completion_length=task.answer_tokens or _OWN_ANSWER_TOKENS,
         teacher_prompt_template="{prompt}\n\nReply exactly like this:\n{privileged_context}",
     )
     set_seed(run.seed)
