@@ -17,7 +17,8 @@ from curlora.experiment.analysis.results import Results
 from curlora.experiment.api.gate import judge_experiment
 from curlora.experiment.api.report import joint_report
 from curlora.experiment.report.formats import views_of
-from curlora.gating.limits import Gate, Limits, StageRuns
+from curlora.gating.limits import Gate, Limits
+from curlora.gating.stage_runs import StageRuns
 from curlora.gating.verdict import Verdict
 from curlora.render.chart_files import write_charts
 from curlora.render.views import Views

@@ -9,9 +9,10 @@ from transformers import AutoModelForCausalLM
 
 from curlora import InputError
 from curlora.checkpoints.folders import base_files
+from curlora.model.borrowing import borrow
 from curlora.model.generation import generate
 from curlora.model.language_model import LanguageModel
-from curlora.model.loading import borrow, load_network
+from curlora.model.loading import load_network
 from curlora.model.tensors import rounded_at_random
 from tests.support import save_tiny_model, tiny_network, tiny_tokenizer
 

@@ -13,8 +13,9 @@ from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.config import load_experiment
 from curlora.config.specs import ADAPTERS
 from curlora.data.inputs import load_inputs
+from curlora.model.borrowing import borrow
 from curlora.model.learner import Learner
-from curlora.model.loading import borrow, prepare_model
+from curlora.model.loading import prepare_model
 from curlora.store.measurements import EvalItem
 from curlora.targets.drift import Reference, hidden_states
 from curlora.tasks.evaluator import Evaluator

@@ -16,9 +16,9 @@ from curlora.callbacks.base_model import differs_from_its_files, load_base
 from curlora.checkpoints.peft_adapter import adapters_disabled
 from curlora.checkpoints.saved_adapter import changes_base
 from curlora.errors import InputError
+from curlora.model.borrowing import borrow
 from curlora.model.language_model import LanguageModel
 from curlora.model.learner import Learner
-from curlora.model.loading import borrow
 from curlora.progress import Progress
 from curlora.render.console import terminal_progress
 from curlora.targets.in_memory import LoadedModel

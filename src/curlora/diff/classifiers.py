@@ -39,7 +39,8 @@ from curlora.findings.wording import make_finding
 from curlora.guessing.splits import group_into_tasks
 from curlora.guessing.tasks import guess_task
 from curlora.model.hardware import choose_device
-from curlora.model.loading import load_tokenizer, loading, quiet_libraries, refuse_missing_weights
+from curlora.model.load_errors import loading, refuse_missing_weights
+from curlora.model.loading import load_tokenizer, quiet_libraries
 from curlora.model.tensors import DivergedError
 from curlora.progress import Advance, Progress
 from curlora.store.diff_records import RULES, DiffInfo

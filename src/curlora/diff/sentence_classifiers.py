@@ -9,7 +9,7 @@ import torch
 
 from curlora.data.model_files import ModelFiles
 from curlora.errors import InputError
-from curlora.model.loading import loading
+from curlora.model.load_errors import loading
 
 
 @dataclass(frozen=True)

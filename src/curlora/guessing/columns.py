@@ -7,9 +7,9 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from curlora.data.chats import parse_turns
 from curlora.data.examples import Message, spread
 from curlora.data.labels import looks_like_free_text
+from curlora.data.messages import parse_turns
 from curlora.data.tables import (
     CellError,
     Table,

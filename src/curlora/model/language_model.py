@@ -22,7 +22,7 @@ class LanguageModel(Backbone):
     """A causal language model, run in two steps: tokens to hidden states, then states to logits.
 
     The constructor does not change the network. `loading.prepare_model` freezes and speeds up a
-    network that we loaded, and `loading.borrow` wraps a network that a user is still training.
+    network that we loaded, and `borrowing.borrow` wraps a network that a user is still training.
 
     Args:
         network: The Transformers model.

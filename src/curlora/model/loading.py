@@ -1,14 +1,11 @@
-"""Create a `Backbone`: load a model and speed it up, or borrow a model that is in memory."""
+"""Create a `Backbone`: load a model and its tokenizer, and speed the model up."""
 
 import logging
-import random
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from transformers import (
@@ -27,20 +24,19 @@ from transformers.models.auto.modeling_auto import (
 
 from curlora.adapter.sampling import prevent_repacking
 from curlora.config.schema import MIXED
-from curlora.data.model_files import ModelFiles, position_limit, unsupported_error
-from curlora.data.saved_weights import weights_problem, whole_model_problem
+from curlora.data.model_files import ModelFiles, unsupported_error
 from curlora.errors import InputError
-from curlora.model.attention import PACKED_FAMILIES, enable_packing, use_packed_attention
+from curlora.model.attention import PACKED_FAMILIES, enable_packing
 from curlora.model.backbone import Backbone
 from curlora.model.encoder import Encoder, head_modules
 from curlora.model.four_bit import use_blockwise_products
 from curlora.model.gelu import fuse_activations
 from curlora.model.hardware import fit_threads_to_quota, keep_freed_memory, return_freed_memory
 from curlora.model.language_model import LanguageModel
+from curlora.model.load_errors import loading, refuse_missing_weights
 from curlora.model.mixed_precision import use_bfloat16_products
 from curlora.model.products import use_fast_products
 from curlora.model.quantisation import import_bitsandbytes, quantization_arguments
-from curlora.model.tensors import seeded
 
 
 def load_model(
@@ -108,83 +104,6 @@ def prepare_model(
     return LanguageModel(network, tokenizer, max_length, packs=enable_packing(network))
 
 
-@contextmanager
-def borrow(
-    network: Any, tokenizer: Any, earlier: LanguageModel | None = None
-) -> Iterator[LanguageModel]:
-    """Temporarily wrap a user's in-memory model as a `LanguageModel`, for evaluation.
-
-    Nothing is frozen. Batches are packed only if a trial batch gives the same hidden states packed
-    as padded, since a trainer may have patched the layers. On exit, the attention implementation,
-    every module's training mode and all random state are restored, so training goes on exactly as
-    it would have.
-
-    Args:
-        network: A Transformers causal language model, with or without a PEFT adapter.
-        tokenizer: The model's tokenizer.
-        earlier: What an earlier call yielded for this network, to avoid repeating the trials.
-    Yields:
-        The model, in evaluation mode.
-    """
-    modes = {module: module.training for module in network.modules()}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    if hasattr(network, "get_base_model"):
-        settings = network.active_peft_config
-        if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
-            raise InputError("A prompt-tuned model cannot be evaluated in memory. Give its folder.")
-        network = network.get_base_model()  # which holds the adapter's layers
-    config = network.config
-    text_config = config.get_text_config()
-    attention = config._attn_implementation_internal  # its setter would reach sub-configurations
-    # With this on, a mixture of experts computes its balancing loss, which fails in generation.
-    routing = (
-        {"output_router_logits": True} if vars(text_config).get("output_router_logits") else {}
-    )
-    vars(text_config).update(dict.fromkeys(routing, False))
-    repacking = [m for m in modes if getattr(m, "support_avx512bf16_for_cpu", False)]
-    prevent_repacking(network)
-    try:
-        with seeded(0, network.device):
-            network.eval()
-            model = earlier or LanguageModel(
-                network, tokenizer, position_limit(network.config.to_dict())
-            )
-            if earlier:
-                packs = model.packs and use_packed_attention(network)
-            else:
-                packs = _try_packing(model)
-            if not packs:
-                config._attn_implementation_internal = attention
-                model.packs = False
-            yield model
-    finally:
-        config._attn_implementation_internal = attention
-        vars(text_config).update(routing)
-        for module in repacking:
-            module.support_avx512bf16_for_cpu = True
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for module, was_training in modes.items():
-            module.training = was_training
-
-
-def _try_packing(model: LanguageModel) -> bool:
-    """Turn packing on, and return whether a trial batch's hidden states match the padded ones."""
-    trial = [[5, 6, 7], [8, 9]]
-    with model.eval_mode():
-        padded = model.hidden(trial).float()
-        model.packs = use_packed_attention(model.network)
-        try:
-            error = (model.hidden(trial).float() - padded).norm() / padded.norm()
-            model.hidden([[5]])  # as in generation, once one row is left
-        except Exception:  # a patched layer may fail in any way
-            return False
-    is_exact = model.network.dtype == torch.float32 and not torch.is_autocast_enabled(
-        model.device.type
-    )
-    return model.packs and bool(error < (1e-4 if is_exact else 3e-2))
-
-
 def load_network(
     files: ModelFiles, device: torch.device, dtype: str, loader: Any = None
 ) -> PreTrainedModel:
@@ -224,54 +143,6 @@ def load_network(
     refuse_missing_weights(files, network, missing, loaded[1]["unexpected_keys"])
     network.eval().requires_grad_(False)
     return network
-
-
-def refuse_missing_weights(
-    files: ModelFiles, network: PreTrainedModel, missing: Collection[str], unused: Collection[str]
-) -> None:
-    """Raise `InputError` if weights are missing, since Transformers initialises them at random.
-
-    Args:
-        files: The model's files.
-        network: The network that was loaded from those files.
-        missing: The names of the weights that the network needs and the files lack.
-        unused: The names of the tensors in the files that the network did not use.
-    """
-    if not missing:
-        return
-    name = files.settings.name
-    problem = _weight_files_problem(files)
-    if problem:
-        raise InputError(f"model {name}: {problem}")
-    if any(".lora_" in key or ".base_layer." in key for key in unused):
-        cause = (
-            "They hold an adapter that was not merged. Save `model.merge_and_unload()`, or save "
-            "the adapter alone, with PEFT's `save_pretrained`."
-        )
-    elif not any(key.startswith(f"{network.base_model_prefix}.") for key in missing):
-        cause = "Use a model that was saved with its head."
-    elif unused:
-        cause = (
-            f"They hold others, such as {min(unused)}. Give it its own config.json, or save it "
-            "again, with Transformers' `save_pretrained`."
-        )
-    else:
-        cause = "Save the whole model again, with its head, or give it its own config.json."
-    raise InputError(
-        f"model {name}: its files lack {len(missing)} of the weights of a "
-        f"{type(network).__name__}, such as {min(missing)}. {cause}"
-    )
-
-
-def _weight_files_problem(files: ModelFiles) -> str | None:
-    """Return a description of what is wrong with a model's weight files, or None if nothing is.
-
-    The libraries report such problems only vaguely.
-    """
-    if files.folder:
-        return weights_problem(files.folder)
-    config = files.find("config.json")
-    return whole_model_problem(config.parent) if config else None
 
 
 def auto_class(files: ModelFiles) -> Any:
@@ -328,58 +199,6 @@ def load_tokenizer(files: ModelFiles) -> Any:
 def _source_arguments(files: ModelFiles) -> dict[str, Any]:
     """Return the `revision` and `trust_remote_code` arguments for `from_pretrained`."""
     return {"revision": files.commit, "trust_remote_code": files.settings.trust_remote_code}
-
-
-@contextmanager
-def loading(files: ModelFiles, part: str) -> Iterator[None]:
-    """Turn a library's error inside the context into an `InputError` that names the model.
-
-    Args:
-        files: The model that is being loaded.
-        part: What is being loaded, for the message: such as "weights" or "tokenizer".
-    """
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # a malformed file or setting may fail in any way
-        reason = _error_reason(error)
-        problem = _weight_files_problem(files) if part == "weights" else None
-        if problem:
-            raise InputError(f"model {files.settings.name}: {problem}") from None
-        if "Validation error for" in reason:  # whichever part reads it first
-            part = "config.json"
-        if part == "weights" and "ignore_mismatched_sizes" in reason:
-            reason = "Their shapes are not those in its config.json. Give it its own config.json."
-        if part == "weights" and "file named model.safetensors" in reason:
-            reason = (
-                "It has no model.safetensors. If it has a .bin file, convert that with "
-                f"`{_saving_class(files)}.from_pretrained({files.location!r})"
-                ".save_pretrained(FOLDER)`, and save the tokenizer there too."
-            )
-        if part == "tokenizer" and files.find("tokenizer.model") and not find_spec("sentencepiece"):
-            reason = "It is a SentencePiece model. Run `pip install sentencepiece protobuf`."
-        name = files.settings.name
-        raise InputError(f"model {name}: its {part} cannot be loaded. {reason}") from None
-
-
-def _error_reason(error: Exception) -> str:
-    """Return a short reason for a library's error, to put into a message for the user.
-
-    The reason is the error's first line, plus the second line if the first ends in a colon.
-    """
-    first, *rest = [line.strip() for line in str(error).strip().splitlines()] or [""]
-    if first.endswith(":") and rest:
-        first = f"{first} {rest[0]}"
-    if isinstance(error, OSError | ValueError | RuntimeError | ImportError):
-        return first
-    return f"A setting may be wrong. Transformers says: {first}"
-
-
-def _saving_class(files: ModelFiles) -> str:
-    """Return the name of the Transformers class to suggest for converting a .bin checkpoint."""
-    architectures = files.config.get("architectures") or ["AutoModel"]
-    return str(architectures[0]) if files.encoder else "AutoModelForCausalLM"
 
 
 def _is_bidirectional(model: LanguageModel) -> bool:

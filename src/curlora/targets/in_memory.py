@@ -13,8 +13,9 @@ from curlora.checkpoints.folders import base_files
 from curlora.checkpoints.peft_adapter import adapters_disabled
 from curlora.checkpoints.saved_adapter import changes_base
 from curlora.errors import InputError
+from curlora.model.borrowing import borrow
 from curlora.model.learner import Learner
-from curlora.model.loading import borrow, load_tokenizer
+from curlora.model.loading import load_tokenizer
 from curlora.store.manifest import ModelInfo
 
 
