@@ -35,7 +35,12 @@ _VIEWS: dict[str, Callable[[StudyResults], ReportTable | str]] = {
     "diff": drift.as_printed,
     "answer": drift.changed_answer,
 }
-_CURES_TABLES = {"aims": cures.aims, "table": cures.table, "old": cures.against_old_repair}
+_CURES_TABLES = {
+    "met": cures.aims_met,
+    "aims": cures.aims,
+    "table": cures.table,
+    "old": cures.against_old_repair,
+}
 _PICTURES = {"picture": trade_off_picture, "frontiers": frontier_picture}
 
 

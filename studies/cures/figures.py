@@ -1,7 +1,7 @@
 """Tabulate and plot the study's outcomes, with the tuning and the confirming tasks kept apart."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from statistics import fmean
 
@@ -14,6 +14,24 @@ from studies.cures.outcomes import KEPT, OLD_RELEASE, OLD_REPAIR, PLAIN, Outcome
 from studies.cures.tasks import CONFIRMING, TASKS, TUNING
 
 _OURS = ("repair", "protect")
+_ROUNDING = 1e-9  # A mean of shares that is exactly at an aim may come out just beside it.
+_AIMS: dict[str, Callable[[Outcome], bool]] = {
+    "intact": lambda run: run.verdict == "intact",
+    "at most 3% taken over": lambda run: run.audit.share_taken_over <= 0.03 + _ROUNDING,
+    "damage of at most 0.15": lambda run: run.audit.damage <= 0.15,
+    "at least 95% of the gain": lambda run: run.gain_kept >= KEPT - _ROUNDING,
+}
+
+
+def aims_met(outcomes: Sequence[Outcome]) -> ReportTable:
+    """Tabulate how many confirming runs of `repair` and of `protect` meet each aim, and all."""
+    confirming = _by_remedy([each for each in outcomes if each.task in CONFIRMING])
+    rows = []
+    for remedy in _OURS:
+        met = [[meets(run) for meets in _AIMS.values()] for run in confirming[remedy]]
+        counts = [*map(sum, zip(*met, strict=True)), sum(map(all, met))]
+        rows.append([Cell(remedy), *(Cell(f"{count} of {len(met)}") for count in counts)])
+    return ReportTable("", ["remedy", *_AIMS, "all four"], rows)
 
 
 def aims(outcomes: Sequence[Outcome]) -> ReportTable:

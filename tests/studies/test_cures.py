@@ -4,12 +4,12 @@ from studies.cures import figures
 from studies.cures.outcomes import Audited, Outcome
 
 
-def outcome(remedy, damage, gain, *, task="facts", seed=0, setting=1, verdict=None):
+def outcome(remedy, damage, gain, *, task="facts", seed=0, setting=1, verdict=None, taken=0.08):
     audit = Audited(
         score=0.2 + gain / 2,
         later_score=0,
         kl={"unrelated": damage / 2, "quoting": damage},
-        taken_over={"unrelated": 0, "quoting": 0.08},
+        taken_over={"unrelated": 0, "quoting": taken},
     )
     run = {"task": task, "seed": seed, "remedy": remedy, "setting": setting, "verdict": verdict}
     times = {"seconds": 30, "plain_seconds": 20}
@@ -34,6 +34,21 @@ def test_ours_is_set_against_the_best_remedy_on_the_task_that_keeps_the_gain():
     ]
     assert texts(figures.aims(outcomes)) == [
         ["facts", "repair", "1 of 2", "4%", "0.20", "95%", "0.60 (scaled)", "1.50x"]
+    ]
+
+
+def test_each_confirming_run_is_counted_by_itself_and_an_aim_that_is_just_reached_is_met():
+    outcomes = [
+        outcome("repair", 0.15, 0.95, verdict="intact", taken=0.06),
+        outcome("repair", 0.16, 1.0, seed=1, verdict="intact", taken=0),
+        outcome("repair", 0.01, 0.94, seed=2, verdict="moved"),
+        outcome("repair", 0.01, 1.0, task="json", verdict="intact", taken=0),
+        outcome("protect", 0.01, 1.0, verdict="broken", taken=0),
+        outcome("scaled", 0.01, 1.0, taken=0),
+    ]
+    assert texts(figures.aims_met(outcomes)) == [
+        ["repair", "2 of 3", "2 of 3", "2 of 3", "2 of 3", "1 of 3"],
+        ["protect", "0 of 1", "1 of 1", "1 of 1", "1 of 1", "0 of 1"],
     ]
 
 
