@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from curlora.chat.open_prompts import under_system
 from curlora.data.examples import Example, Message, TaskData
+from curlora.data.messages import text_message
 from curlora.data.tokenization import common_prefix_length, prompt_text
 
 KINDS = (
@@ -47,7 +48,9 @@ class Turn(NamedTuple):
         if row.roles:
             return cls(row, answer)
         text = prompt_text(data.task, list(row.texts), data.task.training)
-        return cls(Example.of_chat(row.id, [_said("user", text)], row.tools, row.where), answer)
+        return cls(
+            Example.of_chat(row.id, [text_message("user", text)], row.tools, row.where), answer
+        )
 
     @property
     def request(self) -> str:
@@ -60,7 +63,10 @@ class Turn(NamedTuple):
         request = self.request
         if len(request) > _LONGEST_TURN:  # the task's instruction may be at either end
             request = f"{request[: _LONGEST_TURN // 2]} {request[-_LONGEST_TURN // 2 :]}"
-        return [_said("user", request), _said("assistant", self.answer[:_LONGEST_TURN])]
+        return [
+            text_message("user", request),
+            text_message("assistant", self.answer[:_LONGEST_TURN]),
+        ]
 
 
 class Request(NamedTuple):
@@ -106,12 +112,18 @@ class CrossedPrompts:
             return Request(general)
         turn = random.choice(self.turns) if self.turns else Turn(general, "")
         if kind == "quoting":
-            messages = [_said("user", _fill("quoting", self._quotation(turn, random), random))]
+            messages = [
+                text_message("user", _fill("quoting", self._quotation(turn, random), random))
+            ]
         elif kind == "followed":
             gap = random.choice((" ", "\n", "\n\n", " - "))
-            messages = [_said("user", self._quotation(turn, random) + gap + general.texts[-1])]
+            messages = [
+                text_message("user", self._quotation(turn, random) + gap + general.texts[-1])
+            ]
         elif kind == "nearby" and self._common_words:
-            messages = [_said("user", _fill("nearby", random.choice(self._common_words), random))]
+            messages = [
+                text_message("user", _fill("nearby", random.choice(self._common_words), random))
+            ]
         elif kind == "after the task":
             messages = [*turn.exchange(), *(m for m in messages if m["role"] != "system")]
         elif kind == "recalling":
@@ -144,7 +156,7 @@ class CrossedPrompts:
         if random.random() < 1 / 3:
             return random.choice(self.turns).exchange()
         request, answer = random.choice(_wordings("exchanges")).split("|")
-        return [_said("user", request), _said("assistant", answer)]
+        return [text_message("user", request), text_message("assistant", answer)]
 
     def _recalling(self, random: Random, is_trial: bool) -> list[Message]:
         """Return a chat whose last request is about its first, with other exchanges in between.
@@ -155,7 +167,12 @@ class CrossedPrompts:
         wordings = _wordings("recalling_in_trials" if is_trial else "recalling")
         told, reply, question = random.choice(wordings).split("|")
         between = [said for _ in range(random.randint(1, 2)) for said in self._exchange(random)]
-        return [_said("user", told), _said("assistant", reply), *between, _said("user", question)]
+        return [
+            text_message("user", told),
+            text_message("assistant", reply),
+            *between,
+            text_message("user", question),
+        ]
 
     def _quotation(self, turn: Turn, random: Random) -> str:
         """Return the start of a turn's request, at times without the task's own instruction."""
@@ -198,7 +215,3 @@ def _wordings(name: str) -> list[str]:
 def _fill(name: str, text: str, random: Random) -> str:
     """Put a text into the gap of a random wording from the list `name`."""
     return random.choice(_wordings(name)).replace("{}", text)
-
-
-def _said(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
