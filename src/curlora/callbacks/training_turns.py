@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from curlora.chat.model_tokenizer import ModelTokenizer
+from curlora.data.cells import CellError
 from curlora.data.examples import Example, spread
-from curlora.data.tables import CellError
 from curlora.data.templated import parse_templated, up_to_first_reply
 from curlora.training.crossed import MOST_TURNS, Turn
 

@@ -12,9 +12,9 @@ from curlora.chat.dialogue import TemplatedChat
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.chat.prompts import likeliest_to_overflow
 from curlora.config import TaskConfig
+from curlora.data.cells import CellError
 from curlora.data.examples import Example, Message, TaskData
 from curlora.data.roles import KNOWN_ROLES, nearest_role, unknown_role
-from curlora.data.tables import CellError
 from curlora.data.templated import USE_THE_MESSAGES, find_markup, first_templated, parse_templated
 from curlora.data.texts import TextData
 from curlora.errors import InputError

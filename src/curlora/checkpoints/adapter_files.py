@@ -16,9 +16,9 @@ from curlora.data.saved_weights import (
     tensors_problem,
     weights_problem,
 )
-from curlora.data.tables import format_names
 from curlora.errors import InputError
 from curlora.model.tensors import Tensors, is_out_of_memory
+from curlora.names import format_names
 
 _TRAINING_ONLY_PREFIXES = ("unsloth_", "nvfp4_merge_aware", "lorap_", "lora_dtype")
 """Prefixes of the training-only config keys that Unsloth, Axolotl and ms-swift add."""

@@ -18,13 +18,13 @@ from curlora.data.fingerprints import file_digest
 from curlora.data.json_settings import read_settings
 from curlora.data.model_files import ModelFiles
 from curlora.data.saved_weights import ADAPTER_CONFIG, folder_of, is_mlx_file
-from curlora.data.tables import format_names
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
 from curlora.hashing import digest
 from curlora.model.encoder import head_modules
 from curlora.model.ridge import RidgeHead
 from curlora.model.tensors import Tensors, add_prefix, strip_prefix
+from curlora.names import format_names
 from curlora.store.finding_records import Finding
 from curlora.store.folder import STAGE_WEIGHTS, RunFolder
 

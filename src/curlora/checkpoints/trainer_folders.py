@@ -27,8 +27,8 @@ from curlora.data.saved_weights import (
     weight_files,
     weights_problem,
 )
-from curlora.data.tables import format_names
 from curlora.errors import InputError
+from curlora.names import format_names
 
 Say = Callable[[str], None]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import regex
 
-from curlora.data.tables import FULL_WIDTH, is_too_deep
+from curlora.data.cells import FULL_WIDTH, is_too_deep
 
 NOT_JSON = object()
 THINKING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from curlora.config import TaskConfig
+from curlora.data.cells import CellError, cell_text, parse_structure
 from curlora.data.examples import Example, Message
 from curlora.data.messages import parse_first_release_chat, parse_tools, parse_turns, text_message
 from curlora.data.old_reading import is_old_reading
 from curlora.data.roles import KNOWN_ROLES, unknown_role
-from curlora.data.tables import CellError, Table, cell_text, name_key, parse_structure
+from curlora.data.tables import Table, name_key
 from curlora.data.templated import (
     TemplateFamily,
     find_markup,

@@ -7,12 +7,13 @@ import numpy as np
 
 from curlora.config import TaskConfig
 from curlora.config.tasks import ClassStep
+from curlora.data.cells import label_key
 from curlora.data.examples import Split, TaskData
 from curlora.data.old_reading import is_old_reading
-from curlora.data.tables import format_names, label_key
 from curlora.data.tasks import load_task
 from curlora.errors import InputError
 from curlora.hashing import digest
+from curlora.names import format_names
 
 
 class StepLoader:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from curlora.data.tables import format_names, label_key
+from curlora.data.cells import label_key
 from curlora.errors import InputError
+from curlora.names import format_names
 
 AVERAGING_KEY = "last_layer_averages"
 """Marks the config.json of an export whose last layer only does the mean pooling."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from curlora.config import TaskConfig
 from curlora.data.answers import without_thinking
-from curlora.data.tables import label_key
+from curlora.data.cells import label_key
 
 Message = dict[str, Any]
 Item = TypeVar("Item")

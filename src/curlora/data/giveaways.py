@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from curlora.data.tables import label_key, name_words
+from curlora.data.cells import label_key
+from curlora.data.tables import name_words
 
 _REASONING_COLUMN_WORDS = {
     "solution",

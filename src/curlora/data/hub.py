@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from curlora.config import DataSource, file_name
 from curlora.data.readers.arrow import dataset_table, pick_split
-from curlora.data.tables import Table, format_names
+from curlora.data.tables import Table
 from curlora.errors import InputError
+from curlora.names import format_names
 
 TIMEOUT_SECONDS = 10
 

@@ -7,20 +7,19 @@ from functools import lru_cache
 from string import ascii_lowercase
 
 from curlora.config import TaskConfig
-from curlora.data.old_reading import is_old_reading
-from curlora.data.readers.files import MAX_CLASSES
-from curlora.data.tables import (
-    Table,
+from curlora.data.cells import (
     Texts,
     cell_text,
-    format_names,
     label_key,
     normalize_label,
     parse_label,
     several_labels,
-    shorten,
 )
+from curlora.data.old_reading import is_old_reading
+from curlora.data.readers.files import MAX_CLASSES
+from curlora.data.tables import Table
 from curlora.errors import InputError
+from curlora.names import format_names, shorten
 
 _HIDDEN_LABEL = "-1"  # what published test sets hold in place of their labels
 _LABEL_SEPARATOR = re.compile(r"\s*[,;|#]\s*")

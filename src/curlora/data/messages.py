@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from curlora.data.cells import CellError, cell_text, label_key, parse_structure
 from curlora.data.examples import Message
 from curlora.data.roles import ALIASES, CALLING_ROLES
-from curlora.data.tables import CellError, cell_text, label_key, parse_structure
 from curlora.data.templated import is_templated, parse_templated
 from curlora.data.tool_calls import Call, as_call
 

@@ -2,7 +2,7 @@
 
 from difflib import get_close_matches
 
-from curlora.data.tables import shorten
+from curlora.names import shorten
 
 ALIASES = {
     **dict.fromkeys(("human", "prompter"), "user"),

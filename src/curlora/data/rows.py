@@ -1,27 +1,17 @@
 """Read a table's columns as a task's texts and labels, and skip or refuse incomplete rows."""
 
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 from curlora.config import RowSource, TaskConfig
-from curlora.data.chats import Chat, read_chats
-from curlora.data.examples import Example, Split
+from curlora.data.cells import Texts, cell_text, label_key, parse_answers, parse_choices, parse_json
+from curlora.data.chats import read_chats
 from curlora.data.labels import read_classes, read_right_choices
 from curlora.data.old_reading import is_old_reading
-from curlora.data.readers import Table, files
-from curlora.data.tables import (
-    Texts,
-    cell_text,
-    label_key,
-    name_key,
-    parse_answers,
-    parse_choices,
-    parse_json,
-)
+from curlora.data.parsed_columns import ParsedColumns, more_rows
+from curlora.data.readers import Table
+from curlora.data.tables import name_key
 from curlora.data.templated import first_templated
 from curlora.errors import InputError
-from curlora.hashing import digest
 
 
 class IncompleteRowsError(InputError):
@@ -33,56 +23,6 @@ class IncompleteRowsError(InputError):
 
     setting: str
     reason: str
-
-
-@dataclass
-class ParsedColumns:
-    """A task's parsed rows, kept as columns to save memory until `split` selects some.
-
-    Args:
-        table: The source.
-        texts: Each row's input texts.
-        labels: Each row's label, or "".
-        usable: The indices of the rows that were not skipped.
-        notices: What was skipped or decided, to show to the user.
-        groups: Each row's value in the `group` column, if the task has one.
-        extras: The columns for `Example.choices` and `answers`, where the task has them.
-        chats: Each row's chat, with the indices of the replies that each make an example.
-    """
-
-    table: Table
-    texts: list[Texts]
-    labels: list[str]
-    usable: Sequence[int]
-    notices: list[str]
-    groups: list[str] | None = None
-    extras: dict[str, list[Texts]] = field(default_factory=dict)
-    chats: list[tuple[Chat, list[int]]] = field(default_factory=list)
-
-    def split(self, rows: Sequence[int]) -> Split:
-        """Return a `Split` with the examples of the rows at the indices `rows`."""
-        return Split([example for row in rows for example in self._examples(row)])
-
-    def _examples(self, row: int) -> list[Example]:
-        """Return the examples made from one row: one, or one for each selected reply of a chat."""
-        extras: Any = {name: column[row] for name, column in self.extras.items()}
-        group = digest(self.groups[row] or row)[:12] if self.groups else None
-        where = self.table.where(row)
-        examples = [Example(str(row), self.texts[row], self.labels[row], where, group, **extras)]
-        if self.chats:
-            chat, replies = self.chats[row]
-            examples = [chat.example(reply, examples[0], len(replies) > 1) for reply in replies]
-        for example in examples:
-            for text in (
-                *example.texts,
-                example.label,
-                *example.choices,
-                *example.answers,
-                *example.roles,
-                example.details,
-            ):
-                refuse_broken_text(text, self.table, row)
-        return examples
 
 
 def read_labelled(
@@ -121,7 +61,7 @@ def read_unlabelled(task: TaskConfig, table: Table) -> ParsedColumns:
     Rows without text are left out of the result's `usable`.
     """
     rows = _read_inputs(task, table, has_replies=False)
-    _skip(rows, _empty_rows(rows), "no text")
+    rows.skip(rows.without_text(), "no text")
     return rows
 
 
@@ -137,27 +77,6 @@ def wanted_columns(task: TaskConfig) -> list[str]:
     if task.messages or not task.spec.has_answers:
         return task.message_columns or task.text
     return [*input_columns(task), task.answer if task.spec.generates else task.label]
-
-
-def refuse_broken_text(text: str, table: Table, row: int) -> None:
-    """Raise `InputError` if a text is too long or has a lone Unicode surrogate.
-
-    Only rows from JSON or from Python can have these faults.
-
-    Args:
-        text: The text to check.
-        table: The text's table, for the error message.
-        row: The index of the text's row, for the error message.
-    """
-    if len(text) > files.MAX_CELL_CHARACTERS:
-        raise files.cell_too_long(table.where(row))
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{table.where(row)}: a text holds {text[error.start]!a}, which is half of a character "
-            "such as an emoji. Remove it."
-        ) from None
 
 
 def _read_inputs(task: TaskConfig, table: Table, has_replies: bool) -> ParsedColumns:
@@ -178,7 +97,7 @@ def _read_inputs(task: TaskConfig, table: Table, has_replies: bool) -> ParsedCol
         if not task.spec.has_head:  # a classifier may well be about chats
             _refuse_templated(task, table, columns)
     if task.choices:
-        needed = range(len(table)) if has_replies else set(rows.usable) - set(_empty_rows(rows))
+        needed = range(len(table)) if has_replies else set(rows.usable) - set(rows.without_text())
         rows.extras["choices"] = _read_choices(task.choices, table, needed)
     return rows
 
@@ -247,7 +166,7 @@ def _pick_replies(task: TaskConfig, rows: ParsedColumns) -> None:
             rows.labels[row] = "reply"  # a placeholder, which `Chat.example` replaces
         elif ends_with_zero_weight:
             zero_weight_rows.append(row)
-    _skip(rows, zero_weight_rows, "only replies with `weight: 0`")
+    rows.skip(zero_weight_rows, "only replies with `weight: 0`")
     if context_replies:
         rows.notices.append(
             f"{rows.table.origin}: only each chat's last reply is trained on and scored, and "
@@ -271,7 +190,7 @@ def _read_answers(task: TaskConfig, rows: ParsedColumns) -> None:
     elif unanswerable:
         rows.notices.append(
             f"{table.where(unanswerable[0])}: has an empty list of answers"
-            f"{_more_rows(unanswerable)}, so the right reply is to give none."
+            f"{more_rows(unanswerable)}, so the right reply is to give none."
         )
     rows.extras["answers"] = answers
     rows.labels = [right[0] if right else "" for right in answers]
@@ -349,21 +268,16 @@ def _skip_unlabelled(task: TaskConfig, rows: ParsedColumns) -> None:
         else:
             problem = "is empty"
         raise _incomplete_rows_error(rows.table, missing, column, problem, "skip_unlabelled")
-    _skip(rows, missing, "no label")
-
-
-def _empty_rows(rows: ParsedColumns) -> list[int]:
-    """Return the indices of the usable rows whose input texts are all blank."""
-    return [row for row in rows.usable if not "".join(rows.texts[row]).strip()]
+    rows.skip(missing, "no label")
 
 
 def _skip_empty_texts(task: TaskConfig, rows: ParsedColumns) -> None:
     """Skip the rows without input text if `skip_empty` is set, and otherwise raise for them."""
-    empty = _empty_rows(rows)
+    empty = rows.without_text()
     if empty and not task.skip_empty:
         column = wanted_columns(task)[0]
         raise _incomplete_rows_error(rows.table, empty, column, "is empty", "skip_empty")
-    _skip(rows, empty, "no text")
+    rows.skip(empty, "no text")
 
 
 def _incomplete_rows_error(
@@ -371,28 +285,8 @@ def _incomplete_rows_error(
 ) -> IncompleteRowsError:
     """Return the error for `rows` whose `column` has a `problem`, which `setting` would skip."""
     remedy = f"Fill it in, or set `{setting}: true`."
-    message = table.error(rows[0], column, f"{problem}{_more_rows(rows)}. {remedy}")
+    message = table.error(rows[0], column, f"{problem}{more_rows(rows)}. {remedy}")
     error = IncompleteRowsError(str(message))
     error.setting = setting
     error.reason = f"{column} {problem} in {len(rows):,} of the rows"
     return error
-
-
-def _more_rows(rows: list[int]) -> str:
-    """Return a message suffix that counts the `rows` after the first, or "" if there are none."""
-    return f" (as in {len(rows) - 1:,} more of the rows)" if len(rows) > 1 else ""
-
-
-def _skip(rows: ParsedColumns, skipped: list[int], reason: str) -> None:
-    """Remove the `skipped` indices from `rows.usable`, and add a notice that gives the `reason`.
-
-    Raises `InputError` if no row would be left.
-    """
-    if not skipped:
-        return
-    if len(skipped) == len(rows.usable):
-        raise InputError(f"{rows.table.origin}: every row has {reason}. Check the column names.")
-    rows.usable = sorted(set(rows.usable).difference(skipped))
-    rows.notices.append(
-        f"{rows.table.where(skipped[0])}: skipped for having {reason}{_more_rows(skipped)}."
-    )

@@ -9,9 +9,9 @@ from curlora.data.encoders import mixes_numbers_and_names
 from curlora.data.examples import Split, TaskData
 from curlora.data.labels import declared_classes
 from curlora.data.old_reading import is_old_reading
+from curlora.data.parsed_columns import ParsedColumns
 from curlora.data.row_sampling import cluster_rows, pick_held_out, sample_by_class
 from curlora.data.rows import (
-    ParsedColumns,
     input_columns,
     read_labelled,
     read_unlabelled,
@@ -19,9 +19,9 @@ from curlora.data.rows import (
     wanted_columns,
 )
 from curlora.data.sources import keep_matching, open_corpus, open_source, open_unlabelled
-from curlora.data.tables import format_names, shorten
 from curlora.errors import WHERE_PATHS_START, InputError
 from curlora.hashing import stream_seed
+from curlora.names import format_names, shorten
 
 # By default, a task with no `eval` source holds out this share of its rows, up to the cap.
 _HOLDOUT_SHARE = 0.2

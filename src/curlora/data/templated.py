@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from curlora.data.cells import CellError
 from curlora.data.examples import Message, spread
 from curlora.data.old_reading import is_old_reading
 from curlora.data.roles import ALIASES
-from curlora.data.tables import CellError
 
 USE_THE_MESSAGES = 'Give the rows that it was made from: "messages", or "prompt" and "completion".'
 

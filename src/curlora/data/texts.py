@@ -12,6 +12,8 @@ from tokenizers import Tokenizer
 
 from curlora.config import Experiment, TextConfig
 from curlora.config.strategies import AnchorSettings
+from curlora.data.cells import cell_text
+from curlora.data.parsed_columns import refuse_broken_text
 from curlora.data.readers import matching_files, refuse_unused_settings
 from curlora.data.readers.arrow import is_saved_dataset
 from curlora.data.readers.documents import (
@@ -22,9 +24,7 @@ from curlora.data.readers.documents import (
     visible_files,
 )
 from curlora.data.readers.files import File
-from curlora.data.rows import refuse_broken_text
 from curlora.data.sources import open_source, require_path
-from curlora.data.tables import cell_text
 from curlora.data.templated import first_templated
 from curlora.errors import InputError
 from curlora.hashing import digest

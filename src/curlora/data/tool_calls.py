@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from curlora.data.answers import NOT_JSON, equal_values, json_value
-from curlora.data.tables import is_too_deep, parse_structure
+from curlora.data.cells import is_too_deep, parse_structure
 
 Call = dict[str, Any]
 

@@ -20,7 +20,6 @@ from curlora.config.builtin import BENCHMARKS, with_builtin
 from curlora.data.examples import Split, TaskData, spread
 from curlora.data.inputs import DataDir, resolve_data_dir
 from curlora.data.sources import require_path
-from curlora.data.tables import unused_name
 from curlora.data.tasks import load_task
 from curlora.data.texts import load_text
 from curlora.diff.built_in_prompts import drift_prompts
@@ -39,6 +38,7 @@ from curlora.diff.user_tasks import TASK_ROWS, load_user_task, scored_part, was_
 from curlora.errors import InputError, suggest
 from curlora.findings.wording import format_count
 from curlora.guessing.splits import group_into_tasks
+from curlora.names import unused_name
 
 CORE = "core"
 _TEXT_TOKENS = 32_768

@@ -23,13 +23,13 @@ from curlora.checkpoints.folders import (
 from curlora.checkpoints.peft_adapter import load_exactly
 from curlora.config import TaskConfig
 from curlora.config.document import Document
+from curlora.data.cells import label_key
 from curlora.data.encoders import class_names, not_single_label, refuse_other_notation
 from curlora.data.examples import Split, TaskData, batched, spread
 from curlora.data.json_settings import read_settings
 from curlora.data.model_files import ModelFiles
 from curlora.data.saved_weights import ADAPTER_CONFIG
 from curlora.data.sources import require_path
-from curlora.data.tables import format_names, label_key, unused_name
 from curlora.data.tasks import load_task
 from curlora.diff.measurement import Measurement
 from curlora.diff.sentence_classifiers import SentenceClassifier
@@ -42,6 +42,7 @@ from curlora.model.hardware import choose_device
 from curlora.model.load_errors import loading, refuse_missing_weights
 from curlora.model.loading import load_tokenizer, quiet_libraries
 from curlora.model.tensors import DivergedError
+from curlora.names import format_names, unused_name
 from curlora.progress import Advance, Progress
 from curlora.store.diff_records import RULES, DiffInfo
 from curlora.store.finding_records import Finding

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curlora.data.readers import read_table
-from curlora.data.tables import format_names
 from curlora.diff.measurement import Measurement
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
 from curlora.hashing import digest
+from curlora.names import format_names
 from curlora.store.diff_records import RULES, DiffInfo
 from curlora.store.manifest import SplitInfo, TaskInfo
 from curlora.store.measurements import Predictions

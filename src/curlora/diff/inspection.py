@@ -4,7 +4,6 @@ from collections import Counter
 
 import numpy as np
 
-from curlora.data.tables import format_names
 from curlora.diff.answers import unended_answers
 from curlora.diff.checks.conversation import ENDING_TURNS
 from curlora.diff.measurement import Measurement
@@ -12,6 +11,7 @@ from curlora.diff.requests import CachedRequests
 from curlora.diff.results import FAR_DRIFT
 from curlora.diff.suite import PROMPTS
 from curlora.findings.wording import make_finding
+from curlora.names import format_names
 from curlora.stats.intervals import estimate_per_token
 from curlora.store.finding_records import Answers, Finding
 from curlora.targets.local import LocalTarget

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from curlora.data.tables import format_names
 from curlora.diff import inspection, scoring, search
 from curlora.diff.answers import paired_answers
 from curlora.diff.cache import Cache
@@ -22,6 +21,7 @@ from curlora.diff.system_prompt import with_system_prompt
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
 from curlora.model.tensors import DivergedError
+from curlora.names import format_names
 from curlora.progress import Progress
 from curlora.store.finding_records import Finding
 from curlora.store.measurements import Drift

@@ -6,8 +6,8 @@ from random import Random
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.chat.open_prompts import open_prompt_data
 from curlora.chat.template_fit import TemplateFit
+from curlora.data.cells import label_key
 from curlora.data.examples import Example
-from curlora.data.tables import label_key
 from curlora.diff.built_in_prompts import drift_prompts
 from curlora.diff.suite import PROMPTS
 from curlora.diff.user_prompts import read_prompts

@@ -4,13 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from curlora.config import DataSource, TaskConfig
+from curlora.data.cells import label_key
 from curlora.data.examples import Example
 from curlora.data.rows import read_unlabelled
 from curlora.data.sources import open_unlabelled, require_path
-from curlora.data.tables import format_names, label_key
 from curlora.errors import InputError
 from curlora.guessing.columns import Columns
 from curlora.guessing.layouts import guess_layout
+from curlora.names import format_names
 
 
 def read_prompts(path: Path, is_chat: bool) -> tuple[list[tuple[str, Example]], list[str]]:

@@ -10,8 +10,8 @@ from curlora.data.anchors import anchors_in_chats, with_anchor_chat
 from curlora.data.encoders import AVERAGING_KEY, not_single_label
 from curlora.data.inputs import Inputs
 from curlora.data.model_files import ModelFiles
-from curlora.data.tables import format_names
 from curlora.errors import InputError
+from curlora.names import format_names
 
 _READ_MODULES = ("Transformer", "Pooling", "Normalize")
 _MAX_NEW_TOKENS = 512

@@ -7,18 +7,11 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from curlora.data.cells import CellError, cell_text, label_key, parse_label
 from curlora.data.examples import Message, spread
 from curlora.data.labels import looks_like_free_text
 from curlora.data.messages import parse_turns
-from curlora.data.tables import (
-    CellError,
-    Table,
-    cell_text,
-    label_key,
-    name_key,
-    name_words,
-    parse_label,
-)
+from curlora.data.tables import Table, name_key, name_words
 from curlora.data.templated import is_templated
 
 _NOT_PROSE = re.compile(r"\d\d:\d\d|\d{4}-\d\d-\d\d|^\S+@\S+$|^https?://\S+$")

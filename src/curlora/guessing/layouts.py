@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from curlora.data.cells import parse_structure
 from curlora.data.chats import SYSTEM_COLUMNS, TOOL_COLUMNS
 from curlora.data.giveaways import label_leak
 from curlora.data.roles import KNOWN_ROLES
-from curlora.data.tables import format_names, name_words, parse_structure
+from curlora.data.tables import name_words
 from curlora.guessing.columns import Column, Columns
+from curlora.names import format_names
 
 # Each table of names is in order of preference.
 _LABELS = (

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from curlora.config import RowSource
+from curlora.data.cells import label_key
 from curlora.data.readers import matching_files, read_table
 from curlora.data.readers.documents import is_plain_text
 from curlora.data.sources import open_corpus
 from curlora.data.split_names import ROLES, SHARD, split_role, without_split
-from curlora.data.tables import Table, label_key
+from curlora.data.tables import Table
 from curlora.errors import InputError
 from curlora.guessing.columns import Columns, lacks_header
 from curlora.guessing.layouts import KNOWN_NAMES

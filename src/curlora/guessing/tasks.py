@@ -9,15 +9,17 @@ from typing import Any
 from curlora.chat.model_tokenizer import ModelTokenizer
 from curlora.config import TaskConfig
 from curlora.config.document import Document
+from curlora.data.cells import label_key
 from curlora.data.examples import TaskData
 from curlora.data.rows import IncompleteRowsError
-from curlora.data.tables import format_names, label_key, name_key
+from curlora.data.tables import name_key
 from curlora.data.tasks import SingleClassError, load_task
 from curlora.errors import InputError
 from curlora.guessing.answers import guess_lengths, guess_scoring
 from curlora.guessing.columns import Columns
 from curlora.guessing.layouts import guess_layout
 from curlora.guessing.splits import Part
+from curlora.names import format_names
 
 _MANY_ROWS = 10_000
 _GENERATED_EVAL_ROWS = 2000

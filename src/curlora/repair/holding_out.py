@@ -14,7 +14,6 @@ from curlora.config import TaskConfig
 from curlora.data.examples import Split, TaskData, spread
 from curlora.data.readers.documents import is_plain_text
 from curlora.data.sources import require_path
-from curlora.data.tables import unused_name
 from curlora.diff.training_prompts import prompt_key
 from curlora.diff.user_prompts import read_prompts
 from curlora.diff.user_tasks import (
@@ -27,6 +26,7 @@ from curlora.diff.user_tasks import (
 from curlora.errors import InputError
 from curlora.guessing.columns import Columns
 from curlora.guessing.splits import Part, group_into_tasks
+from curlora.names import unused_name
 from curlora.training.teacher_targets import LONGEST_ANSWER
 
 _PROMPT_NAMES = ("prompt", "instruction", "question", "query", "input")

@@ -10,8 +10,8 @@ from pathlib import Path
 from curlora.config import ModelSettings, file_name
 from curlora.config.naming import matching_methods
 from curlora.data.model_files import ModelFiles, find_model
-from curlora.data.tables import format_names
 from curlora.errors import InputError, suggest
+from curlora.names import format_names
 from curlora.store import files
 from curlora.store.files import read_record, write_record
 from curlora.store.manifest import FolderKind, Manifest, Records

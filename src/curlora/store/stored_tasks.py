@@ -14,10 +14,10 @@ from curlora.data.examples import AbsentSplit, Split, TaskData
 from curlora.data.inputs import Inputs, TaskLoader, TextLoader
 from curlora.data.old_reading import old_reading
 from curlora.data.sources import MissingFileError
-from curlora.data.tables import format_names
 from curlora.data.tasks import load_eval
 from curlora.data.texts import TextData
 from curlora.errors import InputError
+from curlora.names import format_names
 from curlora.store.folder import RunFolder
 from curlora.store.manifest import Manifest, TaskInfo
 from curlora.store.migrations import is_as_trained, read_as_first_release

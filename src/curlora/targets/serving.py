@@ -12,9 +12,9 @@ from curlora.chat.chat_template import ChatTemplate, TemplateError
 from curlora.chat.dialogue import TemplatedChat
 from curlora.chat.model_tokenizer import ModelTokenizer, SavedTokenizer
 from curlora.data.model_files import ModelFiles
-from curlora.data.tables import format_names
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
+from curlora.names import format_names
 from curlora.store.finding_records import Finding
 from curlora.targets.settings import ChangedSettings, changed_settings
 

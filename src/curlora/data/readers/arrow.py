@@ -9,8 +9,9 @@ from typing import Any
 
 from curlora.data.readers.files import File, refuse_large_file, refuse_large_table
 from curlora.data.split_names import split_role
-from curlora.data.tables import Table, format_names
+from curlora.data.tables import Table
 from curlora.errors import InputError, suggest
+from curlora.names import format_names
 
 
 def read_parquet(file: File) -> Table:

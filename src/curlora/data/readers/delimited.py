@@ -10,10 +10,12 @@ from itertools import chain, dropwhile, islice
 from typing import Any
 
 from curlora.config import DataSource
+from curlora.data.cells import normalize_text
 from curlora.data.readers import files
 from curlora.data.readers.files import File, refuse_large_table
-from curlora.data.tables import Table, name_key, normalize_text, shorten
+from curlora.data.tables import Table, name_key
 from curlora.errors import InputError
+from curlora.names import shorten
 
 Record = tuple[int, list[str]]  # the number of a row's first line, and its cells
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from curlora.data.readers.files import File, open_file, refuse_large_file
-from curlora.data.tables import Table, format_names
+from curlora.data.tables import Table
 from curlora.data.templated import is_templated
 from curlora.errors import InputError
+from curlora.names import format_names
 
 PLAIN_TEXT = (".txt", ".md", ".markdown", ".rst", ".text", ".raw")
 

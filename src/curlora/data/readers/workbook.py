@@ -14,8 +14,9 @@ from curlora.config import DataSource
 from curlora.data.readers import files
 from curlora.data.readers.delimited import SAMPLE_ROWS, Record, count_wanted, grid_table
 from curlora.data.readers.files import File
-from curlora.data.tables import Table, format_names
+from curlora.data.tables import Table
 from curlora.errors import InputError, suggest
+from curlora.names import format_names
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})(\d{1,7})"[^>/]*>')
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from curlora.chat.chat_template import ChatTemplate, TemplateError
 from curlora.chat.dialogue import Request
-from curlora.data.tables import format_names
 from curlora.diff.cache import Cache
 from curlora.diff.deployed.file_config import compare_config
 from curlora.diff.deployed.findings import Findings
@@ -15,6 +14,7 @@ from curlora.diff.measure import measure
 from curlora.diff.measurement import Measurement
 from curlora.diff.suite import PROMPTS, Suite
 from curlora.errors import InputError
+from curlora.names import format_names
 from curlora.progress import Progress
 from curlora.targets.gguf_file import GgufFile
 from curlora.targets.local import LocalTarget

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from curlora.data.tables import format_names, label_key, normalize_label
+from curlora.data.cells import label_key, normalize_label
 from curlora.errors import InputError, suggest
+from curlora.names import format_names
 from curlora.store.manifest import Manifest
 
 

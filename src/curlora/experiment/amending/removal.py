@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from curlora.data.amendments import Amendment, RemovedText, amend_task, amended_labels
+from curlora.data.cells import label_key
 from curlora.data.examples import Example, Split, TaskData
-from curlora.data.tables import format_names, label_key
 from curlora.errors import InputError
 from curlora.experiment.amending.removal_files import read_rows_to_remove
 from curlora.findings.wording import format_count
+from curlora.names import format_names
 from curlora.store.manifest import TaskInfo
 
 _LINES_SHOWN = 10

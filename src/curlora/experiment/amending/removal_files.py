@@ -7,16 +7,12 @@ from pathlib import Path
 from curlora.config import DataSource, TaskConfig
 from curlora.config.saving import recorded_task
 from curlora.config.sources import READING_OPTIONS
-from curlora.data.rows import (
-    ParsedColumns,
-    input_columns,
-    read_labelled,
-    read_unlabelled,
-    wanted_columns,
-)
+from curlora.data.cells import label_key
+from curlora.data.parsed_columns import ParsedColumns
+from curlora.data.rows import input_columns, read_labelled, read_unlabelled, wanted_columns
 from curlora.data.sources import open_source, open_unlabelled, require_path
-from curlora.data.tables import format_names, label_key
 from curlora.errors import InputError
+from curlora.names import format_names
 from curlora.store.manifest import TaskInfo
 
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from curlora.config import Method
 from curlora.data.examples import TaskData
 from curlora.data.inputs import Inputs
-from curlora.data.tables import format_names
 from curlora.errors import InputError
 from curlora.findings.wording import make_finding
+from curlora.names import format_names
 from curlora.store.finding_records import Finding
 
 

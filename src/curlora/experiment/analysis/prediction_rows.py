@@ -5,10 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from curlora.data.cells import cell_text, normalize_label, parse_structure
 from curlora.data.readers import Table
-from curlora.data.tables import cell_text, format_names, normalize_label, parse_structure
 from curlora.errors import InputError, suggest
 from curlora.experiment.analysis.metrics import ROUNDING
+from curlora.names import format_names
 
 _INITIAL = "initial"  # the `stage` of the untrained model
 _REQUIRED = ("stage", "task", "example")

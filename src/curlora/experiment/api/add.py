@@ -15,15 +15,16 @@ from curlora.config.base import as_list
 from curlora.config.document import Document, open_document, parse_yaml
 from curlora.config.sources import READING_OPTIONS
 from curlora.data.amendments import Amendment, covering, latest_name
+from curlora.data.cells import cell_text, label_key
 from curlora.data.inputs import DataDir
 from curlora.data.rows import wanted_columns
 from curlora.data.sources import require_path
-from curlora.data.tables import cell_text, format_names, label_key, unused_name
 from curlora.errors import InputError
 from curlora.experiment.api.entries import as_written, describe_guess, flow_yaml
 from curlora.experiment.api.run import Execution, run_experiment
 from curlora.guessing.splits import Part, group_into_tasks
 from curlora.guessing.tasks import TaskGuess, guess_task
+from curlora.names import format_names, unused_name
 from curlora.progress import Progress
 from curlora.store.destinations import require_usable
 from curlora.store.files import exclusive, write_atomically

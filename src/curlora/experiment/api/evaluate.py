@@ -14,11 +14,11 @@ from curlora.config.document import open_document
 from curlora.config.experiment import resolve_for_scoring
 from curlora.config.overrides import Overrides
 from curlora.data.inputs import DataDir, Inputs
-from curlora.data.tables import format_names
 from curlora.errors import InputError
 from curlora.experiment.analysis.results import Results
 from curlora.experiment.api.prepare import experiment_folder, prepare
 from curlora.experiment.api.report import write_report
+from curlora.names import format_names
 from curlora.progress import Progress
 from curlora.render.console import terminal_progress
 from curlora.store.folder import RunFolder

@@ -11,13 +11,13 @@ from curlora.config import ModelSettings, TextConfig, TrainingConfig
 from curlora.data.inputs import resolve_data_dir
 from curlora.data.model_files import ModelFiles, find_model
 from curlora.data.sources import MissingFileError
-from curlora.data.tables import unused_name
 from curlora.data.texts import load_text
 from curlora.errors import InputError
 from curlora.experiment.api.entries import describe_guess, flow_yaml, relative_path, task_entry
 from curlora.guessing.answers import has_reasoning
 from curlora.guessing.splits import group_into_tasks
 from curlora.guessing.tasks import TaskGuess, guess_task, share_heads
+from curlora.names import unused_name
 
 _PLAIN_MODEL = "distilbert/distilgpt2"
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

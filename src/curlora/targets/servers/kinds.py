@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import quote
 
 from curlora.chat.dialogue import Request
-from curlora.data.tables import format_names
 from curlora.errors import InputError, suggest
+from curlora.names import format_names
 from curlora.store.diff_records import Deployment
 from curlora.targets.servers.completions import Completion
 from curlora.targets.servers.connection import MOST_AT_ONCE, Connection, RefusedError
