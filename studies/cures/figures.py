@@ -10,16 +10,23 @@ from curlora.experiment.report.html.figures import frontier
 from curlora.render.chart_files import as_svg
 from curlora.render.charts import Chart, Point, Series, assign_styles
 from curlora.render.tables import MISSING, Cell, ReportTable
-from studies.cures.outcomes import KEPT, OLD_RELEASE, OLD_REPAIR, PLAIN, Outcome, best_setting
+from studies.cures.outcomes import (
+    OLD_RELEASE,
+    OLD_REPAIR,
+    PLAIN,
+    ROUNDING,
+    Outcome,
+    best_setting,
+    keeps_gain,
+)
 from studies.cures.tasks import CONFIRMING, TASKS, TUNING
 
 _OURS = ("repair", "protect")
-_ROUNDING = 1e-9  # A mean of shares that is exactly at an aim may come out just beside it.
 _AIMS: dict[str, Callable[[Outcome], bool]] = {
     "intact": lambda run: run.verdict == "intact",
-    "at most 3% taken over": lambda run: run.audit.share_taken_over <= 0.03 + _ROUNDING,
+    "at most 3% taken over": lambda run: run.audit.share_taken_over <= 0.03 + ROUNDING,
     "damage of at most 0.15": lambda run: run.audit.damage <= 0.15,
-    "at least 95% of the gain": lambda run: run.gain_kept >= KEPT - _ROUNDING,
+    "at least 95% of the gain": lambda run: keeps_gain([run]),
 }
 
 
@@ -125,11 +132,7 @@ def _best_other(ours: Sequence[Outcome], chosen: Sequence[Outcome]) -> Cell:
     leaving either out could only flatter ours.
     """
     rivals = [o for o in chosen if o.task == ours[0].task and o.remedy not in (PLAIN, *_OURS)]
-    equal = [
-        runs
-        for runs in _by_remedy(rivals).values()
-        if fmean(each.gain_kept for each in runs) >= KEPT
-    ]
+    equal = [runs for runs in _by_remedy(rivals).values() if keeps_gain(runs)]
     if not equal:
         return MISSING
     best = min(equal, key=lambda runs: fmean(each.audit.damage for each in runs))

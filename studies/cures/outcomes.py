@@ -12,8 +12,8 @@ FILE = Path(__file__).with_name("outcomes.json")
 PLAIN = "none"
 OLD_RELEASE = "89ee8d9"
 OLD_REPAIR = f"repair of {OLD_RELEASE}"
-KEPT = 0.95
-"""The share of the plain fine-tune's gain that counts as an equal gain."""
+ROUNDING = 1e-9
+"""A mean of shares that is exactly at an aim may come out this far beside it."""
 
 
 class Audited(BaseModel):
@@ -94,9 +94,14 @@ def add_outcome(outcome: Outcome) -> None:
     )
 
 
+def keeps_gain(outcomes: Sequence[Outcome]) -> bool:
+    """Return whether the mean gain counts as equal to the plain fine-tune's, which is from 95%."""
+    return fmean(each.gain_kept for each in outcomes) >= 0.95 - ROUNDING
+
+
 def best_setting(outcomes: Sequence[Outcome]) -> float:
     """Return the setting with the least damage at an equal gain or, if none has that, most gain."""
-    equal = [each for each in outcomes if each.gain_kept >= KEPT]
+    equal = [each for each in outcomes if keeps_gain([each])]
     if equal:
         return min(equal, key=lambda each: each.audit.damage).setting
     return max(outcomes, key=lambda each: each.gain_kept).setting
