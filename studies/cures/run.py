@@ -47,8 +47,8 @@ REMEDIES = {
     "MLP only": Remedy(training.mlp_only, (1, 0.5, 0.2)),
     "intruder dimensions": Remedy(afterwards.without_intruders, (10, 200, 1000)),
     "TRL distillation": Remedy(afterwards.distilled, (4, 12, 36)),
-    "OSF": Remedy(training.osf, (0.3, 0.1, 0.03)),
-    "CorDA": Remedy(training.corda, (1, 0.3, 0.1)),
+    "OSF": Remedy(training.osf, (0.03, 0.01, 0.003)),
+    "CorDA": Remedy(training.corda, (0.1, 0.03, 0.01)),
     "SDFT": Remedy(training.sdft, (1, 0.3, 0.1)),
     OLD_REPAIR: Remedy(afterwards.repaired_by_old_release),
 }
