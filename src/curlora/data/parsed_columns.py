@@ -7,7 +7,8 @@ from typing import Any
 from curlora.data.cells import Texts
 from curlora.data.chats import Chat
 from curlora.data.examples import Example, Split
-from curlora.data.readers import Table, files
+from curlora.data.readers import files
+from curlora.data.tables import Table
 from curlora.errors import InputError
 from curlora.hashing import digest
 

@@ -8,8 +8,7 @@ from curlora.data.chats import read_chats
 from curlora.data.labels import read_classes, read_right_choices
 from curlora.data.old_reading import is_old_reading
 from curlora.data.parsed_columns import ParsedColumns, more_rows
-from curlora.data.readers import Table
-from curlora.data.tables import name_key
+from curlora.data.tables import Table, name_key
 from curlora.data.templated import first_templated
 from curlora.errors import InputError
 

@@ -10,11 +10,12 @@ from curlora.config.builtin import BUILTIN
 from curlora.data.benchmarks import with_prompts
 from curlora.data.cells import cell_text, label_key
 from curlora.data.hub import HubError, fetch_file, read_hub_dataset
-from curlora.data.readers import Table, matching_files, read_table, refuse_unused_settings
+from curlora.data.readers import matching_files, read_table, refuse_unused_settings
 from curlora.data.readers.documents import is_plain_text, read_paragraphs, refuse_templated_text
 from curlora.data.readers.files import File, open_file
 from curlora.data.readers.folders import read_shards
 from curlora.data.readers.objects import python_table
+from curlora.data.tables import Table
 from curlora.data.templated import is_templated
 from curlora.errors import WHERE_PATHS_START, InputError, suggest
 from curlora.names import format_names

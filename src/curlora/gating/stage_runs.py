@@ -5,8 +5,9 @@ from os import PathLike, fspath
 
 from curlora.errors import InputError
 from curlora.stats.paired import Measure, Runs, Trajectory
-from curlora.store.folder import RunFolder, select_runs, stage_number
+from curlora.store.folder import RunFolder
 from curlora.store.manifest import Manifest
+from curlora.store.selecting import select_runs, stage_number
 
 
 @dataclass(frozen=True)

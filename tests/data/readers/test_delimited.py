@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from curlora.data.readers import delimited
+from curlora.data.readers import grid
 from curlora.errors import InputError
 from tests.data.helpers import CLEAN, pairs, read_task, write
 
@@ -82,7 +82,7 @@ def test_skipped_lines_are_named(tmp_path):
 
 
 def test_long_files_read_the_same_across_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "_BATCH_CELLS", 8)
+    monkeypatch.setattr(grid, "_BATCH_CELLS", 8)
     rows = [(f"text\n{number}", "ab"[number % 2]) for number in range(13)]
     content = "text,label\n" + "".join(f'"{text}",{label}\n' for text, label in rows)
     train = read_task(write(tmp_path / "a.csv", content)).train

@@ -16,8 +16,6 @@ from curlora.data.readers.workbook import read_workbook
 from curlora.data.tables import Table
 from curlora.errors import InputError
 
-__all__ = ["Table", "matching_files", "read_table", "refuse_unused_settings"]
-
 _SETTINGS_BY_FORMAT = {
     "a folder": {"split"},
     "Parquet": set(),

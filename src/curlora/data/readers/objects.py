@@ -11,8 +11,8 @@ from curlora.config import DataSource
 from curlora.data.cells import MAX_DEPTH, is_too_deep
 from curlora.data.old_reading import is_old_reading, pandas_rows
 from curlora.data.readers.arrow import arrow_table, dataset_table, pick_split
-from curlora.data.readers.delimited import count_wanted
 from curlora.data.readers.files import File, refuse_large_table
+from curlora.data.readers.grid import count_wanted
 from curlora.data.tables import Table
 from curlora.errors import InputError
 

@@ -12,8 +12,8 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
 from curlora.config import DataSource
 from curlora.data.readers import files
-from curlora.data.readers.delimited import SAMPLE_ROWS, Record, count_wanted, grid_table
 from curlora.data.readers.files import File
+from curlora.data.readers.grid import SAMPLE_ROWS, Record, count_wanted, grid_table
 from curlora.data.tables import Table
 from curlora.errors import InputError, suggest
 from curlora.names import format_names

@@ -7,7 +7,7 @@ from pathlib import PurePath
 import numpy as np
 
 from curlora.config.specs import is_control
-from curlora.data.readers import Table
+from curlora.data.tables import Table
 from curlora.errors import InputError
 from curlora.experiment.analysis.prediction_rows import (
     Answer,

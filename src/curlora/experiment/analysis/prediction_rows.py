@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from curlora.data.cells import cell_text, normalize_label, parse_structure
-from curlora.data.readers import Table
+from curlora.data.tables import Table
 from curlora.errors import InputError, suggest
 from curlora.experiment.analysis.metrics import ROUNDING
 from curlora.names import format_names

@@ -21,7 +21,7 @@ from curlora.findings.rows import OWN_TRAINING_ROWS
 from curlora.progress import Progress
 from curlora.store.destinations import require_usable
 from curlora.store.finding_records import Finding
-from curlora.store.folder import RunFolder, select_runs, stage_number
+from curlora.store.folder import RunFolder
 from curlora.store.manifest import Manifest
 from curlora.store.migrations import (
     is_as_trained,
@@ -29,6 +29,7 @@ from curlora.store.migrations import (
     methods_that_dropped,
     scored_with_default_max_new_tokens,
 )
+from curlora.store.selecting import select_runs, stage_number
 from curlora.store.stored_tasks import StoredTaskLoader, amendments_for
 
 Out = str | PathLike[str] | None

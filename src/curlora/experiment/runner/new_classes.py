@@ -12,7 +12,8 @@ from curlora.experiment.runner.stored import Stored
 from curlora.findings.wording import amend_command, join_words, make_finding
 from curlora.runtime import runtime
 from curlora.store.finding_records import Finding
-from curlora.store.folder import RunFolder, stage_number
+from curlora.store.folder import RunFolder
+from curlora.store.selecting import stage_number
 
 _ROWS_OF_A_CLASS = 50
 
