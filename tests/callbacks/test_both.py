@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import KasaConfig, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from transformers import (
+    AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     Trainer,
@@ -147,6 +148,44 @@ def test_a_model_that_any_earlier_trainer_changed_is_not_taken_for_the_base(base
     attach(first, base=first.model)
     with pytest.raises(InputError, match="Load the base model"):
         first.train(resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize("attach", [curlora.watch, curlora.protect])
+def test_the_weights_that_kasa_cut_down_are_not_taken_for_the_base(base, tmp_path, attach):
+    config = LoraConfig(r=4, kasa_config=KasaConfig(), task_type="CAUSAL_LM")
+    trainer = make(base, tmp_path, model=get_peft_model(load(base, "full"), config))
+    with pytest.raises(InputError, match=r"its adapter has changed it.*`base="):
+        attach(trainer)
+    attach(trainer, base=base)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pissa_is_the_base_at_first_and_not_when_it_is_trained_further(base, tmp_path, dtype):
+    config = LoraConfig(init_lora_weights="pissa", task_type="CAUSAL_LM")
+    first = make(base, tmp_path, model=get_peft_model(load(base, "full").to(dtype), config))
+    curlora.protect(first)
+    first.train()
+    first.model.save_pretrained(tmp_path / "adapter")
+    model = PeftModel.from_pretrained(load(base, "full"), tmp_path / "adapter", is_trainable=True)
+    with pytest.raises(InputError, match=r"has been trained since.*`base="):
+        curlora.protect(make(base, tmp_path, model=model))
+
+
+def test_a_model_from_the_hub_is_compared_with_each_cached_revision(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    snapshots = tmp_path / "hub/models--someone--tiny/snapshots"
+    model = load(base, "full")
+    model.save_pretrained(snapshots / ("b" * 40))
+    for weight in model.parameters():
+        weight.data += 0.01
+    model.save_pretrained(snapshots / ("a" * 40))
+    model = AutoModelForCausalLM.from_pretrained(
+        "someone/tiny", revision="b" * 40, local_files_only=True
+    )
+    curlora.protect(make(base, tmp_path, model=model))
+    make(base, tmp_path, model=model).train()
+    with pytest.raises(InputError, match=r"has been trained since.*`base='someone/tiny'`"):
+        curlora.protect(make(base, tmp_path, model=model))
 
 
 def test_a_model_in_another_precision_or_with_more_tokens_counts_as_untrained(base, tmp_path):

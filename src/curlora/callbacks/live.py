@@ -200,9 +200,9 @@ class LiveModel:
             yield "this trainer has changed the base model already. Call it before `train()`."
         if not self.has_adapter_only and (network in _trained or differs_from_its_files(network)):
             yield (
-                "this model has been trained since it was loaded, so its base is unknown. Name it, "
-                f"as in `base={network.name_or_path!r}`. To take the model as it is now for the "
-                "base, give `base=trainer.model`."
+                "this model has been trained since it was loaded, or its adapter has changed it, "
+                f"so its base is unknown. Name it, as in `base={network.name_or_path!r}`. To take "
+                "the model as it is now for the base, give `base=trainer.model`."
             )
 
 

@@ -22,6 +22,8 @@ from curlora.names import format_names
 
 _TRAINING_ONLY_PREFIXES = ("unsloth_", "nvfp4_merge_aware", "lorap_", "lora_dtype")
 """Prefixes of the training-only config keys that Unsloth, Axolotl and ms-swift add."""
+_STARTS_THAT_CANNOT_BE_REPEATED = ("corda", "astra", "lora_ga")
+"""Values of `init_lora_weights` that change the base model by data which is not saved."""
 _SCALAR_ANNOTATION = re.compile(
     r"(?:<class '|(?:typing\.)?Optional\[)?(bool|int|float)(?:'>|\]| \| None)?"
 )
@@ -67,8 +69,9 @@ def read_adapter_weights(path: Path) -> tuple[Path, Tensors]:
 def peft_settings(folder: Path, recorded: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Validate an adapter's config against the installed version of PEFT.
 
-    Raises `InputError` if the adapter type is unknown, a flag or number has the wrong type, or a
-    setting that this PEFT does not know is turned on.
+    Raises `InputError` if the adapter type is unknown, a flag or number has the wrong type, a
+    setting that this PEFT does not know is turned on, or the adapter needs a changed base model
+    that cannot be made again.
 
     Args:
         folder: The adapter's folder.
@@ -90,6 +93,14 @@ def peft_settings(folder: Path, recorded: dict[str, Any]) -> tuple[dict[str, Any
     for field in fields(PEFT_CONFIGS[kind]):
         if field.name in settings:
             _check_scalar(file, field.name, settings[field.name], str(field.type))
+    start = settings.get("init_lora_weights")
+    if start in _STARTS_THAT_CANNOT_BE_REPEATED:
+        raise InputError(
+            f'{file}: `init_lora_weights` is "{start}", which changed the base model before '
+            "training. That change was not saved, so the adapter would compute something else now. "
+            "In the training script, save the merged model, or make the adapter a plain LoRA with "
+            "`save_pretrained(..., path_initial_model_for_weight_conversion=...)`."
+        )
     unknown = [key for key in settings if key not in known_settings(kind)]
     in_use = [
         key for key in unknown if settings[key] and not key.startswith(_TRAINING_ONLY_PREFIXES)

@@ -20,6 +20,16 @@ _TEXT_ONLY = "model."
 _MULTIMODAL = "model.language_model."
 _OLD_MULTIMODAL = "language_model.model."  # before Transformers 4.52
 _PEFT_PREFIX = "base_model.model."
+_STARTS_THAT_KEEP_THE_BASE = (
+    "none",
+    "true",
+    "false",
+    "gaussian",
+    "eva",
+    "orthogonal",
+    "mica",
+    "nora",
+)
 _Value = TypeVar("_Value")
 
 
@@ -124,11 +134,15 @@ def acts_in_forward(settings: dict[str, Any]) -> bool:
 def changes_base(settings: dict[str, Any]) -> bool:
     """Return whether a PEFT config alters the base model's weights.
 
-    That happens at initialisation, as in PiSSA or LoftQ, or by training biases.
+    That happens at initialisation, as in PiSSA, LoftQ or KaSA, or by training biases. PEFT keeps
+    adding initialisations, so one that is not known here counts as altering them.
     """
-    initialisation = str(settings.get("init_lora_weights"))
-    alters_at_start = initialisation.startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
-    return alters_at_start or settings.get("bias", "none") != "none"
+    initialisation = str(settings.get("init_lora_weights")).lower()
+    return (
+        initialisation not in _STARTS_THAT_KEEP_THE_BASE
+        or settings.get("kasa_config") is not None
+        or settings.get("bias", "none") != "none"
+    )
 
 
 def renamed_for(network: nn.Module, state: dict[str, _Value]) -> dict[str, _Value]:
