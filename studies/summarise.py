@@ -36,6 +36,7 @@ _VIEWS: dict[str, Callable[[StudyResults], ReportTable | str]] = {
     "answer": drift.changed_answer,
 }
 _CURES_TABLES = {
+    "headline": cures.headline,
     "met": cures.aims_met,
     "aims": cures.aims,
     "table": cures.table,

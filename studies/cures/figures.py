@@ -11,6 +11,8 @@ from curlora.render.chart_files import as_svg
 from curlora.render.charts import Chart, Point, Series, assign_styles
 from curlora.render.tables import MISSING, Cell, ReportTable
 from studies.cures.outcomes import (
+    FROM_CORDA,
+    LOWER_WEIGHT,
     OLD_RELEASE,
     OLD_REPAIR,
     PLAIN,
@@ -22,12 +24,25 @@ from studies.cures.outcomes import (
 from studies.cures.tasks import CONFIRMING, TASKS, TUNING
 
 _OURS = ("repair", "protect")
+_NOT_RIVALS = (PLAIN, *_OURS, LOWER_WEIGHT, FROM_CORDA)
 _AIMS: dict[str, Callable[[Outcome], bool]] = {
     "intact": lambda run: run.verdict == "intact",
     "at most 3% taken over": lambda run: run.audit.share_taken_over <= 0.03 + ROUNDING,
     "damage of at most 0.15": lambda run: run.audit.damage <= 0.15,
     "at least 95% of the gain": lambda run: keeps_gain([run]),
 }
+
+
+def headline(outcomes: Sequence[Outcome]) -> ReportTable:
+    """Tabulate each confirming task's damage and gain: plain, with ours, and the best other."""
+    chosen = _at_best_settings(outcomes)
+    rows = []
+    for task in CONFIRMING:
+        runs = _by_remedy([each for each in chosen if each.task == task])
+        if runs:
+            cells = [_damage_at_gain(runs[remedy]) for remedy in (PLAIN, *_OURS)]
+            rows.append([Cell(task), *cells, _best_other(runs[PLAIN], chosen)])
+    return ReportTable("", ["task", "no remedy", *_OURS, "best other remedy"], rows)
 
 
 def aims_met(outcomes: Sequence[Outcome]) -> ReportTable:
@@ -82,10 +97,7 @@ def table(outcomes: Sequence[Outcome]) -> ReportTable:
     tasks = [task for task in TASKS if any(each.task == task for each in outcomes)]
     rows = []
     for remedy, own in _by_remedy(_at_best_settings(outcomes)).items():
-        cells = []
-        for task in tasks:
-            runs = [each for each in own if each.task == task]
-            cells.append(Cell(f"{_damage(runs)} at {_gain_kept(runs)}") if runs else MISSING)
+        cells = [_damage_at_gain([each for each in own if each.task == task]) for task in tasks]
         rows.append([Cell(remedy), *cells, Cell(_time(own))])
     titles = [f"{task} (tuning)" if task in TUNING else task for task in tasks]
     return ReportTable("", ["remedy", *titles, "time"], rows)
@@ -131,13 +143,17 @@ def _best_other(ours: Sequence[Outcome], chosen: Sequence[Outcome]) -> Cell:
     A remedy with fewer seeds than ours counts too, and so does the old release's `repair`, since
     leaving either out could only flatter ours.
     """
-    rivals = [o for o in chosen if o.task == ours[0].task and o.remedy not in (PLAIN, *_OURS)]
+    rivals = [o for o in chosen if o.task == ours[0].task and o.remedy not in _NOT_RIVALS]
     equal = [runs for runs in _by_remedy(rivals).values() if keeps_gain(runs)]
     if not equal:
         return MISSING
     best = min(equal, key=lambda runs: fmean(each.audit.damage for each in runs))
     seeds = f", {len(best)} of {len(ours)} seeds" if len(best) < len(ours) else ""
     return Cell(f"{_damage(best)} ({best[0].remedy}{seeds})")
+
+
+def _damage_at_gain(runs: Sequence[Outcome]) -> Cell:
+    return Cell(f"{_damage(runs)} at {_gain_kept(runs)}") if runs else MISSING
 
 
 def _damage(runs: Sequence[Outcome]) -> str:

@@ -10,6 +10,8 @@ from curlora.store.files import write_atomically
 
 FILE = Path(__file__).with_name("outcomes.json")
 PLAIN = "none"
+LOWER_WEIGHT = "protect, lower weight"
+FROM_CORDA = "protect, from CorDA"
 OLD_RELEASE = "89ee8d9"
 OLD_REPAIR = f"repair of {OLD_RELEASE}"
 ROUNDING = 1e-9
@@ -59,7 +61,8 @@ class Outcome(BaseModel):
         plain_seconds: The time of the plain fine-tune, on the same machine.
         plain_score: The plain fine-tune's score on the task.
         base_score: The base model's.
-        verdict: The status that `curlora diff` gave. Only `repair` and `protect` get one.
+        verdict: The status that `curlora diff` gave. Only the defaults of `repair` and `protect`
+            get one.
     """
 
     task: str

@@ -8,7 +8,7 @@ on the audit itself, which favours the other remedies: `repair` and `protect` ha
 import argparse
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from studies.cures import afterwards, training
 from studies.cures.audit import Audit, load_base
 from studies.cures.outcomes import (
+    FROM_CORDA,
+    LOWER_WEIGHT,
     OLD_REPAIR,
     PLAIN,
     Outcome,
@@ -30,16 +32,26 @@ _SEEDS = (0, 1, 2)
 
 
 class Remedy(NamedTuple):
-    """How to apply a remedy, the values of its main setting, and how to get `diff`'s verdict."""
+    """A remedy, and how the study tries it.
+
+    Args:
+        apply: Returns a run's model, given a value of the remedy's main setting.
+        settings: The values that are tried.
+        verdict: Returns the status that `diff` gives the model.
+        tasks: The tasks that it is tried on.
+    """
 
     apply: Callable[[Run, float], Any]
     settings: Sequence[float] = (1,)
     verdict: Callable[[Run, Any], str] | None = None
+    tasks: Collection[str] = tuple(TASKS)
 
 
 REMEDIES = {
     "repair": Remedy(afterwards.repaired, verdict=afterwards.repair_verdict),
     "protect": Remedy(training.protected, verdict=afterwards.verdict),
+    LOWER_WEIGHT: Remedy(training.protected, (0.3, 0.1, 0.03), tasks=["facts"]),
+    FROM_CORDA: Remedy(training.protected_corda, (0.1, 0.03), tasks=["people"]),
     "scaled update": Remedy(afterwards.scaled, (0.7, 0.5, 0.3)),
     "mixed-in chats": Remedy(training.mixed, (0.1, 0.3, 1)),
     "mixed-in own answers": Remedy(training.mixed_with_own_answers, (0.1, 0.3, 1)),
@@ -120,7 +132,8 @@ def main() -> None:
     for task in arguments.tasks:
         audit = Audit(task, arguments.data_dir)
         seeds = [seed for seed in arguments.seeds if seed == 0 or task not in TUNING]
-        for seed, name in product(seeds, arguments.remedies):
+        remedies = [name for name in arguments.remedies if task in REMEDIES[name].tasks]
+        for seed, name in product(seeds, remedies):
             run = Run(task, seed, arguments.data_dir, arguments.out.resolve() / f"{task}-{seed}")
             for outcome in outcomes_of(run, name, audit):
                 add_outcome(outcome)

@@ -176,7 +176,19 @@ def osf(run: Run, rate: float) -> Any:
 
 
 def corda(run: Run, rate: float) -> Any:
-    """Train a LoRA that starts as CorDA's, in its mode that preserves knowledge."""
+    """Train a LoRA that starts as CorDA's."""
+    return trained(_trainer(run, _corda_adapted(run), rate))
+
+
+def protected_corda(run: Run, rate: float) -> Any:
+    """Train as `corda` does, with `curlora.protect`."""
+    trainer = _trainer(run, _corda_adapted(run), rate)
+    curlora.protect(trainer)
+    return trained(trainer)
+
+
+def _corda_adapted(run: Run) -> Any:
+    """Return the base model with CorDA's first LoRA, in the mode that preserves knowledge."""
     base = load_base(run.task.model).float()  # rounding would move the weights that it splits
     tokenizer = AutoTokenizer.from_pretrained(run.task.model)
 
@@ -188,7 +200,7 @@ def corda(run: Run, rate: float) -> Any:
 
     config = lora(init_lora_weights="corda", corda_config=CordaConfig(corda_method="kpm"))
     preprocess_corda(base, config, run_model=read_general_chats)
-    return trained(_trainer(run, _adapted(run, config, base), rate))
+    return _adapted(run, config, base)
 
 
 def sdft(run: Run, rate: float) -> Any:

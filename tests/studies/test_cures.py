@@ -37,6 +37,19 @@ def test_ours_is_set_against_the_best_remedy_on_the_task_that_keeps_the_gain():
     ]
 
 
+def test_the_headline_has_a_row_for_each_confirming_task_with_means_over_its_seeds():
+    outcomes = [
+        *(outcome("none", damage, 1.0, seed=seed) for seed, damage in enumerate((3, 4))),
+        outcome("repair", 0.1, 0.6),
+        outcome("repair", 0.3, 0.8, seed=1),
+        outcome("scaled", 0.9, 1.0),
+        outcome("repair", 9, 1.0, task="json"),
+    ]
+    assert texts(figures.headline(outcomes)) == [
+        ["facts", "3.50 at 100%", "0.20 at 70%", "-", "0.90 (scaled, 1 of 2 seeds)"]
+    ]
+
+
 def test_each_confirming_run_is_counted_by_itself_and_an_aim_that_is_just_reached_is_met():
     outcomes = [
         outcome("repair", 0.15, 0.95, verdict="intact", taken=0.06),
@@ -60,6 +73,17 @@ def test_a_better_remedy_is_not_left_out_for_having_fewer_seeds():
     ]
     [row] = texts(figures.aims(outcomes))
     assert row[6] == "0.30 (better, 1 of 2 seeds)"
+
+
+def test_protect_with_another_setting_counts_neither_as_a_rival_nor_towards_the_aims():
+    outcomes = [
+        outcome("protect", 0.1, 0.7, verdict="broken"),
+        outcome("protect, lower weight", 0.12, 1.0, setting=0.1),
+        outcome("scaled", 0.9, 1.0),
+    ]
+    [row] = texts(figures.aims(outcomes))
+    assert row[4:7] == ["0.10", "70%", "0.90 (scaled)"]
+    assert texts(figures.aims_met(outcomes))[1][4] == "0 of 1"
 
 
 def test_remedies_are_compared_within_a_task_and_never_across_tasks():
