@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import starmap
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from huggingface_hub import constants
@@ -104,7 +104,7 @@ def _merges_to_other_weights(layer: lora.Linear, saved: torch.Tensor) -> bool:
     PiSSA and its like move a part of the weight into the adapter, so only the sum can be compared.
     Quantised weights count as unchanged.
     """
-    weight = layer.get_base_layer().weight
+    weight = cast(torch.Tensor, layer.get_base_layer().weight)
     if weight.shape != saved.shape or not (
         weight.is_floating_point() and saved.is_floating_point()
     ):
